@@ -3,6 +3,7 @@
 from ckptsolve.budget import minimum_budget
 from ckptsolve.chain import Chain, Recording, Stage
 from ckptsolve.chen import chen
+from ckptsolve.pofo import pofo
 from ckptsolve.replay import Replay, replay
 from ckptsolve.rotor import rotor, tradeoff
 from ckptsolve.schedule import Action, Schedule, Step
@@ -17,6 +18,7 @@ __all__ = [
     "Step",
     "chen",
     "minimum_budget",
+    "pofo",
     "replay",
     "rotor",
     "tradeoff",
