@@ -116,7 +116,7 @@ class Device:
         return to_toml(self.to_dict())
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], name: str = "device") -> Device:
+    def from_dict(cls, data: Mapping[str, Any], name: str = "") -> Device:
         """Read the keys of a description file; `name` serves if they give none."""
         table = Table(data, ("name", "base", "kind", "flops", *_KEYS))
         if "base" in data:
@@ -129,7 +129,7 @@ class Device:
         rates = dict(base.flop_rates) | dict(table.get("flops", _parse_rates, ()))
         return replace(
             base,
-            name=table.get("name", parse_text, name),
+            name=table.get("name", parse_text, name or (base.name if "base" in data else "device")),
             kind=table.get("kind", _parse_kind, base.kind),
             flop_rates=tuple(rates.items()),
             **{field: table.get(k, parse) for k, (field, parse) in _KEYS.items() if k in data},

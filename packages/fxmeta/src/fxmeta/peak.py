@@ -3,63 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
+import os
 import threading
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import torch
 
-
-def start_allocation_log() -> None:
-    """Start logging the CPU allocator's events.
-
-    The legacy profiler does it: Kineto writes to stderr at every start and stop.
-    """
-    if torch._C._autograd._profiler_enabled():
-        raise RuntimeError("cannot measure CPU memory while torch.profiler is running")
-    state = torch._C._profiler.ProfilerState.CPU
-    extras = torch._C._profiler._ExperimentalConfig()
-    config = torch._C._profiler.ProfilerConfig(state, False, True, False, False, False, extras)
-    torch._C._autograd._enable_profiler_legacy(config)
-
-
-def stop_allocation_log() -> list[int]:
-    """Stop logging, and give the sizes allocated (positive) and freed (negative), in order."""
-    threads = torch._C._autograd._disable_profiler_legacy()
-    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
-    return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
-
-
-def swap_cpp_log_level(level: int) -> int:
-    """Set the least severity that PyTorch's C++ code logs, if possible, and give the old one."""
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        library = next(Path(torch.__file__).with_name("lib").glob("libc10.*"))
-        flag = ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_log_level")
-        flag.value, level = level, flag.value
-    return level
-
-
-_LOG_ERRORS_ONLY = 2
-
-
-class _OpenBlocks(threading.local):
-    def __init__(self) -> None:
-        self.blocks: list[Rise] = []
-
-
-_open = _OpenBlocks()
+from fxmeta import _torch
 
 
 class Rise:
     """Measure how far allocated memory rises inside a `with` block.
 
-    Kernel workspace counts, as it comes from PyTorch's allocator too. Blocks may nest. On CPU,
-    only this thread and the work it hands on are watched, and freeing what was allocated before
-    the block earns no credit. On CUDA, the device's peak statistics are reset.
+    Kernel workspace and gloo's buffers count, as they come from PyTorch's allocator too. Blocks
+    may nest. On CPU, freeing what was allocated before the block earns no credit, and
+    `torch.profiler` must not be running. On CUDA, the device's peak statistics are reset.
 
     Attributes:
         peak_bytes: The highest rise, known once the block ends.
@@ -75,50 +35,94 @@ class Rise:
     def __enter__(self) -> Self:
         self._catch_up()
         self.peak_bytes = self.net_bytes = 0
+        self._addresses: set[int] = set()
+        self._zero: int | None = None
+        self._cleanup = contextlib.ExitStack()
         if self.device.type == "cuda":
-            self._start_bytes = torch.cuda.memory_allocated(self.device)
-        else:
-            self._live_sizes: Counter[int] = Counter()
-            if not self._peers():
-                start_allocation_log()
-            # The allocator logs a warning on freeing a block that it did not see allocated.
-            self._log_level = swap_cpp_log_level(_LOG_ERRORS_ONLY)
+            self._zero = torch.cuda.memory_allocated(self.device)
+        elif not self._peers():
+            _start_log()
+            self._cleanup.enter_context(_torch.count_on_every_thread())
         _open.blocks.append(self)
+        _mark()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._catch_up()
-        _open.blocks.remove(self)
-        if self.device.type == "cpu":
-            swap_cpp_log_level(self._log_level)
-            if not self._peers():
-                stop_allocation_log()
+        with self._cleanup:
+            try:
+                self._catch_up(resume=len(self._peers()) > 1)
+            finally:
+                _open.blocks.remove(self)
 
     def _peers(self) -> list[Rise]:
         return [block for block in _open.blocks if block.device.type == self.device.type]
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, resume: bool = True) -> None:
         """Bring the open blocks up to date, and start the allocator's record afresh."""
         peers = self._peers()
         if self.device.type == "cuda":
             for block in peers:
-                highest = torch.cuda.max_memory_allocated(block.device) - block._start_bytes
-                block.peak_bytes = max(block.peak_bytes, highest)
-                block.net_bytes = torch.cuda.memory_allocated(block.device) - block._start_bytes
+                block._reach(torch.cuda.max_memory_allocated(block.device))
+                block._reach(torch.cuda.memory_allocated(block.device))
             torch.cuda.reset_peak_memory_stats(self.device)
         elif peers:
-            changes = stop_allocation_log()
-            start_allocation_log()
+            _mark()
+            with _no_stderr():
+                events = _torch.stop_allocation_log()
+            if resume:
+                _start_log()
             for block in peers:
-                block._replay(changes)
+                block._replay(events)
 
-    def _replay(self, changes: list[int]) -> None:
-        for change in changes:
-            # An older block's free can be reported, with a stale size; it matches nothing here.
-            if change > 0 or self._live_sizes[-change]:
-                self._live_sizes[abs(change)] += 1 if change > 0 else -1
-                self.net_bytes += change
-                self.peak_bytes = max(self.peak_bytes, self.net_bytes)
+    def _replay(self, events: list[tuple[int, int, int]]) -> None:
+        # Totals, not sums of changes: a free on one of gloo's threads moves the total unlogged.
+        for address, change, total in events:
+            if self._zero is None:
+                self._zero = total - change
+            if change == 1:
+                total -= 1  # A mark is not the block's own.
+            if change > 0:
+                self._addresses.add(address)
+            elif address in self._addresses:
+                self._addresses.remove(address)
+            else:
+                self._zero += change
+            self._reach(total)
+
+    def _reach(self, total: int) -> None:
+        self.net_bytes = total - (self._zero or 0)
+        self.peak_bytes = max(self.peak_bytes, self.net_bytes)
+
+
+class _OpenBlocks(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[Rise] = []
+
+
+_open = _OpenBlocks()
+
+
+def _start_log() -> None:
+    with _no_stderr():
+        _torch.start_allocation_log()
+
+
+def _mark() -> None:
+    """Get the allocator's present total into the log, by allocating a byte and freeing it."""
+    torch.UntypedStorage(1, device="cpu")
+
+
+@contextlib.contextmanager
+def _no_stderr() -> Iterator[None]:
+    """Drop the line that the profiler's C++ code prints at every start and stop."""
+    with open(os.devnull, "wb") as sink:
+        stderr = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
 
 
 def measure_peak(step: Callable[[], object], device: torch.device | str | None = None) -> int:

@@ -1,0 +1,31 @@
+"""Capture a PyTorch model as a graph, and find what each node costs."""
+
+from fxmeta.annotating import annotate
+from fxmeta.capturing import capture
+from fxmeta.cost import Cost
+from fxmeta.devices import Device, describe_device
+from fxmeta.errors import BudgetError, CaptureError
+from fxmeta.estimator import register_cost
+from fxmeta.peak import measure_peak
+from fxmeta.profiling import Profile, profile
+from fxmeta.simulation import Timeline, timeline
+from fxmeta.specs import TensorSpec
+from fxmeta.units import parse_bytes
+
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "Cost",
+    "Device",
+    "Profile",
+    "TensorSpec",
+    "Timeline",
+    "annotate",
+    "capture",
+    "describe_device",
+    "measure_peak",
+    "parse_bytes",
+    "profile",
+    "register_cost",
+    "timeline",
+]

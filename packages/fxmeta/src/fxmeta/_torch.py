@@ -1,0 +1,258 @@
+"""Every private name of torch that this package uses."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "pytree",
+    "unset_fake_temporarily",
+]
+
+no_dispatch_modes = _disable_current_modes
+no_function_modes = torch._C.DisableTorchFunction
+
+_AUTOGRAD_KEYS = (
+    DispatchKey.AutogradFunctionality,
+    DispatchKey.AutogradOther,
+    DispatchKey.AutogradNestedTensor,
+    DispatchKey.ADInplaceOrView,
+)
+_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+
+aten = torch.ops.aten
+SCALAR_READS = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
+UNSAFE_VIEW = aten._unsafe_view.default
+TO_COPY = aten._to_copy.default
+CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
+EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
+GROUPED_MM = aten._grouped_mm
+
+
+@contextmanager
+def autograd_dispatch(enabled: bool) -> Iterator[None]:
+    """With autograd's keys off, a dispatch mode sees `linear` before it becomes `addmm`."""
+    before = [torch._C._dispatch_tls_is_dispatch_key_excluded(key) for key in _AUTOGRAD_KEYS]
+    for key in _AUTOGRAD_KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, not enabled)
+    try:
+        yield
+    finally:
+        for key, excluded in zip(_AUTOGRAD_KEYS, before, strict=True):
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, excluded)
+
+
+@contextmanager
+def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
+    """Route `Function.apply` to `handler(cls, apply, args, kwargs)`, also if bound earlier."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    before = base.__dict__.get("apply")
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return handler(cls, super(base, cls).apply, args, kwargs)  # type: ignore[misc]
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if before is None:
+            del base.apply
+        else:
+            base.apply = before
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return _has_kernel(op, DispatchKey.CompositeImplicitAutograd)
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return device_type in _AUTOCAST_KEYS and _has_kernel(op, _AUTOCAST_KEYS[device_type])
+
+
+def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identifies a storage while it lives, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+def new_size(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
+    """A symbolic size that is `example` for now."""
+    from torch._dynamo.source import LocalSource
+
+    source = LocalSource(name)
+    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
+
+
+def expression(value: Any) -> Any:
+    """The sympy expression of a symbolic number, with what is known by now substituted."""
+    return value.node.expr
+
+
+def original_symbol(value: torch.SymInt) -> sympy.Symbol:
+    return value.node._expr
+
+
+def example_value(value: Any) -> Any:
+    return value.node.hint
+
+
+def python_source(expr: sympy.Basic) -> str:
+    return PythonPrinter().doprint(expr)
+
+
+def repair_rnn(module: nn.Module) -> None:
+    """Recurrent layers cache their weights in a list, and flatten them in place on CUDA."""
+    if isinstance(module, nn.RNNBase):
+        module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
+        module._update_flat_weights = lambda: None  # type: ignore[method-assign]
+        module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+
+
+@contextmanager
+def calls_routed(module: nn.Module, handler: Callable[..., Any]) -> Iterator[None]:
+    """Make `module(...)` call `handler(original, ...)`, around its hooks and any compiled code."""
+    original = module._call_impl
+    vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: handler(original, *args, **kwargs)
+    try:
+        yield
+    finally:
+        del vars(module)["_compiled_call_impl"]
+
+
+def shape_environment() -> ShapeEnv:
+    """Symbolic sizes, none of which may depend on a tensor's values."""
+    return ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+
+
+def start_allocation_log() -> None:
+    """Start logging the CPU allocator's events, and no ops."""
+    if torch._C._autograd._profiler_enabled():
+        raise RuntimeError("cannot measure CPU memory while torch.profiler is running")
+    profiler: Any = torch._C._profiler
+    state, extras = profiler.ProfilerState.KINETO, profiler._ExperimentalConfig()
+    memory_only = profiler.ProfilerConfig(state, False, True, False, False, False, extras)
+    # No scopes would mean all of them, so name one that never occurs here.
+    activities, scopes = {profiler.ProfilerActivity.CPU}, {profiler.RecordScope.LITE_INTERPRETER}
+    autograd: Any = torch._C._autograd
+    autograd._prepare_profiler(memory_only, activities)
+    autograd._enable_profiler(memory_only, activities, scopes)
+
+
+def stop_allocation_log() -> list[tuple[int, int, int]]:
+    """Stop logging, and give each event's address, change in bytes and new total, in order."""
+    events: list[Any] = torch._C._autograd._disable_profiler().experimental_event_tree()
+    for event in events:
+        events.extend(event.children)
+    kind = torch._C._profiler._EventType.Allocation
+    ordered = sorted((e for e in events if e.tag == kind), key=lambda e: e.start_time_ns)
+    fields = [event.extra_fields for event in ordered]
+    return [(f.ptr, f.alloc_size, f.total_allocated) for f in fields if f.device.type == "cpu"]
+
+
+@contextmanager
+def count_on_every_thread() -> Iterator[None]:
+    """Keep the CPU allocator's total right on threads that the profiler doesn't follow.
+
+    Only a C++ flag does that. It also makes the allocator log, so the log level goes up with it.
+    """
+    flags: list[tuple[Any, int]] = []
+    with suppress(OSError, ValueError, StopIteration):
+        c10 = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("libc10.*"))))
+        flags = [
+            (ctypes.c_int.in_dll(c10, "FLAGS_caffe2_log_level"), 2),
+            (ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage"), True),
+        ]
+    before = [(flag, flag.value) for flag, _ in reversed(flags)]
+    for flag, value in flags:
+        flag.value = value
+    try:
+        yield
+    finally:
+        for flag, value in before:
+            flag.value = value
+
+
+@contextmanager
+def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Iterator[None]:
+    """Report each test of a symbolic size in Python, and its outcome."""
+    original = torch.SymBool.__bool__
+
+    def decide(condition: torch.SymBool) -> bool:
+        taken = original(condition)
+        handler(expression(condition), taken)
+        return bool(taken)
+
+    torch.SymBool.__bool__ = decide  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.SymBool.__bool__ = original  # type: ignore[method-assign]

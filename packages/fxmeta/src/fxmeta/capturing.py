@@ -1,0 +1,295 @@
+"""From an unchanged model to a graph."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+
+from fxmeta import _torch, ops, trees
+from fxmeta.attention import restore_attention_kernels
+from fxmeta.errors import CaptureError
+from fxmeta.graphs import graph_module, remove_dead_nodes, remove_identities
+from fxmeta.opaque import OpaqueRecorder
+from fxmeta.recorder import Example
+from fxmeta.samples import preserved_random_state
+from fxmeta.sandbox import Leaves, lent, python_state
+from fxmeta.signature import Number, Signature, autocast_state, leaf_names, normalize_call
+from fxmeta.sizes import Dim, Size, Sizes
+from fxmeta.specs import TensorSpec
+from fxmeta.tracer import PythonWatch, Tracer
+
+
+def capture(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    leaves: Leaves = (),
+    output: Callable[[Any], Any] | None = None,
+    device: torch.device | str | None = None,
+) -> fx.GraphModule:
+    """Capture a model's forward as a graph of high-level ATen ops.
+
+    The graph shares the model's parameters and buffers, is called like the model, and gives the
+    same results, gradients and buffer updates. Batch and length stay symbolic. Nothing is computed
+    or allocated, so the model and the example may be on `meta`.
+
+    Example:
+        ```python
+        model = torch.nn.Linear(4, 2)
+        graph = fxmeta.capture(model, (torch.randn(8, 4),))
+        graph(torch.randn(5, 4)).sum().backward()
+        ```
+
+    Args:
+        model: The model, in the mode and under the autocast that the graph is to have.
+        args: Example positional arguments.
+        kwargs: Example keyword arguments.
+        leaves: Submodules that stay one node and run as they are: paths, patterns or classes.
+        output: Picks the part of the model's result to keep, such as `lambda out: out.loss`.
+        device: Where the graph will run, if not where the model is.
+
+    Raises:
+        CaptureError: If the model does something that a graph can't reproduce.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise CaptureError("The model has lazy parameters. Run it once to give them their shapes.")
+    inputs, structure = trees.flatten(normalize_call(args, kwargs))
+    device = _trace_device(model, inputs) if device is None else torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    autocast = autocast_state(device.type)
+    with _torch.no_dispatch_modes(), preserved_random_state(device):
+        env = _torch.shape_environment()
+        tracer = Tracer(_torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), device)
+        names = leaf_names(structure)
+        symbols = _Symbols(env, tracer)
+        fakes = [symbols.stand_in(name, leaf) for name, leaf in zip(names, inputs, strict=True)]
+        template = _trace(model, tracer, trees.unflatten(fakes, structure), leaves, output)
+        graph = tracer.recorder.graph
+        symbols.finish(graph)
+        placeholders = iter(graph.find_nodes(op="placeholder")[1:])
+        described = tuple(
+            next(placeholders).meta["spec"]
+            if isinstance(fake, Tensor)
+            else Number(symbols.dim(fake))
+            if isinstance(fake, torch.SymInt)
+            else fake
+            for fake in fakes
+        )
+        signature = Signature(
+            structure, described, tuple(names), symbols.example(), symbols.guards(), template,
+            device, autocast,
+        )  # fmt: skip
+        tracer.recorder.sizes.meta["spec"] = signature.example
+        remove_identities(graph)
+        remove_dead_nodes(graph)
+        restore_attention_kernels(graph, tracer.attributes, signature.example)
+        return graph_module(graph, tracer.attributes, {"signature": signature})
+
+
+def _trace_device(model: nn.Module, inputs: list[Any]) -> torch.device:
+    devices = {p.device for p in model.parameters() if not p.is_meta}
+    if len(devices) > 1:
+        raise ValueError(f"The model's weights are on several devices: {sorted(map(str, devices))}")
+    given = (t.device for t in inputs if isinstance(t, Tensor) and not t.is_meta)
+    return devices.pop() if devices else next(given, torch.device("cpu"))
+
+
+def _trace(
+    model: nn.Module, tracer: Tracer, call: Any, leaves: Leaves, output: Callable[[Any], Any] | None
+) -> trees.Template:
+    opaque, recorder = OpaqueRecorder(tracer), tracer.recorder
+    python_random = _python_random_state()
+    with lent(model, tracer, opaque, leaves):
+        before, buffers = python_state(model, leaves), dict(model.named_buffers())
+        try:
+            with (
+                _torch.intercept_functions(opaque.function),
+                _torch.watch_branches(tracer.note_branch),
+                _torch.enable_python_dispatcher(),
+                tracer.fake_mode,
+                _torch.autograd_dispatch(False),
+                tracer,
+                PythonWatch(tracer),
+            ):
+                result = model(*call[0], **call[1])
+                result = output(result) if output else result
+        finally:
+            torch.clear_autocast_cache()
+        with tracer.fake_mode:
+            template, results = trees.Template.split(result)
+            results = [tracer.adopt(r) if isinstance(r, Tensor) else r for r in results]
+            outputs = tuple(recorder.argument(value) for value in results)
+            _refuse_python_state(model, tracer, before, python_state(model, leaves))
+            _write_back(tracer, buffers, dict(model.named_buffers()))
+        recorder.graph.output(outputs)
+    if _python_random_state() != python_random:
+        raise CaptureError(
+            "The model draws from Python's or NumPy's random numbers in forward, which a graph "
+            "would freeze.\nTo go on, use torch.rand, or name that submodule in leaves=[...]."
+        )
+    return template
+
+
+def _python_random_state() -> Any:
+    numpy = sys.modules.get("numpy.random")
+    return random.getstate(), numpy and [bytes(str(x), "ascii") for x in numpy.get_state()[2:]]
+
+
+def _refuse_python_state(
+    model: nn.Module, tracer: Tracer, before: dict[Any, Any], after: dict[Any, Any]
+) -> None:
+    """A counter, or a tensor carried from call to call, would stay at its first value."""
+    used = {
+        id(tracer.attributes[str(n.target)]) for n in tracer.roots if n.op == "get_attr" and n.users
+    }
+    for (path, name), old in before.items():
+        new = after.get((path, name), old)
+        if new is not old and (id(old) in used if isinstance(old, Tensor) else new != old):
+            tracer.modules.append((path, type(model.get_submodule(path)).__name__))
+            tracer.refuse(f"changes its attribute {name!r} in forward", "keep it in a buffer")
+
+
+def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    """Read each updated buffer or input once, and store its last value once."""
+    recorder, graph = tracer.recorder, tracer.recorder.graph
+    updates = {node: value.node for node, value in tracer.roots.items() if value.writes}
+    roots = {id(value.example): node for node, value in tracer.roots.items()}
+    for name, old in before.items():
+        new = after.get(name, old)
+        if new is not old:
+            if (new.shape, new.dtype) != (old.shape, old.dtype):
+                tracer.modules.append((name.rpartition(".")[0], "module"))
+                tracer.refuse(f"changes the shape or dtype of the buffer {name!r}")
+            updates[roots[id(old)]] = recorder.argument(tracer.adopt(new))
+    for node, new in updates.items():
+        example = node.meta["example"]
+        if isinstance(example, nn.Parameter) or example.requires_grad:
+            owner = str(node.target).rpartition(".")[0] if node.op == "get_attr" else ""
+            tracer.modules.append((owner, "module"))
+            tracer.refuse(f"writes in place to {node.target}", "write to a clone of it")
+        write = recorder.emit(ops.write_back, (node, new), {}, None)
+        readers = [user for user in node.users if user is not write]
+        if readers:
+            old = recorder.emit(ops.snapshot, (node,), {}, example)
+            for reader in readers:
+                reader.replace_input_with(node, old)
+            first = min(readers)
+            old.meta.update(module=first.meta["module"], source=first.meta["source"], once=True)
+            first.prepend(old)
+        write.meta.update(once=True, module=new.meta.get("module", ""))
+    for write in graph.find_nodes(op="call_function", target=ops.write_back):
+        # After the last snapshot of any buffer it reads or writes.
+        snapshots = [u for n in write.all_input_nodes for u in n.users if u.target is ops.snapshot]
+        after_node = max([*write.all_input_nodes, *snapshots])
+        if after_node.op == "call_function":
+            after_node.append(write)
+
+
+class _Symbols:
+    """Makes the inputs' batch and length symbolic, and at the end names the symbols that remain."""
+
+    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer) -> None:
+        self.env, self.tracer = env, tracer
+        self.made: dict[Any, torch.SymInt] = {}
+        self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._settled = cache(self._settle)
+
+    def _size(self, key: Any, example: int) -> Any:
+        if example < 2:
+            return example
+        if (key, example) not in self.made:
+            size = _torch.new_size(self.env, f"n{len(self.made)}", example)
+            self.made[key, example] = size
+            self.tracer.example_sizes[_torch.expression(size)] = example
+        return self.made[key, example]
+
+    def stand_in(self, name: str, leaf: Any) -> Any:
+        if type(leaf) is int:
+            return self._size(name, leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # Features and image sides are fixed by the weights, or rarely change.
+        fixed = leaf.is_floating_point() and leaf.ndim > 3
+        shape = [
+            size if d and (fixed or leaf.ndim == 3 == d + 1) else self._size(d > 0, size)
+            for d, size in enumerate(leaf.shape)
+        ]
+        dense = TensorSpec.of(leaf).resized(tuple(leaf.shape)).stride
+        order = sorted(range(leaf.ndim), key=lambda d: (-dense[d], d))
+        with self.tracer.fake_mode:
+            fake = torch.empty_permuted(shape, order, dtype=leaf.dtype, device=self.tracer.device)
+        fake.requires_grad_(leaf.requires_grad)
+        identifier = "".join(c if c.isalnum() else "_" for c in name).strip("_")
+        node = self.tracer.recorder.graph.create_node("placeholder", "input", name=identifier)
+        node.target = node.name
+        self.tracer.add_root(fake, node)
+        return fake
+
+    def finish(self, graph: fx.Graph) -> None:
+        """Turn every node's example into its spec."""
+        for size in self.made.values():
+            symbol = _torch.expression(size)
+            if isinstance(symbol, sympy.Symbol) and symbol not in self.renamed:
+                name = f"n{len(self.renamed)}"
+                self.renamed[symbol] = sympy.Symbol(name, integer=True, positive=True)
+        for node in list(graph.nodes):
+            example = node.meta.pop("example", None)
+            node.meta["spec"] = self._spec(example)
+            if isinstance(node.target, Size):
+                expr = self._settled(node.target.expr)
+                if getattr(expr, "free_symbols", None):
+                    node.target = Size(expr)
+                    continue
+                for user in list(node.users):
+                    user.args, user.kwargs = fx.node.map_arg(
+                        (user.args, user.kwargs),
+                        lambda n, node=node: n.meta["spec"] if n is node else n,
+                    )
+
+    def _spec(self, example: Any) -> Any:
+        if isinstance(example, tuple):
+            return tuple(map(self._spec, example))
+        if isinstance(example, Tensor):
+            example = Example.of(example)
+        if not isinstance(example, Example):
+            return _concrete(example)
+        return TensorSpec(
+            tuple(map(_concrete, example.shape)),
+            tuple(map(_concrete, example.stride)),
+            example.dtype,
+            example.requires_grad,
+            example.device,
+            tuple(map(self.dim, example.shape)),
+        )
+
+    def dim(self, size: Any) -> Dim:
+        return self._settled(_torch.expression(size)) if isinstance(size, torch.SymInt) else size
+
+    def _settle(self, expr: Any) -> Any:
+        expr = self.env.replace(expr).xreplace(self.renamed)
+        return int(expr) if expr.is_Integer else expr
+
+    def example(self) -> Sizes:
+        return Sizes(
+            {str(new): self.tracer.example_sizes[old] for old, new in self.renamed.items()}
+        )
+
+    def guards(self) -> tuple[sympy.Basic, ...]:
+        relied_on = [*(guard.expr for guard in self.env.guards), *self.tracer.branches]
+        guards = (self._settled(expr) for expr in relied_on)
+        return tuple(dict.fromkeys(guard for guard in guards if guard.free_symbols))
+
+
+def _concrete(value: Any) -> Any:
+    return _torch.example_value(value) if isinstance(value, trees.SYMBOLIC) else value

@@ -1,0 +1,118 @@
+"""Costs of ops on one device, each distinct call worked out once."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from fxmeta import _torch, cache, probing
+from fxmeta.cost import Allocation, Cost
+from fxmeta.devices import Device, free_bytes
+from fxmeta.probing import OpCall
+
+Override = Callable[[OpCall, Cost], Cost]
+_overrides: dict[Any, Override] = {}
+
+
+def register_cost(op: Any) -> Callable[[Override], Override]:
+    """Override the cost of an op.
+
+    The function gets the call, whose `inputs` are `TensorSpec`s, and the cost that was found.
+
+    Example:
+        ```python
+        @fxmeta.register_cost(torch.ops.aten.gelu)
+        def slow_gelu(call, cost):
+            return dataclasses.replace(cost, forward_seconds=call.inputs[0].numel * 1e-9)
+        ```
+
+    Args:
+        op: An op, one overload of it, a custom `autograd.Function` or a leaf module's class.
+    """
+
+    def register(function: Override) -> Override:
+        _overrides[op] = function
+        return function
+
+    return register
+
+
+def op_cost(
+    call: OpCall, device: Device, measure_on: torch.device | None = None
+) -> tuple[Cost, Any]:
+    """The cost of a call and the spec of its result; measured if a real device is given."""
+    cost, spec = _estimated(call, device)
+    if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
+        cost = _measured(call, device, measure_on, torch.get_num_threads()) or cost
+    op = call.op
+    while _overrides and op is not None:
+        for key in (op, getattr(op, "overloadpacket", None), type(op)):
+            if key in _overrides:
+                return _overrides[key](call, cost), spec
+        op = getattr(op, "wrapped", None)
+    return cost, spec
+
+
+@lru_cache(maxsize=2**15)
+def _estimated(call: OpCall, device: Device) -> tuple[Cost, Any]:
+    with _torch.no_dispatch_modes():
+        try:
+            return probing.estimate(call, device)
+        except Exception:
+            if isinstance(call.op, _torch.OpOverload) and call.op.namespace == "aten":
+                raise
+            on = call.inputs[0].device if call.inputs else torch.device("cpu")
+            return probing.observe(call, device, on)
+
+
+@lru_cache(maxsize=2**15)
+def _measured(call: OpCall, device: Device, on: torch.device, threads: int) -> Cost | None:
+    """`None` where the op doesn't fit the device, or rejects made-up values."""
+    estimate, _ = _estimated(call, device)
+    key = repr((call, machine_name(on), threads))
+    # A user's code can change under the same name.
+    lasting = " at 0x" not in key and "Opaque" not in key and "__main__" not in key
+    if lasting and (cost := _from_data(cache.load("ops", key))):
+        return cost
+    needed = sum(spec.nbytes for spec in call.inputs) + 2 * estimate.forward_peak
+    if needed + estimate.backward_peak > free_bytes(on):
+        return None
+    try:
+        with _torch.no_dispatch_modes():
+            cost = probing.measure(call, device, on)
+    except (RuntimeError, IndexError, ValueError):
+        return None
+    cost = dataclasses.replace(
+        cost, forward_flops=estimate.forward_flops, backward_flops=estimate.backward_flops
+    )
+    if lasting:
+        cache.store("ops", key, dataclasses.asdict(cost))
+    return cost
+
+
+def machine_name(device: torch.device) -> str:
+    """What measurements on this device depend on."""
+    if device.type == "cuda":
+        backends = torch.backends
+        flags = (
+            torch.get_float32_matmul_precision(),
+            backends.cudnn.allow_tf32,
+            backends.cudnn.benchmark,
+        )
+        return f"{torch.cuda.get_device_name(device)} {flags} {torch.__version__}"
+    return f"{platform.node()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
+
+
+def _from_data(data: Any) -> Cost | None:
+    try:
+        lists = {name: tuple(data[name]) for name in ("saved_inputs", "saved_outputs")}
+        for name in ("outputs", "gradients"):
+            lists[name] = tuple(entry and Allocation(**entry) for entry in data[name])
+        return Cost(**data | lists)
+    except (TypeError, KeyError):
+        return None

@@ -1,0 +1,110 @@
+"""Making and copying graph modules that are called like the model they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxmeta.ops import op_name
+from fxmeta.specs import TensorSpec, fetch
+
+aten = torch.ops.aten
+SAME_SHAPE_IDENTITIES = {
+    aten.slice.Tensor, aten.reshape.default, aten.expand.default, aten.alias.default,
+    aten.detach.default,
+}  # fmt: skip
+
+
+class CapturedModule(fx.GraphModule):
+    """A graph whose `forward` takes flat inputs, and whose call takes the model's arguments."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self.meta["signature"]
+        sizes, tensors = signature.bind(args, kwargs)
+        with torch.autocast(signature.device.type, enabled=False):  # The casts are nodes.
+            return signature.restore(super().__call__(sizes, *tensors))
+
+    def __str__(self) -> str:
+        return "\n".join(map(_line, self.graph.nodes))
+
+
+def _line(node: fx.Node) -> str:
+    """A node, with what passes have noted on it in `meta["notes"]`."""
+    if node.op == "output":
+        return f"return {node.args[0]}"
+    spec = node.meta.get("spec")
+    kind = f": {spec}" if isinstance(spec, TensorSpec) else ""
+    if node.op == "call_function":
+        given = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
+        source = f"{getattr(node.target, 'label', op_name(node.target))}({', '.join(given)})"
+    else:
+        source = "input" if node.op == "placeholder" else f"self.{node.target}"
+    notes = "; ".join(node.meta.get("notes", {}).values())
+    return f"{node.name}{kind} = {source}{notes and '  # '}{notes}"
+
+
+def add_note(node: fx.Node, topic: str, text: str) -> None:
+    """Show `text` beside the node on the printed graph."""
+    node.meta["notes"] = {**node.meta.get("notes", {}), topic: text}
+
+
+def graph_module(
+    graph: fx.Graph, attributes: Mapping[str, Tensor], meta: Mapping[str, Any]
+) -> fx.GraphModule:
+    """A module for `graph` that shares these parameters, buffers and constants."""
+    module = CapturedModule(nn.Module(), fx.Graph())
+    for path, tensor in attributes.items():
+        *parents, name = path.split(".")
+        owner: nn.Module = module
+        for parent in parents:
+            if parent not in dict(owner.named_children()):
+                owner.add_module(parent, nn.Module())
+            owner = owner.get_submodule(parent)
+        if isinstance(tensor, nn.Parameter):
+            owner.register_parameter(name, tensor)
+        else:
+            owner.register_buffer(name, tensor, persistent=not path.startswith("constant_"))
+    module.meta.update(meta)
+    module.graph = graph
+    return module
+
+
+def attributes_of(module: fx.GraphModule) -> dict[str, Tensor]:
+    """The parameters, buffers and constants of a graph module, used or not."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy for a pass to change, sharing the weights."""
+    graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph_module(graph, attributes_of(module), module.meta)
+
+
+def remove_dead_nodes(graph: fx.Graph) -> None:
+    """Drop nodes whose results go unused. Those that draw stay, or later draws would differ."""
+    for node in reversed(graph.nodes):
+        needed = node.users or node.meta.get("once") or node.meta.get("random")
+        if not needed and node.op in ("call_function", "get_attr"):
+            graph.erase_node(node)
+
+
+def remove_identities(graph: fx.Graph) -> None:
+    """Drop views that change nothing, such as `x[:, :]`."""
+    for node in list(graph.nodes):
+        if node.target in SAME_SHAPE_IDENTITIES:
+            source: Any = node.args[0]
+            before, after = source.meta["spec"], node.meta["spec"]
+            cuts_gradient = node.target is aten.detach.default and before.requires_grad
+            if before.sizes == after.sizes and not cuts_gradient:
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
+
+
+def is_parameter(module: fx.GraphModule, node: fx.Node) -> bool:
+    """Whether a node reads a parameter."""
+    return node.op == "get_attr" and isinstance(fetch(module, str(node.target)), nn.Parameter)
