@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -99,6 +100,9 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
 
     A failure is one line on stderr and status 1, or a traceback if `FXMETA_TRACEBACK` is set.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal can't encode is no reason to lose the whole report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args(argv)
     try:
         status = options.command(options)

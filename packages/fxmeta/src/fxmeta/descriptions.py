@@ -6,6 +6,7 @@ import codecs
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -56,12 +57,16 @@ def read_description(
 def _parse(raw: bytes) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise ValueError("a description is at most 1 MiB")
+    # Text copied from a web page has no-break spaces, which look the same and which TOML refuses.
+    text = re.sub(r"\r\n?", "\n", _decode(raw)).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        table = tomllib.loads(_decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
+        table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(
-            f'not valid TOML: {error}; values with units need straight quotes, as in "80 GiB"'
-        ) from None
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1][:80]
+        is_unquoted = re.search(r"=\s*[^\s\"'[{]", line) and "overwrite" not in str(error)
+        hint = '; text and values with units need straight quotes: "80 GiB"' if is_unquoted else ""
+        raise ValueError(f"not valid TOML: {error}: {line!r}{hint}") from None
     version = table.pop("format", FORMAT)
     if type(version) is not int or version < 1:
         raise ValueError(f"format must be a whole number such as {FORMAT}, not {version!r}")
@@ -117,14 +122,18 @@ def parse_text(value: object) -> str:
 
 
 def parse_share(value: object) -> float:
-    """Accept a number from 0 to 1."""
+    """Accept a number from 0 to 1, quoted or not."""
+    if isinstance(value, str) and re.fullmatch(r"[01]?\.[0-9]+|[01]", value):
+        return parse_share(float(value))
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError(f"expected a number from 0 to 1, not {value!r}")
     return float(value)
 
 
 def parse_count(value: object) -> int:
-    """Accept a whole number from 1 up."""
+    """Accept a whole number from 1 up, quoted or not."""
+    if isinstance(value, str) and value.isdecimal():
+        return parse_count(int(value))
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError(f"expected a whole number from 1 up, not {value!r}")
     return value

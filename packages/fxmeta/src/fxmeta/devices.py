@@ -126,7 +126,7 @@ class Device:
             base = replace(base, flop_rates=table.get("flops", _parse_rates))
             for key in ("memory", "bandwidth"):
                 table.get(key, _KEYS[key][1])
-        rates = dict(base.flop_rates) | dict(table.get("flops", _parse_rates, ()))
+        rates = dict(base.flop_rates) | dict(table.get("flops", _parse_rates, base.flop_rates))
         return replace(
             base,
             name=table.get("name", parse_text, name or (base.name if "base" in data else "device")),

@@ -108,7 +108,8 @@ def _choose_task(transformers: Any, config: Any, source: str) -> str:
 def _text_batch(config: Any, task: str, rows: int, length: int | None) -> dict[str, torch.Tensor]:
     positions = getattr(config, "max_position_embeddings", None)
     limit = positions if isinstance(positions, int) and positions > 0 else None
-    length = length or min(1024, limit or 1024)
+    # A power of two: RoBERTa's table has 514 rows, of which tokens can use 512.
+    length = length or min(1024, 2 ** ((limit or 1024).bit_length() - 1))
     # On `meta` nothing would notice a position past the end of a learned table.
     if limit and length > limit and not getattr(config, "rope_parameters", None):
         raise ValueError(f"a length of {length} is more than the model's {limit} positions")

@@ -246,9 +246,7 @@ def _link_dict(link: Link) -> dict[str, float]:
 
 
 def _parse_device(value: Any) -> Device:
-    if isinstance(value, str):
-        return Device.from_dict({"base": value}, value.strip().lower())
-    return Device.from_dict(value)
+    return Device.from_dict({"base": value} if isinstance(value, str) else value)
 
 
 def _parse_link(values: object, base: Link | None) -> Link:
