@@ -1,0 +1,1 @@
+"""Train an unchanged model across devices within a memory budget."""
