@@ -42,6 +42,10 @@ class Costs(NamedTuple):
     backward_peak: Bytes  # the record, its backward scratch and the background
     backward_seconds: Seconds
 
+    def quickest(self) -> Seconds:
+        """The time of the stages before each stage, and of all, when nothing is recomputed."""
+        return self.elapsed + np.append(0.0, np.cumsum(self.backward_seconds.min(axis=1)))
+
 
 def costs_of(chain: Chain) -> Costs:
     """Lay the chain out for the solvers.

@@ -53,7 +53,8 @@ class CudaRuntime:
 
 
 def _window(storage: torch.UntypedStorage, offset: int, size: int) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, offset, (size,))
+    window = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return window.set_(storage, offset, (size,), (1,))
 
 
 class CudaLink(Link):

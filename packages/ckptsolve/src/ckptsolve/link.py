@@ -54,21 +54,23 @@ class Link(abc.ABC):
     @functools.cached_property
     def bandwidth(self) -> float:
         """Bytes per second, measured on first use as the median of three round trips."""
-        storage = self._allocate(_PROBE_BYTES)
-        storage.fill_(1)
         seconds = []
         for _ in range(4):
+            storage = self._probe()
             self._synchronize()
             start = time.perf_counter()
             ticket = self.send(storage)
             del storage
             ticket.release()
-            storage = ticket.wait()
+            ticket.wait()
             self._synchronize()
             seconds.append(time.perf_counter() - start)
             ticket.discard()
         # The first trip also pays for making room on the far side.
         return 2 * _PROBE_BYTES / statistics.median(seconds[1:])
+
+    def _probe(self) -> torch.UntypedStorage:
+        return torch.ones(_PROBE_BYTES, dtype=torch.uint8, device=self.device).untyped_storage()
 
     @abc.abstractmethod
     def _allocate(self, size: int) -> torch.UntypedStorage: ...

@@ -33,8 +33,8 @@ from ckptsolve.rotor_table import Table, build_table, look_up, span_steps, sweep
 from ckptsolve.schedule import Action, Schedule, Step
 from ckptsolve.transfers import TransferPlacer
 
-_MEMORY_CLASSES = 100
-_FINALISTS = 24
+_MEMORY_CLASSES = 50
+_FINALISTS = 16
 # How many steps each of the two rounds of replays may cover, so that long chains stay quick.
 _REPLAYED_STEPS = 100_000
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptsolve.budget import least_with_link
-from ckptsolve.compiled import Bytes, Costs, compiled
+from ckptsolve.compiled import Bytes, Costs, Seconds, compiled
 from ckptsolve.rotor_table import Table, look_up
 
 Labels = NDArray[np.void]
@@ -17,7 +17,7 @@ Labels = NDArray[np.void]
 # A label is a plan for the stages before some position. Pairs are (forward, backward in reverse).
 _LABEL = np.dtype(
     [
-        ("score", np.float64),  # both clocks and the tie-breaks; infinite in an empty cell
+        ("score", np.float64),  # a lower bound on the whole step; infinite in an empty cell
         ("clock", np.float64, (2,)),
         ("link_free", np.float64, (2,)),  # when the link finishes the latest offloaded input
         ("staying", np.int64),  # bytes of earlier blocks' inputs that are never offloaded
@@ -60,13 +60,12 @@ def best_sweeps(
     count, kinds = len(costs.output), 1 + costs.kept.shape[1]
     others = kinds * _BACKLOG_CLASSES**2
     classes = max(1, min(classes, _MAX_LABELS // (others * (count + 1))))
-    own = np.diff(costs.elapsed) + costs.backward_seconds.min(axis=1)
-    remaining = np.append(np.cumsum(own[::-1])[::-1], 0.0)
+    remaining = costs.quickest()[-1] - costs.quickest()
     step_seconds = remaining[0] or 1.0
     byte_price = 1e-7 * step_seconds / (int(costs.kept.max(axis=1).sum()) + 1)
-    limits = _Limits(
-        memory, bandwidth, deadline, byte_price, step_seconds / count / 4, classes, kinds
-    )
+    # A backlog matters on the scale of a forward or of one copy, whichever is shorter.
+    unit = 0.75 * min(step_seconds / count / 3, float(costs.kept.mean()) / bandwidth)
+    limits = _Limits(memory, bandwidth, deadline, byte_price, unit, classes, kinds)
     width = classes * others
     labels = np.zeros((count + 1) * width, _LABEL)
     labels["score"][1:] = np.inf
@@ -80,7 +79,7 @@ def best_sweeps(
         yield _blocks(labels, count * width + int(index), width, kinds)
 
 
-def _undominated(scores: NDArray[np.float64], kinds: int) -> NDArray[np.intp]:
+def _undominated(scores: Seconds, kinds: int) -> NDArray[np.intp]:
     """The cells that beat every cell with no more memory and no more backlog."""
     cells = scores.reshape(kinds, -1, _BACKLOG_CLASSES, _BACKLOG_CLASSES)
     best = cells
@@ -105,7 +104,7 @@ def _blocks(labels: Labels, index: int, width: int, kinds: int) -> list[Block]:
 
 
 @compiled
-def _in_flight(labels: Labels, index: int, side: int, ends: Any, held: Bytes) -> int:
+def _in_flight(labels: Labels, index: int, side: int, ends: Seconds, held: Bytes) -> int:
     """List a label's unfinished copies, newest first, and return how many there are.
 
     To have only the `n` newest left takes until `ends[side, n]`; they hold `held[side, n]` bytes.
@@ -124,7 +123,7 @@ def _in_flight(labels: Labels, index: int, side: int, ends: Any, held: Bytes) ->
 
 
 @compiled
-def _ready(ends: Any, held: Bytes, side: int, count: int, spare: int) -> float:
+def _ready(ends: Seconds, held: Bytes, side: int, count: int, spare: int) -> float:
     """When the copies in flight first hold no more than `spare` bytes, which is not negative."""
     while held[side, count] > spare:
         count -= 1
@@ -145,7 +144,7 @@ def _extend(
     table: Table,
     limits: _Limits,
     needs: Bytes,
-    remaining: Any,
+    remaining: Seconds,
     labels: Labels,
     index: int,
 ) -> None:
@@ -159,7 +158,7 @@ def _extend(
     leaving = _in_flight(labels, index, _FORWARD, ends, held)
     coming = _in_flight(labels, index, _BACKWARD, ends, held)
     out_end = max(label["clock"][_FORWARD], label["link_free"][_FORWARD]) + size / limits.bandwidth
-    ways = costs.recordings[i]
+    ways, final = costs.recordings[i], costs.elapsed[count] - costs.elapsed[count - 1]
     swept_staying = swept_sending = 0.0
 
     # The blocks: a record in each way, then bare forwards up to each later stage.
@@ -202,20 +201,22 @@ def _extend(
                     back, block_room = end, spare
 
         new_kind = block + 1 if is_record else 0
+        ahead = costs.elapsed[count] - costs.elapsed[h + 1]
+        behind = remaining[h + 1] - ahead
         for sends in range(2 if size and i < count - 1 else 1):
             sent, forth = (size, swept_sending) if sends else (0, swept_staying)
             staying = label["staying"] + size - sent
             out_free, in_free = label["link_free"][_FORWARD], label["link_free"][_BACKWARD]
             if sends:
                 out_free, in_free = out_end, max(back, in_free) + size / limits.bandwidth
-            seconds = forth + (max(back, in_free) if h == count - 1 else back)
-            fits = staying + needs[h + 1, new_kind] <= limits.memory
-            if not (fits and seconds + remaining[h + 1] < limits.deadline):
+            # The soonest that the plan can end: each pass must also see its copies through.
+            seconds = max(forth + ahead, out_free + final) + max(back + behind, in_free)
+            if seconds >= limits.deadline or staying + needs[h + 1, new_kind] > limits.memory:
                 continue
             cell = new_kind * limits.memory_classes
             cell += int(staying / (limits.memory + 1) * limits.memory_classes)
             cell = cell * _BACKLOG_CLASSES + _backlog_class(out_free - forth, limits.backlog_unit)
-            cell = cell * _BACKLOG_CLASSES + _backlog_class(in_free - back, 2 * limits.backlog_unit)
+            cell = cell * _BACKLOG_CLASSES + _backlog_class(in_free - back, limits.backlog_unit)
             new = labels[(h + 1) * width + cell]
             score = seconds + limits.byte_price * (label["moved"] + sent)
             if score < new["score"]:

@@ -18,6 +18,8 @@ from ckptsolve.schedule import Action, Step
 
 MAX_CELLS = 2**27  # 2 GiB
 _DEFAULT_CELLS = 201 * 100 * 500
+# Spans with one first stage read the same rows. Filling a few in turn finds those in the cache.
+_TOGETHER = 4
 
 
 class Table(NamedTuple):
@@ -27,6 +29,14 @@ class Table(NamedTuple):
     least: Bytes  # [i, j]: the smallest peak of the span
     seconds: Seconds  # [row_of(i, j), m]
     peaks: Bytes
+
+
+class _Tails(NamedTuple):
+    """For one last stage `j`, each row `k..j` as it is with the input of `k` held."""
+
+    seconds: Seconds
+    peaks: Bytes
+    starts: Bytes  # the first level that fits
 
 
 def build_table(costs: Costs, whole_peak: int, memory: int, slots: int | None) -> Table:
@@ -42,7 +52,7 @@ def build_table(costs: Costs, whole_peak: int, memory: int, slots: int | None) -
         raise ValueError(f"{count} stages allow {MAX_CELLS // rows - 1} slots, not {slots}")
     shape = (rows, len(grid))
     table = Table(grid, least, np.empty(shape), np.empty(shape, np.int64))
-    _fill(costs, table, np.empty((count, len(grid))), np.empty((count, len(grid)), np.int64))
+    _fill(costs, table, costs.quickest())
     return table
 
 
@@ -130,34 +140,37 @@ def look_up(table: Table, i: int, j: int, memory: int) -> tuple[float, int]:
 
 
 @compiled
-def _background(costs: Costs, h: int, j: int) -> int:
-    """The background of forward `h` in a span ending at `j`; the last span is the first sweep."""
-    first_sweep = j == len(costs.output) - 1
-    return costs.forward_background[h] if first_sweep else costs.backward_background[j]
-
-
-@compiled
 def _keep_need(costs: Costs, i: int, j: int, way: int) -> int:
-    return max(costs.record_peak[i, way] + _background(costs, i, j), costs.backward_peak[i, way])
+    """The peak of recording `i` and of its backward. A span to the end is the first sweep."""
+    first_sweep = j == len(costs.output) - 1
+    background = costs.forward_background[i] if first_sweep else costs.backward_background[j]
+    return max(costs.record_peak[i, way] + background, costs.backward_peak[i, way])
 
 
 @compiled
-def _sweep_need(costs: Costs, i: int, h: int, j: int) -> int:
-    """The peak of forward `h` in a sweep that starts at `i`."""
-    return costs.bare_peak[h] + (costs.output[h - 1] if h > i else 0) + _background(costs, h, j)
+def _sweep_needs(costs: Costs, i: int, j: int, needs: Bytes) -> None:
+    """Set `needs[k]` to the peak of running `i..k-1` without recording, for `k` up to `j`."""
+    bare_peak, output, forward_background = costs.bare_peak, costs.output, costs.forward_background
+    first_sweep, later_background = j == len(output) - 1, costs.backward_background[j]
+    peak = 0
+    for h in range(i, j):
+        background = forward_background[h] if first_sweep else later_background
+        peak = max(peak, bare_peak[h] + (output[h - 1] if h > i else 0) + background)
+        needs[h + 1] = peak
 
 
 @compiled
 def _fill_least(costs: Costs, least: Bytes) -> None:
+    sweeps, output = np.empty(len(least), np.int64), costs.output
     for j in range(len(least)):
         for i in range(j, -1, -1):
-            best, sweep = NEVER, 0
+            best = NEVER
             for way in range(costs.recordings[i]):
                 rest = costs.kept[i, way] + least[i + 1, j] if i < j else 0
                 best = min(best, max(_keep_need(costs, i, j, way), rest))
+            _sweep_needs(costs, i, j, sweeps)
             for k in range(i + 1, j + 1):
-                sweep = max(sweep, _sweep_need(costs, i, k - 1, j))
-                best = min(best, max(sweep, costs.output[k - 1] + least[k, j], least[i, k - 1]))
+                best = min(best, max(sweeps[k], output[k - 1] + least[k, j], least[i, k - 1]))
             least[i, j] = best
 
 
@@ -172,11 +185,11 @@ def _choose(costs: Costs, table: Table, i: int, j: int, memory: int) -> tuple[fl
                 seconds += look_up(table, i + 1, j, memory - costs.kept[i, way])[0]
             if seconds < best:
                 best, chosen = seconds, way
+    sweeps, least = np.empty(j + 1, np.int64), table.least
+    _sweep_needs(costs, i, j, sweeps)
     for k in range(i + 1, j + 1):
-        if _sweep_need(costs, i, k - 1, j) > memory:
-            break
         room = memory - costs.output[k - 1]
-        if table.least[k, j] <= room and table.least[i, k - 1] <= memory:
+        if sweeps[k] <= memory and least[k, j] <= room and least[i, k - 1] <= memory:
             seconds = costs.elapsed[k] - costs.elapsed[i] + look_up(table, k, j, room)[0]
             seconds += look_up(table, i, k - 1, memory)[0]
             if seconds < best:
@@ -190,79 +203,87 @@ def _shift(table: Table, i: int, j: int, held: int, seconds: Seconds, peaks: Byt
     grid, row = table.grid, row_of(len(table.least), i, j)
     start = _level(grid, table.least[i, j] + held)
     cell = _level(grid, table.least[i, j]) - 1
+    own_seconds, own_peaks = table.seconds[row], table.peaks[row]
     for m in range(start, len(grid)):
-        while cell < m and table.peaks[row, cell + 1] + held <= grid[m]:
+        # As in `look_up`, the answer is at the first level that holds `room`, or just below.
+        room = grid[m] - held
+        while grid[cell + 1] <= room and cell + 1 < m:
             cell += 1
-        seconds[m], peaks[m] = table.seconds[row, cell], table.peaks[row, cell] + held
+        found = cell + 1 if own_peaks[cell + 1] <= room else cell
+        seconds[m], peaks[m] = own_seconds[found], own_peaks[found] + held
     return start
 
 
 @compiled
-def _fill(costs: Costs, table: Table, tails: Seconds, tail_peaks: Bytes) -> None:
-    """Fill the rows by their last stage. `tails[k]` is row `k..j` with the input of `k` held."""
+def _fill(costs: Costs, table: Table, quickest: Seconds) -> None:
+    """Fill every row, after the rows within it."""
+    count, levels = len(table.least), len(table.grid)
+    starts = np.empty(len(table.seconds), np.int64)
+    tails = np.empty((_TOGETHER, count, levels))
+    tail_peaks = np.empty((_TOGETHER, count, levels), np.int64)
+    tail_starts = np.empty((_TOGETHER, count), np.int64)
+    for base in range(0, count, _TOGETHER):
+        stop = min(base + _TOGETHER, count)
+        for i in range(stop - 1, -1, -1):
+            for j in range(max(i, base), stop):
+                column = _Tails(tails[j - base], tail_peaks[j - base], tail_starts[j - base])
+                _fill_row(costs, table, starts, column, i, j, quickest[j + 1] - quickest[i])
+
+
+@compiled
+def _fill_row(
+    costs: Costs, table: Table, starts: Bytes, column: _Tails, i: int, j: int, fastest: float
+) -> None:
     grid, least, seconds, peaks = table
+    tails, tail_peaks, tail_starts = column
     count, levels = len(least), len(grid)
-    tail_starts, sweeps = np.empty(count, np.int64), np.empty(count, np.int64)
-    starts = np.empty(len(seconds), np.int64)
-    best, best_peaks = np.empty(levels), np.empty(levels, np.int64)
-    splits = np.empty(levels, np.int64)
-    for j in range(count):
-        fastest = 0.0
-        for i in range(j, -1, -1):
-            row, forward = row_of(count, i, j), costs.elapsed[i + 1] - costs.elapsed[i]
-            starts[row] = start = _level(grid, least[i, j])
-            tail_starts[i] = levels
-            quickest = np.inf
-            for way in range(costs.recordings[i]):
-                quickest = min(quickest, costs.backward_seconds[i, way])
-            fastest += forward + quickest
-            if start == levels:
-                continue
-            for m in range(start, levels):
-                best[m], splits[m] = np.inf, i
+    row, start = row_of(count, i, j), _level(grid, least[i, j])
+    starts[row], tail_starts[i] = start, levels
+    if start == levels:
+        return
+    best, keep_peaks = np.empty(levels), np.empty(levels, np.int64)
+    splits, sweeps = np.empty(levels, np.int64), np.empty(count, np.int64)
+    for m in range(start, levels):
+        best[m], splits[m] = np.inf, i
 
-            # KEEP. Row `i` of the tails is free until this span is done.
-            for way in range(costs.recordings[i]):
-                need, own = _keep_need(costs, i, j, way), forward + costs.backward_seconds[i, way]
-                low = _level(grid, need)
-                if i < j:
-                    held = costs.kept[i, way]
-                    low = max(low, _shift(table, i + 1, j, held, tails[i], tail_peaks[i]))
-                for m in range(low, levels):
-                    rest, peak = (tails[i, m], tail_peaks[i, m]) if i < j else (0.0, 0)
-                    if own + rest < best[m]:
-                        best[m], best_peaks[m] = own + rest, max(need, peak)
+    # KEEP. Row `i` of the tails is free until this span is done.
+    for way in range(costs.recordings[i]):
+        own = costs.elapsed[i + 1] - costs.elapsed[i] + costs.backward_seconds[i, way]
+        need = _keep_need(costs, i, j, way)
+        low = _level(grid, need)
+        if i < j:
+            low = max(low, _shift(table, i + 1, j, costs.kept[i, way], tails[i], tail_peaks[i]))
+        for m in range(low, levels):
+            rest, peak = (tails[i, m], tail_peaks[i, m]) if i < j else (0.0, 0)
+            if own + rest < best[m]:
+                best[m], keep_peaks[m] = own + rest, max(need, peak)
 
-            # SPLIT, at the levels where keeping everything does not fit.
-            stop = start
-            while stop < levels and best[stop] > fastest:
-                stop += 1
-            sweep, sweep_start = 0, 0
-            for k in range(i + 1, j + 1):
-                need = _sweep_need(costs, i, k - 1, j)
-                if need > sweep:
-                    sweep, sweep_start = need, _level(grid, need)
-                sweeps[k], head = sweep, row_of(count, i, k - 1)
-                low = max(sweep_start, starts[head], tail_starts[k])
-                swept = costs.elapsed[k] - costs.elapsed[i]
-                # Unsigned indices need no check for wrapping, which lets this loop vectorise.
-                for u in range(np.uint64(low), np.uint64(stop)):
-                    total = swept + tails[k, u] + seconds[head, u]
-                    better = total < best[u]
-                    splits[u] = k if better else splits[u]
-                    best[u] = total if better else best[u]
+    # SPLIT.
+    _sweep_needs(costs, i, j, sweeps)
+    low, stop = start, levels
+    for k in range(i + 1, j + 1):
+        head, swept = row_of(count, i, k - 1), costs.elapsed[k] - costs.elapsed[i]
+        while low < levels and grid[low] < sweeps[k]:
+            low += 1
+        # No split from here on can win at a level that wastes less than this sweep.
+        while stop > low and best[stop - 1] <= fastest + swept:
+            stop -= 1
+        # Unsigned indices need no check for wrapping, which lets this loop vectorise.
+        for u in range(np.uint64(max(low, starts[head], tail_starts[k])), np.uint64(stop)):
+            total = swept + tails[k, u] + seconds[head, u]
+            if total < best[u]:
+                best[u], splits[u] = total, k
 
-            seconds[row, start - 1] = _choose(costs, table, i, j, least[i, j])[0]
-            peaks[row, start - 1] = least[i, j]
-            for m in range(start, levels):
-                k = splits[m]
-                if best[m] >= seconds[row, m - 1]:
-                    seconds[row, m], peaks[row, m] = seconds[row, m - 1], peaks[row, m - 1]
-                elif k == i:
-                    seconds[row, m], peaks[row, m] = best[m], best_peaks[m]
-                else:
-                    head_peak = peaks[row_of(count, i, k - 1), m]
-                    seconds[row, m] = best[m]
-                    peaks[row, m] = max(sweeps[k], tail_peaks[k, m], head_peak)
-            if i:
-                tail_starts[i] = _shift(table, i, j, costs.output[i - 1], tails[i], tail_peaks[i])
+    seconds[row, start - 1] = _choose(costs, table, i, j, least[i, j])[0]
+    peaks[row, start - 1] = least[i, j]
+    for m in range(start, levels):
+        k = splits[m]
+        if best[m] >= seconds[row, m - 1]:
+            seconds[row, m], peaks[row, m] = seconds[row, m - 1], peaks[row, m - 1]
+        elif k == i:
+            seconds[row, m], peaks[row, m] = best[m], keep_peaks[m]
+        else:
+            head_peak = peaks[row_of(count, i, k - 1), m]
+            seconds[row, m], peaks[row, m] = best[m], max(sweeps[k], tail_peaks[k, m], head_peak)
+    if i:
+        tail_starts[i] = _shift(table, i, j, costs.output[i - 1], tails[i], tail_peaks[i])
