@@ -51,3 +51,6 @@ nav:
   - Home: index.md
   - Formats:
       - Devices and clusters: formats/descriptions.md
+  - How it works:
+      - Rotor: how/rotor.md
+      - Pofo: how/pofo.md
