@@ -42,12 +42,20 @@ def test_json_is_the_profile_and_nothing_else(capsys):
     assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(expected.to_dict()))
 
 
+def shell(arguments):
+    command = [sys.executable, "-m", "fxmeta", "profile", *arguments.split()]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_wrong_shape_logs_no_traceback():
+    done = shell("net.py:misshapen")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert done.stderr.startswith("fxmeta: error:")
+
+
 def test_a_hugging_face_folder_from_a_shell(tmp_path):
     models.llama().model.config.save_pretrained(tmp_path / "llama")
-    options = "profile llama --device h100 --length 32 --dtype bf16"
-    done = subprocess.run(
-        [sys.executable, "-m", "fxmeta", *options.split()], capture_output=True, text=True
-    )
+    done = shell("llama --device h100 --length 32 --dtype bf16")
     assert (done.returncode, done.stderr) == (0, "")
     assert "lm_head" in done.stdout
 
@@ -61,7 +69,6 @@ def test_a_hugging_face_folder_from_a_shell(tmp_path):
         ("net.py:build --optimizer lion", 2, "adamw"),
         ("other.py:build", 1, "there is no file"),
         ("nobody/no-such-model", 1, "cannot read the config"),
-        ("net.py:misshapen", 1, "4"),
         ("net.py:branching", 1, "net.py"),
     ],
 )

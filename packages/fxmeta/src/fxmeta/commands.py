@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.loading import Example, load_model
 
@@ -104,6 +106,9 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
         # A name that the terminal can't encode is no reason to lose the whole report.
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args(argv)
+    # Fake tensors log a traceback for a wrong shape before they raise it.
+    fake_log = logging.getLogger(_torch.FakeTensor.__module__)
+    was_disabled, fake_log.disabled = fake_log.disabled, True
     try:
         status = options.command(options)
         sys.stdout.flush()
@@ -119,6 +124,8 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
             raise
         print(f"{parser.prog}: error: {_one_line(error)}", file=sys.stderr)
         return 1
+    finally:
+        fake_log.disabled = was_disabled
 
 
 def _one_line(error: Exception) -> str:
