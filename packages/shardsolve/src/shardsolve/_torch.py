@@ -1,0 +1,18 @@
+"""Every private name of torch that this package uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+TO_COPY = torch.ops.aten._to_copy
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    with _disable_current_modes(), FakeTensorMode(allow_non_fake_inputs=True):  # type: ignore[no-untyped-call]
+        yield

@@ -1,0 +1,154 @@
+"""Finds the cuts worth trying at each node.
+
+Inputs and heavy ops propose cuts of their own factors, and each cut spreads through the rules to
+every tensor that shares it. That is how a fused QKV projection learns of attention's heads, and a
+`view(-1, d)` of the batch within it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cache
+
+import sympy
+from torch import fx
+
+from fxmeta.sizes import Dim
+from fxmeta.specs import TensorSpec, picked_output, tensor_specs
+from shardsolve import rules  # noqa: F401
+from shardsolve.layouts import Split
+from shardsolve.operation import Factors, Operation
+from shardsolve.registry import find_rule
+from shardsolve.strategies import Slice, slice_of
+
+MAX_SLICES_PER_FACTOR = 6
+Value = tuple[fx.Node, int]
+
+
+@dataclass(eq=False)
+class Site:
+    """A node that computes on tensors.
+
+    Attributes:
+        node: The node.
+        operation: Its call; equal calls share one object.
+        factors: Its rule's description, if it has one.
+        sources: The value behind each tensor argument.
+        slices: The cuts to try, and for each whether it divides the batch.
+        from_weights: Whether it is computed with no input's values.
+    """
+
+    node: fx.Node
+    operation: Operation
+    factors: Factors | None
+    sources: list[Value]
+    slices: dict[Slice, bool] = field(default_factory=dict)
+    from_weights: bool = False
+
+
+def value_of(node: fx.Node) -> Value:
+    """The node that makes a tensor, and which of its results that is."""
+    return picked_output(node) or (node, 0)
+
+
+def spec_of(value: Value) -> TensorSpec:
+    return tensor_specs(value[0])[value[1]]
+
+
+def tensor_placeholders(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.find_nodes(op="placeholder") if tensor_specs(node)]
+
+
+def batch_inputs(graph: fx.GraphModule) -> list[fx.Node]:
+    """The inputs whose first dimension is the batch, which is the most common first dimension."""
+    inputs = [node for node in tensor_placeholders(graph) if node.meta["spec"].sizes]
+    rows = [node.meta["spec"].sizes[0] for node in inputs]
+    batch = max(rows, key=lambda n: (n != 1, rows.count(n)), default=None)
+    return [node for node, n in zip(inputs, rows, strict=True) if n == batch]
+
+
+def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
+    """Every computing node, with its candidate cuts."""
+
+    @cache
+    def describe(operation: Operation) -> tuple[Operation, Factors | None]:
+        rule = find_rule(operation.op)
+        return operation, rule(operation) if rule and operation.results else None
+
+    sites: dict[fx.Node, Site] = {}
+    for node in graph.graph.nodes:
+        if node.op == "call_function" and not picked_output(node):
+            operation, sources = Operation.of(node)
+            if sources or operation.results:
+                site = Site(node, *describe(operation), [value_of(source) for source in sources])
+                site.from_weights = all(
+                    n.op == "get_attr" or (n in sites and sites[n].from_weights) for n, _ in site.sources
+                )
+                sites[node] = site
+
+    spread = _Spread(sites)
+    for node in batch_inputs(graph):
+        if node.meta["spec"].sizes[0] != 1:
+            spread.add((node, 0), Split(0))
+    spread.run(is_batch=True)
+    for site in sites.values():
+        for name in site.factors.proposes if site.factors else ():
+            if site.factors and _is_atom(site.factors.sizes[name]):
+                spread.cut(site, Slice(name), False)
+    for node in tensor_placeholders(graph):
+        for dim, size in enumerate(node.meta["spec"].sizes):
+            if size != 1:
+                spread.add((node, 0), Split(dim))
+    spread.run(is_batch=False)
+    return sites
+
+
+def _is_atom(size: Dim) -> bool:
+    """A product such as batch times length is cut by its factors, never across them."""
+    return not isinstance(size, sympy.Mul)
+
+
+class _Spread:
+    def __init__(self, sites: dict[fx.Node, Site]) -> None:
+        self.touching: dict[Value, list[tuple[Site, int]]] = {}
+        for site in sites.values():
+            for position, value in enumerate(_values(site) if site.factors else ()):
+                self.touching.setdefault(value, []).append((site, position))
+        self.seen: set[tuple[Value, Split]] = set()
+        self.queue: deque[tuple[Value, Split]] = deque()
+        self.slice_at, self.splits = cache(_slice_at), cache(_splits)
+
+    def add(self, value: Value, split: Split) -> None:
+        if (value, split) not in self.seen:
+            self.seen.add((value, split))
+            self.queue.append((value, split))
+
+    def cut(self, site: Site, piece: Slice, is_batch: bool) -> None:
+        if piece in site.slices:
+            return
+        if sum(s.factor == piece.factor for s in site.slices) < MAX_SLICES_PER_FACTOR:
+            site.slices[piece] = is_batch
+            for value, split in zip(_values(site), self.splits(site.factors, piece), strict=True):
+                if split:
+                    self.add(value, split)
+
+    def run(self, is_batch: bool) -> None:
+        while self.queue:
+            value, split = self.queue.popleft()
+            for site, position in self.touching.get(value, ()):
+                if piece := self.slice_at(site.factors, position, split):
+                    self.cut(site, piece, is_batch)
+
+
+def _values(site: Site) -> list[Value]:
+    return [*site.sources, *((site.node, i) for i in range(len(site.operation.results)))]
+
+
+def _slice_at(factors: Factors, position: int, split: Split) -> Slice | None:
+    return slice_of(split, (*factors.inputs, *factors.outputs)[position], factors)
+
+
+def _splits(factors: Factors, piece: Slice) -> list[Split | None]:
+    places = (found.get(piece.factor) for found in (*factors.inputs, *factors.outputs))
+    return [piece.at(place) if place else None for place in places]

@@ -1,0 +1,112 @@
+"""Ops that work along some dimensions: sums, extremes, scans and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardsolve.lowering import Shard
+from shardsolve.operation import Factors, Operation
+from shardsolve.registry import register_rule
+from shardsolve.rules.dims import listed, names
+
+aten = torch.ops.aten
+
+
+def _reduced(op: Operation) -> tuple[list[int], list[Any]]:
+    """The dimensions that go, and the result's factors."""
+    ndim = op.operands[0].ndim
+    gone = listed(op.arguments.get("dim"), ndim)
+    dims = names(ndim, gone)
+    return gone, dims if len(op.results[0]) == ndim else [name for name in dims if name]
+
+
+@register_rule(aten.sum, aten.mean)
+def total(op: Operation) -> Factors:
+    x, (gone, result) = op["self"], _reduced(op)
+    is_mean = op.op.overloadpacket is aten.mean
+    summed = [f"d{d}" for d in gone]
+    return op.factors(
+        [names(x.ndim)],
+        [result],
+        linear=[0] if x.spec.dtype.is_floating_point and op.specs[0].dtype.is_floating_point else [],
+        proposes=(),
+        rewrite=lambda part: (op.target, (x, gone, len(result) == x.ndim, op["dtype"]), {})
+        if is_mean and summed and part.axes(*summed)
+        else op.call(),
+        local=_share_of_mean if is_mean else None,
+        local_for=summed,
+    )
+
+
+def _share_of_mean(shard: Shard, x: Tensor, dims: list[int], keepdim: bool, dtype: Any) -> Tensor:
+    count = math.prod(shard.size(f"d{d}") for d in dims)
+    wide = torch.promote_types(dtype or x.dtype, torch.float32)
+    return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype or x.dtype)
+
+
+@register_rule(
+    aten.amax, aten.amin, aten.max.dim, aten.min.dim, aten.argmax, aten.argmin, aten.any, aten.all,
+    aten.logsumexp, aten.var, aten.std, aten.var_mean, aten.std_mean, aten.prod, aten.norm,
+    aten.linalg_vector_norm,
+)  # fmt: skip
+def reduction(op: Operation) -> Factors:
+    gone, result = _reduced(op)
+    return op.factors([names(op.operands[0].ndim, gone)], [result] * len(op.results), proposes=())
+
+
+@register_rule(aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.sort, aten.argsort, aten.topk, aten.glu, aten.diff)
+def scan(op: Operation) -> Factors:
+    dims = names(op["self"].ndim, [op["dim"]])
+    return op.factors([dims] * len(op.operands), [dims] * len(op.results), proposes=())
+
+
+@register_rule(aten.softmax, aten.log_softmax)
+def softmax(op: Operation) -> Factors | None:
+    dims = names(op["self"].ndim)
+    if not dims:
+        return None
+    dims[op["dim"]] = "c"
+    local = _softmax if op.op.overloadpacket is aten.softmax else log_softmax_by_class
+    return op.factors([dims], [dims], proposes=(), local=local, local_for=["c"])
+
+
+def log_softmax_by_class(shard: Shard, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, True)  # type: ignore[no-any-return]
+
+
+def _softmax(shard: Shard, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, False)  # type: ignore[no-any-return]
+
+
+class _Softmax(torch.autograd.Function):
+    """Softmax or its logarithm over the factor `c`, keeping only the result as the plain op does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, shard: Shard, log: bool) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        if x.shape[dim]:
+            top = x.amax(dim, keepdim=True).to(wide)
+        else:
+            top = torch.full_like(x.sum(dim, keepdim=True, dtype=wide), -math.inf)
+        top = shard.max(top, "c")
+        result = (x - top).exp_()
+        total = shard.sum(result.sum(dim, keepdim=True), "c")
+        result = torch.sub(x, top, out=result).sub_(total.log_()) if log else result.div_(total)
+        result = result.to(x.dtype)
+        ctx.save_for_backward(result)
+        ctx.how = dim, shard, log, wide
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (result,), (dim, shard, log, wide) = ctx.saved_tensors, ctx.how
+        if log:
+            total = shard.sum(gradient.sum(dim, keepdim=True, dtype=wide), "c")
+            return result.exp().mul_(-total).add_(gradient), None, None, None
+        scaled = gradient * result
+        total = shard.sum(scaled.sum(dim, keepdim=True, dtype=wide), "c")
+        return scaled.addcmul_(result, total, value=-1), None, None, None
