@@ -83,7 +83,8 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
             if sources or operation.results:
                 site = Site(node, *describe(operation), [value_of(source) for source in sources])
                 site.from_weights = all(
-                    n.op == "get_attr" or (n in sites and sites[n].from_weights) for n, _ in site.sources
+                    n.op == "get_attr" or (n in sites and sites[n].from_weights)
+                    for n, _ in site.sources
                 )
                 sites[node] = site
 

@@ -71,10 +71,16 @@ def strategy_cost(
     operation, device = strategy.operation, cluster.device
     pairs = zip(operation.operands, strategy.inputs, strict=True)
     inputs = [local_spec(x.spec, layout, frame) for x, layout in pairs]
-    outputs = [local_spec(s, x, frame) for s, x in zip(operation.specs, strategy.outputs, strict=True)]
+    outputs = [
+        local_spec(s, x, frame) for s, x in zip(operation.specs, strategy.outputs, strict=True)
+    ]
     talks = any(communicates(call[0]) for call in strategy.calls)
     forward_link = backward_link = 0.0
-    if whole.flops or talks or (strategy.factors and strategy.factors.proposes and whole.output_bytes):
+    if (
+        whole.flops
+        or talks
+        or (strategy.factors and strategy.factors.proposes and whole.output_bytes)
+    ):
         cost, _ = op_cost(op_call(strategy.calls[0], inputs, frame), device)
         for call in strategy.calls:
             if communicates(call[0]):
@@ -85,7 +91,9 @@ def strategy_cost(
         before = sum(s.nbytes for s in (*(x.spec for x in operation.operands), *operation.specs))
         share = sum(s.nbytes for s in (*inputs, *outputs)) / max(1, before)
         cost = _scaled(whole, share, device.launch_seconds)
-    made = [spec.nbytes * bool(out.nbytes) for spec, out in zip(outputs, whole.outputs, strict=True)]
+    made = [
+        spec.nbytes * bool(out.nbytes) for spec, out in zip(outputs, whole.outputs, strict=True)
+    ]
     return vector({
         SECONDS: cost.seconds + forward_link + backward_link,
         FORWARD: cost.forward_seconds + forward_link,
@@ -140,7 +148,9 @@ def conversion_cost(
 ) -> tuple[Vector, bool]:
     """The cost of a conversion from a layout or a `Storage`, and whether it communicates."""
     is_weight = not isinstance(source, tuple)
-    forward, backward = _routes(spec, spec.sizes, source.layout if is_weight else source, target, frame, cluster)
+    forward, backward = _routes(
+        spec, spec.sizes, source.layout if is_weight else source, target, frame, cluster
+    )
     again = is_weight and source.regather and kept
     cost = np.zeros(LENGTH)
     cost[KEPT] = forward.result_bytes * (kept and not again)

@@ -59,11 +59,16 @@ class Lane:
 
     @cached_property
     def inputs(self) -> list[Port]:
-        return [Port(self.decision, ls) for ls in zip(*(s.inputs for s in self.strategies), strict=True)]
+        return [
+            Port(self.decision, ls) for ls in zip(*(s.inputs for s in self.strategies), strict=True)
+        ]
 
     @cached_property
     def outputs(self) -> list[Port]:
-        return [Port(self.decision, ls) for ls in zip(*(s.outputs for s in self.strategies), strict=True)]
+        return [
+            Port(self.decision, ls)
+            for ls in zip(*(s.outputs for s in self.strategies), strict=True)
+        ]
 
 
 @dataclass
@@ -94,7 +99,9 @@ def stored_layouts(shape: tuple[int, ...], mesh: Mesh) -> list[Layout]:
                 return False
         return True
 
-    return list(filter(fills_every_rank, itertools.product(*([R, *cuts] if n > 1 else [R] for n in mesh))))
+    return list(
+        filter(fills_every_rank, itertools.product(*([R, *cuts] if n > 1 else [R] for n in mesh)))
+    )
 
 
 def find_decisions(
@@ -134,13 +141,20 @@ def find_decisions(
     for node in graph.graph.nodes:
         if is_parameter(graph, node):
             name = str(node.target)
-            port = stored(namer.parameter(name), node.meta["spec"], pinned.get(name), len(node.users) == 1)
+            port = stored(
+                namer.parameter(name), node.meta["spec"], pinned.get(name), len(node.users) == 1
+            )
             found.parameters[node] = found.ports[node, 0] = port
         elif node.op in ("placeholder", "get_attr"):
             found.ports[node, 0] = fixed(given.get(node, (R,) * len(mesh)))
         elif site := sites.get(node):
             light = bool(site.factors) and not _is_heavy(site)
-            how = (site.operation, site.factors, tuple(site.slices.items()), light or site.from_weights)
+            how = (
+                site.operation,
+                site.factors,
+                tuple(site.slices.items()),
+                light or site.from_weights,
+            )
             name, lane = namer.node(node), None
             for position in _anchors(site, sites) if light else ():
                 lane = lane or follow(found.ports[site.sources[position]], position, *how)
@@ -163,7 +177,9 @@ def _anchors(site: Site, sites: dict[fx.Node, Site]) -> list[int]:
     assert site.factors
     read = [i for i in range(len(site.sources)) if i not in site.factors.unread]
     largest = max((spec_of(site.sources[i]).numel for i in read), default=0)
-    computed = [i for i in read if site.sources[i][0] in sites and spec_of(site.sources[i]).numel == largest]
+    computed = [
+        i for i in read if site.sources[i][0] in sites and spec_of(site.sources[i]).numel == largest
+    ]
     return sorted(computed, key=lambda i: site.sources[i][0])[-1:]
 
 

@@ -90,7 +90,9 @@ def solve_ilp(
         return Outcome(None, math.inf)
     info, offset = solver.getInfo(), model.objective.constant - solver.getObjectiveOffset()[1]
     branched = any(len(options) > 1 for options in program.choices.values())
-    bound = ((info.mip_dual_bound if branched else info.objective_function_value) + offset) / per_second
+    bound = (
+        (info.mip_dual_bound if branched else info.objective_function_value) + offset
+    ) / per_second
     if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
         return Outcome(None, bound)
     picks = {
@@ -103,12 +105,18 @@ def solve_ilp(
 def _expression(variables: Sequence[Any], coefficients: Any) -> Any:
     merged: dict[Any, float] = {}
     constant = 0.0
-    for variable, coefficient in zip(variables, np.asarray(coefficients, float).tolist(), strict=True):
+    for variable, coefficient in zip(
+        variables, np.asarray(coefficients, float).tolist(), strict=True
+    ):
         if isinstance(variable, int):
             constant += variable * coefficient
         elif abs(coefficient) > 1e-9:
             merged[variable] = merged.get(variable, 0.0) + coefficient
-    return pulp.lpDot(list(merged.values()), list(merged)) + constant if merged else pulp.lpSum([constant])
+    return (
+        pulp.lpDot(list(merged.values()), list(merged)) + constant
+        if merged
+        else pulp.lpSum([constant])
+    )
 
 
 class _Program:
@@ -156,7 +164,9 @@ class _Program:
         pairs: dict[tuple[int, int], list[Any]] = {}
         if source.decision and source.decision is reader.decision:
             for option, x in self.choices[source.decision].items():
-                pairs.setdefault((int(source.index[option]), int(reader.index[option])), []).append(x)
+                pairs.setdefault((int(source.index[option]), int(reader.index[option])), []).append(
+                    x
+                )
             return pairs
         pairs = {(a, b): [self.variable()] for a in starts for b in ends}
         for a, xs in starts.items():

@@ -132,7 +132,11 @@ def canonical(layout: Layout, sizes: tuple[Dim, ...], mesh: Mesh) -> Layout:
     for split, axes in cuts.items():
         n = split.factor(sizes)
         even = isinstance(n, int) and n % math.prod(mesh[axis] for axis in axes) == 0
-        if even and isinstance(split.inner, int) and not any(precedes(split, s, sizes) for s in cuts):
+        if (
+            even
+            and isinstance(split.inner, int)
+            and not any(precedes(split, s, sizes) for s in cuts)
+        ):
             renamed[split] = Split(split.dim, split.outer)
     return tuple(renamed.get(p, p) if isinstance(p, Split) else p for p in layout)
 

@@ -142,7 +142,9 @@ def op_call(call: Call, inputs: list[TensorSpec], frame: Frame) -> OpCall:
     def lookup(value: Any) -> Any:
         if isinstance(value, Size):
             return value(frame)
-        return frame if value is FRAME else Input(len(inputs) - 1 if value is RESULT else value.index)
+        return (
+            frame if value is FRAME else Input(len(inputs) - 1 if value is RESULT else value.index)
+        )
 
     kwargs = tuple((name, substitute(value, lookup, tuple)) for name, value in call[2].items())
     args = substitute(call[1], lookup, tuple)

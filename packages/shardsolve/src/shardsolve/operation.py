@@ -118,7 +118,9 @@ class Operation:
         kwargs = tuple((name, frozen(value)) for name, value in node.kwargs.items())
         specs = tuple(tensor_specs(node))
         sizes = tuple(spec.sizes for spec in specs)
-        return cls(node.target, args, kwargs, sizes, specs, tuple(numbers), tuple(operands)), sources
+        return cls(
+            node.target, args, kwargs, sizes, specs, tuple(numbers), tuple(operands)
+        ), sources
 
     @property
     def op(self) -> Any:
@@ -253,7 +255,9 @@ def _locate(
         if len(unknown) > 1:
             raise ValueError(f"give all but one of the sizes of {names} in sizes=")
         if unknown:
-            sizes[unknown[0]] = quotient(size, product([sizes[n] for n in names if n in sizes])) or 0
+            sizes[unknown[0]] = (
+                quotient(size, product([sizes[n] for n in names if n in sizes])) or 0
+            )
 
     places: list[dict[str, Place]] = [{} for _ in patterns]
     whole = {name for name, size in sizes.items() if name[0] == "_" or size in (0, 1)}

@@ -18,7 +18,9 @@ def parse_layout(layout: Any, mesh: Mesh) -> Layout:
     parts = layout.split(",") if isinstance(layout, str) else layout
     parts = parts if isinstance(parts, tuple | list) else [parts]
     if len(parts) != len(mesh):
-        raise ValueError(f"the layout {layout!r} needs one placement for each axis of the mesh {mesh}")
+        raise ValueError(
+            f"the layout {layout!r} needs one placement for each axis of the mesh {mesh}"
+        )
     return tuple(_placement(part) if n > 1 else R for part, n in zip(parts, mesh, strict=True))
 
 
@@ -32,7 +34,9 @@ def _placement(part: Any) -> Placement:
     raise ValueError(f"a stored placement is 'R' or a dimension such as 'S0', not {part!r}")
 
 
-def resolve_pins(pins: Pins | None, shapes: Mapping[str, tuple[int, ...]], mesh: Mesh) -> dict[str, Layout]:
+def resolve_pins(
+    pins: Pins | None, shapes: Mapping[str, tuple[int, ...]], mesh: Mesh
+) -> dict[str, Layout]:
     """Each pinned parameter's layout. Later patterns win."""
     pinned = {}
     for pattern, text in (pins or {}).items():
@@ -51,10 +55,14 @@ def resolve_pins(pins: Pins | None, shapes: Mapping[str, tuple[int, ...]], mesh:
             raise ValueError(f"pins: {pattern!r} matches no parameter or module{hint}")
         # A bias that lacks the dimension stays whole on that axis.
         fitted = {
-            name: tuple(R if isinstance(p, Split) and p.dim >= len(shapes[name]) else p for p in layout)
+            name: tuple(
+                R if isinstance(p, Split) and p.dim >= len(shapes[name]) else p for p in layout
+            )
             for name in (*named, *inside)
         }
         if layout not in fitted.values():
-            raise ValueError(f"pins: nothing that {pattern!r} matches has the dimensions for {format_layout(layout)}")
+            raise ValueError(
+                f"pins: nothing that {pattern!r} matches has the dimensions for {format_layout(layout)}"
+            )
         pinned |= fitted
     return pinned

@@ -31,14 +31,21 @@ def allowed_options(
     for lane, site in lanes.items():
         weighted = _weight_factors(site, sites)
         merits = [
-            sum(_suits(name, c, lane, weighted) for name, c in zip(per_axis, s.choices, strict=True))
+            sum(
+                _suits(name, c, lane, weighted) for name, c in zip(per_axis, s.choices, strict=True)
+            )
             for s in lane.strategies
         ]
         narrow(lane.decision, merits.__getitem__)
-    for port, spec in {port: node.meta["spec"] for node, port in decisions.parameters.items()}.items():
+    for port, spec in {
+        port: node.meta["spec"] for node, port in decisions.parameters.items()
+    }.items():
         cut = {"data": False, "fsdp": True, "tensor": True if len(spec.shape) > 1 else None}
         merits = [
-            sum(isinstance(p, Split) == cut.get(name) for name, p in zip(per_axis, s.layout, strict=True))
+            sum(
+                isinstance(p, Split) == cut.get(name)
+                for name, p in zip(per_axis, s.layout, strict=True)
+            )
             for s in port.layouts
         ]
         narrow(port.decision, merits.__getitem__)
@@ -51,8 +58,14 @@ def _weight_factors(site: Site, sites: dict[fx.Node, Site]) -> set[str]:
         return set()
     return {
         name
-        for (node, _), x, places in zip(site.sources, site.operation.operands, site.factors.inputs, strict=True)
-        if x.ndim > 1 and (node.op == "get_attr" or (x.spec.requires_grad and node in sites and sites[node].from_weights))
+        for (node, _), x, places in zip(
+            site.sources, site.operation.operands, site.factors.inputs, strict=True
+        )
+        if x.ndim > 1
+        and (
+            node.op == "get_attr"
+            or (x.spec.requires_grad and node in sites and sites[node].from_weights)
+        )
         for name in places
     }
 

@@ -99,7 +99,9 @@ def build_problem(
         for node, lane in decisions.lanes.items()
     )
     for (lane, cost, keep), repeats in lanes.items():
-        _add(options, lane.decision, [strategy_cost(s, cost, keep) for s in lane.strategies], repeats)
+        _add(
+            options, lane.decision, [strategy_cost(s, cost, keep) for s in lane.strategies], repeats
+        )
     weights = Counter((port, node.meta["spec"]) for node, port in decisions.parameters.items())
     for (port, spec), repeats in weights.items():
         rows = [costs.storage_cost(spec, s.layout, optimizer, frame, cluster) for s in port.layouts]
@@ -107,7 +109,9 @@ def build_problem(
 
     readers: dict[Value, dict[Port, bool]] = {}
     for node, lane in decisions.lanes.items():
-        for position, (value, port) in enumerate(zip(sites[node].sources, lane.inputs, strict=True)):
+        for position, (value, port) in enumerate(
+            zip(sites[node].sources, lane.inputs, strict=True)
+        ):
             if port.layouts[0] is not None:
                 ports = readers.setdefault(value, {})
                 ports[port] = ports.get(port, False) or (node, position) in kept_inputs
@@ -122,7 +126,9 @@ def build_problem(
     planned = {node.target for node in decisions.parameters}
     others = sum(t.nbytes for name, t in attributes_of(graph).items() if name not in planned)
     for node in tensor_placeholders(graph):
-        others += costs.local_spec(node.meta["spec"], decisions.ports[node, 0].layouts[0], frame).nbytes
+        others += costs.local_spec(
+            node.meta["spec"], decisions.ports[node, 0].layouts[0], frame
+        ).nbytes
     return Problem(options, tuple(fan for fan in fans if fan), costs.vector({RESTING: others}))
 
 
@@ -157,9 +163,14 @@ def _fan(
 ) -> Fan | None:
     """`None` if no option ever needs a conversion."""
     starts = {layout: i for i, layout in enumerate(dict.fromkeys(source.layouts))}
-    ends = {x: i for i, x in enumerate(dict.fromkeys(x for port, _ in readers for x in port.layouts))}
+    ends = {
+        x: i for i, x in enumerate(dict.fromkeys(x for port, _ in readers for x in port.layouts))
+    }
     keep = any(kept for _, kept in readers)
-    cost, sends = np.zeros((len(starts), len(ends), LENGTH)), np.zeros((len(starts), len(ends)), bool)
+    cost, sends = (
+        np.zeros((len(starts), len(ends), LENGTH)),
+        np.zeros((len(starts), len(ends)), bool),
+    )
     active: dict[Any, End] = {}
     for port, _ in readers:
         if port.decision is source.decision:

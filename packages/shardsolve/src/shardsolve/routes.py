@@ -82,7 +82,12 @@ def conversion(
 
 @lru_cache(maxsize=2**17)
 def route(
-    source: Layout, target: Layout, sizes: tuple[Dim, ...], itemsize: int, frame: Frame, cluster: Cluster
+    source: Layout,
+    target: Layout,
+    sizes: tuple[Dim, ...],
+    itemsize: int,
+    frame: Frame,
+    cluster: Cluster,
 ) -> Route:
     """Dijkstra's search over the layouts that mix the two ends' placements with replication."""
     source, target = (canonical(layout, sizes, frame.mesh) for layout in (source, target))

@@ -57,7 +57,9 @@ class Search:
         self.inputs, self.outputs = boundary_layouts(graph, self.sites, self.mesh, batch)
         self.decisions = find_decisions(graph, self.sites, self.mesh, self.inputs, self.pinned)
         frame = Frame(graph.meta["signature"].example, self.mesh)
-        self.problem = build_problem(graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer)
+        self.problem = build_problem(
+            graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer
+        )
         self.banned = {fan: fan.sends for fan in self.problem.fans if fan.symbols & set(ragged)}
         self._allowed: dict[tuple[str, ...], Allowed] = {}
         self._solved: dict[Any, Any] = {}
@@ -93,7 +95,9 @@ class Search:
                 else f"The search found no plan in {time_limit:g} s. Raise time_limit."
             )
         score = goal.score(self.problem.total(picks))
-        return self.sharding(picks, goal, strategy, max(0.0, 1 - max(bound, 0.0) / score) if score else 0.0)
+        return self.sharding(
+            picks, goal, strategy, max(0.0, 1 - max(bound, 0.0) / score) if score else 0.0
+        )
 
     def allowed(self, per_axis: tuple[str, ...]) -> Allowed:
         """The options under a strategy for each axis."""
@@ -106,7 +110,9 @@ class Search:
             key = (goal, gap, tuple(tuple(options) for options in allowed.values()))
             if key not in self._solved:
                 seconds = max(at_least, deadline - time.monotonic())
-                self._solved[key] = solve_ilp(self.problem, allowed, self.banned, goal, seconds, gap)
+                self._solved[key] = solve_ilp(
+                    self.problem, allowed, self.banned, goal, seconds, gap
+                )
             return self._solved[key].picks, self._solved[key].bound
 
         def score(picks: Picks | None) -> float:
@@ -119,7 +125,9 @@ class Search:
         # Presets are small programs, and get the time to finish whatever the limit.
         if strategy != "auto":
             return run(everything, PRESET_SECONDS)
-        best = min((run(self.allowed((name,) * axes), PRESET_SECONDS)[0] for name in PRESETS), key=score)
+        best = min(
+            (run(self.allowed((name,) * axes), PRESET_SECONDS)[0] for name in PRESETS), key=score
+        )
         if time.monotonic() > deadline:
             return best, 0.0
         allowed = self._could_win(everything, goal, score(best))
@@ -132,11 +140,19 @@ class Search:
         costs = {d: self.problem.options[d] @ weights for d in allowed}
         least = {d: costs[d][options].min() for d, options in allowed.items()}
         slack = to_beat * (1 + 1e-9) - sum(least.values())
-        return {d: [o for o in options if costs[d][o] - least[d] <= slack] for d, options in allowed.items()}
+        return {
+            d: [o for o in options if costs[d][o] - least[d] <= slack]
+            for d, options in allowed.items()
+        }
 
-    def sharding(self, picks: Picks, goal: Goal, strategy: str = "auto", gap: float = 0.0) -> Sharding:
+    def sharding(
+        self, picks: Picks, goal: Goal, strategy: str = "auto", gap: float = 0.0
+    ) -> Sharding:
         """The plan that takes these options."""
-        storage = {str(n.target): port.layouts[picks[port.decision]] for n, port in self.decisions.parameters.items()}
+        storage = {
+            str(n.target): port.layouts[picks[port.decision]]
+            for n, port in self.decisions.parameters.items()
+        }
 
         def layout(name: str) -> Layout:
             if name in storage:
@@ -149,7 +165,10 @@ class Search:
         return Sharding(
             self.mesh,
             self.batch,
-            {n.name: lane.strategies[picks[lane.decision]] for n, lane in self.decisions.lanes.items()},
+            {
+                n.name: lane.strategies[picks[lane.decision]]
+                for n, lane in self.decisions.lanes.items()
+            },
             {name: layout(name) for name in self.shapes},
             frozenset(name for name, chosen in storage.items() if chosen.regather),
             {node.name: x for node, x in self.inputs.items()},

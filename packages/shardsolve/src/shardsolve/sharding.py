@@ -49,7 +49,9 @@ class Sharding:
     def unruled(self) -> list[str]:
         """The ops that run whole because they have no rule."""
         lacking = (s.operation for s in self.strategies.values() if s.factors is None)
-        return sorted({op_name(o.target) for o in lacking if o.target not in (snapshot, write_back)})
+        return sorted(
+            {op_name(o.target) for o in lacking if o.target not in (snapshot, write_back)}
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The decisions as plain data."""
@@ -58,7 +60,9 @@ class Sharding:
             "batch": self.batch,
             "stored": {name: format_layout(layout) for name, layout in self.stored.items()},
             "regathered": sorted(self.regathered),
-            "strategies": {name: [str(c) for c in s.choices] for name, s in self.strategies.items()},
+            "strategies": {
+                name: [str(c) for c in s.choices] for name, s in self.strategies.items()
+            },
             "seconds": self.seconds,
             "peak_bytes": self.peak_bytes,
             "gap": self.gap,
@@ -95,7 +99,9 @@ class Sharding:
         strategies = {}
         for node, site in sites.items():
             labels = tuple(data["strategies"][node.name])
-            strategies[node.name] = strategy(site.operation, site.factors, tuple(site.slices), labels)
+            strategies[node.name] = strategy(
+                site.operation, site.factors, tuple(site.slices), labels
+            )
             if strategies[node.name] is None:
                 raise ValueError(f"{node.name} has no strategy {' '.join(labels)!r}")
         inputs, outputs = boundary_layouts(graph, sites, mesh, data["batch"])
@@ -126,7 +132,11 @@ def boundary_layouts(
         source, index = value_of(node)
         if (site := sites.get(source)) and site.factors:
             places = site.factors.outputs[index]
-            cuts = [s.at(places[s.factor]) for s, is_batch in site.slices.items() if is_batch and s.factor in places]
+            cuts = [
+                s.at(places[s.factor])
+                for s, is_batch in site.slices.items()
+                if is_batch and s.factor in places
+            ]
             if cuts:
                 return min(cuts, key=lambda split: split.dim)
         spec, size = node.meta["spec"], inputs[0].meta["spec"].sizes[0]

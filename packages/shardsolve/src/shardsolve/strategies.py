@@ -78,7 +78,9 @@ class Strategy:
         found = []
         for name, size in self.factors.sizes.items() if self.factors else ():
             assert self.factors
-            slices = dict.fromkeys(c for c in self.choices if isinstance(c, Slice) and c.factor == name)
+            slices = dict.fromkeys(
+                c for c in self.choices if isinstance(c, Slice) and c.factor == name
+            )
             cuts = tuple(
                 (s.size(self.factors), tuple(a for a, c in enumerate(self.choices) if c == s))
                 for s in slices
@@ -98,7 +100,11 @@ def slice_of(split: Split, places: dict[str, Place], factors: Factors) -> Slice 
         if place.dim == split.dim:
             outer, inner = quotient(split.outer, place.outer), quotient(split.inner, place.inner)
             # A rule's own function gets one unbroken range of a factor.
-            if outer is not None and inner is not None and (outer == 1 or name not in factors.local_for):
+            if (
+                outer is not None
+                and inner is not None
+                and (outer == 1 or name not in factors.local_for)
+            ):
                 return Slice(name, outer, inner)
     return None
 
@@ -135,7 +141,13 @@ def build(
     """The strategy for these choices, unless they conflict or leave a rank with no weights."""
     if factors is None:
         whole = (R,) * len(mesh)
-        return Strategy(operation, None, choices, (whole,) * len(operation.operands), (whole,) * len(operation.specs))
+        return Strategy(
+            operation,
+            None,
+            choices,
+            (whole,) * len(operation.operands),
+            (whole,) * len(operation.specs),
+        )
     slices = list(dict.fromkeys(c for c in choices if isinstance(c, Slice)))
     for piece in slices:
         n = piece.size(factors)

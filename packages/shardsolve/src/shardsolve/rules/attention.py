@@ -50,4 +50,6 @@ def _attention_by_position(
     if is_causal:
         visible = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
         attn_mask = visible.tril_(shard.offset("q"))
-    return aten.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, **options)  # type: ignore[no-any-return]
+    return aten.scaled_dot_product_attention.default(
+        query, key, value, attn_mask, dropout_p, **options
+    )  # type: ignore[no-any-return]

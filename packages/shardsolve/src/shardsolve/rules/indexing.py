@@ -20,7 +20,9 @@ def embedding(op: Operation) -> Factors | None:
     if op["sparse"]:
         raise ValueError("Sparse embedding gradients can't be sharded. Pass sparse=False.")
     if op["scale_grad_by_freq"]:  # Frequencies are those of the whole batch.
-        return op.factors([[None, "d"], [None] * op["indices"].ndim], [[None] * op["indices"].ndim + ["d"]])
+        return op.factors(
+            [[None, "d"], [None] * op["indices"].ndim], [[None] * op["indices"].ndim + ["d"]]
+        )
     return op.factors("v d, ... -> ... d", local=_embedding_by_vocabulary, local_for=["v"])
 
 
@@ -77,7 +79,11 @@ def index(op: Operation) -> Factors | None:
     # `x[arange(n), ...]` keeps each row where it is, so `x` can be split with the index.
     shifted: list[tuple[int, str]] = []
     for d in used:
-        long = [name for name, n in zip(trailing(picked, indices[d].ndim), indices[d].sizes, strict=True) if n != 1]
+        long = [
+            name
+            for name, n in zip(trailing(picked, indices[d].ndim), indices[d].sizes, strict=True)
+            if n != 1
+        ]
         whole = [n for n in indices[d].sizes if n != 1] == [x.sizes[d]]
         if indices[d].counts and whole and long[0] not in dims:
             dims[d] = long[0]
@@ -87,7 +93,11 @@ def index(op: Operation) -> Factors | None:
         [[*rest[:at], *picked, *rest[at:]]],
         broadcast=True,
         proposes=(),
-        rewrite=lambda part: (op.target, (x, indices, *([tuple(shifted)] if _any(part, shifted) else [])), {}),
+        rewrite=lambda part: (
+            op.target,
+            (x, indices, *([tuple(shifted)] if _any(part, shifted) else [])),
+            {},
+        ),
         local=_index_own_rows,
         local_for=[name for _, name in shifted],
     )

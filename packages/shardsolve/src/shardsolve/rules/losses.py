@@ -87,7 +87,9 @@ def _own_labels(shard: Shard, target: Tensor, ignore_index: int) -> tuple[Tensor
     return target - start, counted & ~(valid & ((target < start) | (target >= start + size)))
 
 
-def _mean_of_labels(shard: Shard, total: Tensor, target: Tensor, weight: Any, ignore_index: int) -> Tensor:
+def _mean_of_labels(
+    shard: Shard, total: Tensor, target: Tensor, weight: Any, ignore_index: int
+) -> Tensor:
     labels, counted = _own_labels(shard, target, ignore_index)
     count = counted if weight is None else weight[labels * counted] * counted
     return (total / shard.sum(count.sum())).to(total.dtype)
@@ -105,7 +107,9 @@ def _cross_entropy_by_class(
     logs = log_softmax_by_class(shard, x, 1)
     labels, counted = _own_labels(shard, target, ignore_index)
     skipped = -(2**40)
-    loss: Tensor = aten.nll_loss_nd(logs, labels.masked_fill(~counted, skipped), weight, reduction, skipped)
+    loss: Tensor = aten.nll_loss_nd(
+        logs, labels.masked_fill(~counted, skipped), weight, reduction, skipped
+    )
     if not label_smoothing:
         return loss
     weighted = logs if weight is None else logs * weight.view(-1, *[1] * (x.ndim - 2))

@@ -107,7 +107,16 @@ class _Normalize(torch.autograd.Function):
         inverse = (variance.double() + ctx.eps).rsqrt()
         if x.numel():
             to_x, to_weight, to_bias = aten.native_batch_norm_backward(
-                gradient, x, weight, mean, variance, mean, inverse.to(mean.dtype), False, ctx.eps, [True] * 3
+                gradient,
+                x,
+                weight,
+                mean,
+                variance,
+                mean,
+                inverse.to(mean.dtype),
+                False,
+                ctx.eps,
+                [True] * 3,
             )
         else:
             to_x, to_weight, to_bias = (torch.zeros_like(t) for t in (x, mean, mean))

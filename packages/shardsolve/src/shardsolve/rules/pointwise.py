@@ -28,11 +28,11 @@ def pointwise(op: Operation) -> Factors | None:
     dims = names(len(op.results[0]))
     # The second tensor of a cast only gives its dtype.
     unread = [1] if op.op.overloadpacket in CASTS and len(op.operands) == 2 else []
-    inputs = [
-        [None] * x.ndim if x.index in unread else trailing(dims, x.ndim) for x in op.operands
-    ]
+    inputs = [[None] * x.ndim if x.index in unread else trailing(dims, x.ndim) for x in op.operands]
     outputs = [dims] * len(op.results)
-    return op.factors(inputs, outputs, broadcast=True, linear=_linear(op), unread=unread, proposes=())
+    return op.factors(
+        inputs, outputs, broadcast=True, linear=_linear(op), unread=unread, proposes=()
+    )
 
 
 def _linear(op: Operation) -> list[int]:

@@ -32,11 +32,15 @@ def total(op: Operation) -> Factors:
     return op.factors(
         [names(x.ndim)],
         [result],
-        linear=[0] if x.spec.dtype.is_floating_point and op.specs[0].dtype.is_floating_point else [],
+        linear=[0]
+        if x.spec.dtype.is_floating_point and op.specs[0].dtype.is_floating_point
+        else [],
         proposes=(),
-        rewrite=lambda part: (op.target, (x, gone, len(result) == x.ndim, op["dtype"]), {})
-        if is_mean and summed and part.axes(*summed)
-        else op.call(),
+        rewrite=lambda part: (
+            (op.target, (x, gone, len(result) == x.ndim, op["dtype"]), {})
+            if is_mean and summed and part.axes(*summed)
+            else op.call()
+        ),
         local=_share_of_mean if is_mean else None,
         local_for=summed,
     )
@@ -58,7 +62,16 @@ def reduction(op: Operation) -> Factors:
     return op.factors([names(op.operands[0].ndim, gone)], [result] * len(op.results), proposes=())
 
 
-@register_rule(aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.sort, aten.argsort, aten.topk, aten.glu, aten.diff)
+@register_rule(
+    aten.cumsum,
+    aten.cumprod,
+    aten.logcumsumexp,
+    aten.sort,
+    aten.argsort,
+    aten.topk,
+    aten.glu,
+    aten.diff,
+)
 def scan(op: Operation) -> Factors:
     dims = names(op["self"].ndim, [op["dim"]])
     return op.factors([dims] * len(op.operands), [dims] * len(op.results), proposes=())

@@ -45,7 +45,10 @@ def _common_factors(a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Any, Any, dict[
         if left[i] == 1 or right[j] == 1:
             i, j = i + (left[i] == 1), j + (right[j] == 1)
             continue
-        size = next((n for n in (left[i], right[j]) if all(quotient(m, n) for m in (left[i], right[j]))), None)
+        size = next(
+            (n for n in (left[i], right[j]) if all(quotient(m, n) for m in (left[i], right[j]))),
+            None,
+        )
         if size is None:
             break
         sizes[name := f"f{len(sizes)}"] = size
@@ -67,7 +70,9 @@ def _common_factors(a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Any, Any, dict[
 def permute(op: Operation) -> Factors:
     ndim = op.operands[0].ndim
     # Where each dimension goes shows on a tensor whose sizes all differ.
-    moved = op.op(torch.empty([*range(2, ndim + 2)], device="meta"), *op.args[1:], **dict(op.kwargs))
+    moved = op.op(
+        torch.empty([*range(2, ndim + 2)], device="meta"), *op.args[1:], **dict(op.kwargs)
+    )
     dims = names(ndim)
     return op.factors([dims], [[dims[size - 2] for size in moved.shape]], linear=[0], proposes=())
 
@@ -95,7 +100,9 @@ def repeat(op: Operation) -> Factors:
         triples = zip(padded, part.shape(), op["repeats"], strict=True)
         return op.call(repeats=tuple(local if size == 1 else old for size, local, old in triples))
 
-    return op.factors([trailing(dims, x.ndim)], [dims], broadcast=True, proposes=(), rewrite=rewrite)
+    return op.factors(
+        [trailing(dims, x.ndim)], [dims], broadcast=True, proposes=(), rewrite=rewrite
+    )
 
 
 @register_rule(aten.repeat_interleave.self_int)
@@ -136,7 +143,11 @@ def split(op: Operation) -> Factors:
         sizes={"_piece": len(lengths)},
         linear=[0],
         proposes=[dims[dim]],
-        rewrite=lambda part: (aten.split_with_sizes.default, (x, (part.shape()[dim],) * len(lengths), dim), {}),
+        rewrite=lambda part: (
+            aten.split_with_sizes.default,
+            (x, (part.shape()[dim],) * len(lengths), dim),
+            {},
+        ),
     )
 
 
@@ -184,5 +195,3 @@ def triangle(op: Operation) -> Factors:
 @register_rule(aten.pixel_shuffle, aten.pixel_unshuffle)
 def pixel_shuffle(op: Operation) -> Factors:
     return op.factors("... _ _ _ -> ... _ _ _", proposes=())
-
-
