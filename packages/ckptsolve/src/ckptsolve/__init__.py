@@ -3,23 +3,31 @@
 from ckptsolve.budget import minimum_budget
 from ckptsolve.chain import Chain, Recording, Stage
 from ckptsolve.chen import chen
+from ckptsolve.fitting import fit
+from ckptsolve.plan import Plan
 from ckptsolve.pofo import pofo
 from ckptsolve.replay import Replay, replay
 from ckptsolve.rotor import rotor, tradeoff
 from ckptsolve.schedule import Action, Schedule, Step
+from ckptsolve.solving import solve
+from ckptsolve.stages import linearize
 
 __all__ = [
     "Action",
     "Chain",
+    "Plan",
     "Recording",
     "Replay",
     "Schedule",
     "Stage",
     "Step",
     "chen",
+    "fit",
+    "linearize",
     "minimum_budget",
     "pofo",
     "replay",
     "rotor",
+    "solve",
     "tradeoff",
 ]

@@ -1,0 +1,195 @@
+"""A module that stands in for a model and runs a graph of it, captured anew when that is needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from ckptsolve import _torch
+from ckptsolve.equivalence import computes_the_same
+from fxmeta.signature import Signature, SignatureError, autocast_state, model_state
+from fxmeta.sizes import Sizes
+
+MOST_VARIANTS = 16
+
+
+@dataclass(eq=False)
+class Entry:
+    """One variant, and the calls that it serves.
+
+    Attributes:
+        state: The model's mode and settings, autocast and grad mode, when it was captured.
+        graph: The graph as captured.
+        variant: What `build` made of the graph.
+        admitted: Sizes that fail a guard, at which the graph was found to be right anyway.
+    """
+
+    state: Hashable
+    graph: fx.GraphModule
+    variant: Any
+    admitted: set[Sizes] = field(default_factory=set)
+
+    @property
+    def signature(self) -> Signature:
+        """The calls that the graph was captured for."""
+        return self.graph.meta["signature"]  # type: ignore[no-any-return]
+
+    def bind(self, args: Any, kwargs: Any, guarded: bool = True) -> Match | None:
+        """The graph's inputs, if it covers the call and was planned for one at least as large."""
+        signature = self.signature
+        try:
+            sizes, tensors = signature.bind(args, kwargs)
+        except SignatureError:
+            try:
+                sizes, tensors = replace(signature, guards=()).bind(args, kwargs)
+            except SignatureError:
+                return None
+            if guarded and sizes not in self.admitted:
+                return None
+        if any(sizes[name] > signature.example[name] for name in signature.shape_symbols):
+            return None
+        return Match(self, sizes, tensors)
+
+
+@dataclass(frozen=True)
+class Match:
+    """A variant, and its inputs for one call."""
+
+    entry: Entry
+    sizes: Sizes
+    tensors: list[Tensor]
+
+
+class PlannedModule(nn.Module):
+    """Has the weights, state dict, mode and attributes of a model, and runs a plan in its place.
+
+    It keeps one *variant* for each way in which it is called: training or evaluation, autocast,
+    other arguments. A subclass says how to `capture`, `build` and `execute` one.
+
+    Attributes:
+        original: The model. Calling it runs no plan.
+        plan: The plan of the first variant, which is the example's.
+    """
+
+    original: nn.Module
+    entries: list[Entry]
+    plan: Any
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        super().__init__()
+        own = vars(self)
+        own.update({name: vars(model)[name] for name in _torch.SHARED_TABLES})
+        own.update({name: getattr(model, name) for name in _torch.DELEGATED_METHODS})
+        del own["training"]
+        self.keep(original=model, entries=[], plan=None)
+
+    def keep(self, **attributes: Any) -> None:
+        """Make attributes of this module. Assigning to any other name sets the original's."""
+        vars(self).update(attributes)
+
+    def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
+        """Capture the original for a call, whose tensors may be on `meta`."""
+        raise NotImplementedError
+
+    def build(self, graph: fx.GraphModule) -> Any:
+        """Plan for a graph. The result is the variant, and has a `plan`."""
+        raise NotImplementedError
+
+    def execute(self, variant: Any, sizes: Sizes, tensors: list[Tensor]) -> Any:
+        """Run a variant, and return the graph's flat outputs."""
+        raise NotImplementedError
+
+    def state(self) -> Hashable:
+        """All but the arguments that decides which graph the model gives."""
+        casts = autocast_state("cpu"), autocast_state("cuda")
+        devices = tuple(parameter.device for parameter in self.original.parameters())
+        return model_state(self.original), devices, casts, torch.is_grad_enabled()
+
+    def find(self, args: Any, kwargs: Any) -> Match | None:
+        """The variant that serves a call, if there is one."""
+        state = self.state()
+        for entry in self.entries:
+            if entry.state == state and (match := entry.bind(args, kwargs)):
+                self.entries.remove(entry)
+                self.entries.insert(0, entry)
+                return match
+        return None
+
+    def create(self, args: Any, kwargs: Any) -> Match:
+        """Make a variant serve a call that `find` has none for."""
+        return self.admit(args, kwargs) or self.add(self.capture_widely(args, kwargs), args, kwargs)
+
+    def admit(self, args: Any, kwargs: Any) -> Match | None:
+        """A variant that only a guard kept from the call, if the model does the same anyway."""
+        state = self.state()
+        for entry in self.entries:
+            if entry.state == state and (match := entry.bind(args, kwargs, guarded=False)):
+                exact = self.capture(args, kwargs)
+                if computes_the_same(entry.graph, match.sizes, exact, match.tensors):
+                    entry.admitted.add(match.sizes)
+                    return match
+        return None
+
+    def capture_widely(self, args: Any, kwargs: Any) -> fx.GraphModule:
+        """A graph for the call that, if it can, also serves sizes up to the example's."""
+        if self.entries:
+            widest = max(self.entries, key=lambda e: sum(e.signature.example.values()))
+            try:
+                graph = self.capture(*widest.signature.covering(args, kwargs))
+            except Exception:  # The sizes are made up. A real fault shows again below.
+                return self.capture(args, kwargs)
+            if Entry(None, graph, None).bind(args, kwargs):
+                return graph
+        return self.capture(args, kwargs)
+
+    def add(self, graph: fx.GraphModule, args: Any, kwargs: Any) -> Match:
+        """Build the variant for a graph that covers the call."""
+        entry = Entry(self.state(), graph, self.build(graph))
+        self.entries[:] = [entry, *self.entries[: MOST_VARIANTS - 1]]
+        if self.plan is None:
+            self.plan = getattr(entry.variant, "plan", None)
+        return Match(entry, *entry.signature.bind(args, kwargs))
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What `forward` does."""
+        match = self.find(args, kwargs) or self.create(args, kwargs)
+        outputs = self.execute(match.entry.variant, match.sizes, match.tensors)
+        return match.entry.signature.restore(outputs)
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """Runs the plan. It has the original's signature, by which trainers choose what to pass."""
+        return functools.update_wrapper(functools.partial(self.call), self.original.forward)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the original's mode."""
+        self.original.train(mode)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if "original" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or "original" not in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.original, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.original, name)
+
+    def __getstate__(self) -> Mapping[str, Any]:  # type: ignore[override]
+        """A copy plans again when it is first called."""
+        return vars(self) | {"entries": [], "plan": None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.original!r})"

@@ -1,0 +1,40 @@
+"""Makes a node that draws random numbers draw the same ones whenever it is run again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, fx
+
+
+class Draws:
+    """The generators' states before each random node of one call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._defaults = [torch.default_generator]
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            self._defaults.append(torch.cuda.default_generators[index])
+        self._states: dict[fx.Node, list[tuple[torch.Generator, Tensor]]] = {}
+
+    @contextmanager
+    def __call__(self, node: fx.Node) -> Iterator[None]:
+        """The first time, note the states. Later, go back to them and then return to the present."""
+        given = [g for g in (*node.args, *node.kwargs.values()) if isinstance(g, torch.Generator)]
+        now = [(generator, generator.get_state()) for generator in given or self._defaults]
+        then = self._states.setdefault(node, now)
+        if then is now:
+            yield
+            return
+        try:
+            _set(then)
+            yield
+        finally:
+            _set(now)
+
+
+def _set(states: list[tuple[torch.Generator, Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)

@@ -1,0 +1,157 @@
+"""The pass from stages and a budget to a plan.
+
+The chain is only the solvers' model: it counts side values for longer than they live, for one.
+The node-by-node simulation decides what fits. Rotor's schedules, from the smallest to the fastest,
+are a list that doesn't depend on the budget, and bisecting a fixed list never gives a larger budget
+a slower plan. Pofo is given the budget, corrected a few times by what the simulation finds.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from ckptsolve.budget import checked_budget, minimum_budget
+from ckptsolve.chen import chen
+from ckptsolve.compiled import costs_of
+from ckptsolve.plan import Plan, noted, predict
+from ckptsolve.pofo import pofo
+from ckptsolve.replay import replay
+from ckptsolve.rotor import keep_everything
+from ckptsolve.rotor_table import build_table, look_up, span_steps
+from ckptsolve.schedule import Schedule
+from ckptsolve.stages import Stages
+from fxmeta import BudgetError
+from fxmeta.optimizers import OptimizerFactory
+from fxmeta.simulation import RestingMemory, resting_memory
+from fxmeta.units import format_bytes
+
+SOLVERS = ("auto", "rotor", "pofo", "chen")
+POFO_TRIES = 3
+# Copies are never quite free. On a CPU they take cores and memory bandwidth from the kernels.
+COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
+
+
+def check_solver(solver: object) -> None:
+    """Refuse a solver that doesn't exist."""
+    if solver not in SOLVERS:
+        raise ValueError(f"solver must be one of {', '.join(map(repr, SOLVERS))}, not {solver!r}")
+
+
+def solve(
+    stages: Stages,
+    *,
+    budget: int,
+    solver: str = "auto",
+    optimizer: OptimizerFactory = torch.optim.AdamW,
+    accumulate: bool = False,
+    measure: bool = False,
+    bandwidth: float = 0.0,
+) -> Plan:
+    """Find the fastest schedule whose whole step fits a budget, and note it on the graph.
+
+    Args:
+        stages: What `linearize` gave.
+        budget: Bytes for everything on the device, with weights and optimizer state.
+        solver: `"rotor"`, `"pofo"`, `"chen"`, or `"auto"`, which offloads where that clearly gains.
+        optimizer: Builds the optimizer from parameters; `None` for none.
+        accumulate: Whether gradients from an earlier batch are there during the step.
+        measure: Time the optimizer on the graph's device.
+        bandwidth: The offload link's bytes per second; zero for no offloading.
+
+    Raises:
+        BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
+    """
+    check_solver(solver)
+    budget, device = checked_budget(budget), stages.device
+    limit = budget - device.reserve_bytes(budget) + device.workspace_bytes
+    resting = resting_memory(stages.graph, optimizer, measure)
+    search = _Search(stages, resting, accumulate, bandwidth, limit)
+    best = search.fitting(keep_everything(search.chain))
+    if best is None and solver == "chen":
+        best = search.with_chen()
+    elif best is None:
+        best = search.with_rotor()
+        if solver != "rotor" and bandwidth:
+            interference = COPY_INTERFERENCE[device.kind] if solver == "auto" else 0.0
+            plans = [plan for plan in (best, search.with_pofo()) if plan is not None]
+            cost = 2 * interference / bandwidth
+            best = min(plans, key=lambda p: p.seconds + cost * p.offloaded_bytes, default=None)
+    if best is None:
+        minimum = device.budget_for(search.least_peak - device.workspace_bytes)
+        fixed = resting.nbytes + resting.gradient_bytes
+        raise BudgetError(
+            f"No schedule fits in {format_bytes(budget)}. The smallest needs "
+            f"{format_bytes(minimum)} ({minimum} bytes); weights, gradients, optimizer state and "
+            f"inputs take {format_bytes(fixed)}.",
+            minimum,
+        )
+    return noted(best)
+
+
+class _Search:
+    def __init__(
+        self, stages: Stages, resting: RestingMemory, accumulate: bool, bandwidth: float, limit: int
+    ) -> None:
+        self.stages, self.resting, self.limit = stages, resting, limit
+        self.accumulate, self.bandwidth = accumulate, bandwidth
+        self.chain = stages.chain_for(accumulate)
+        # The smallest peak among the schedules that are tried whenever nothing else fits.
+        self.least_peak = 2**63
+
+    def simulated(self, schedule: Schedule) -> Plan:
+        return predict(self.stages, schedule, self.resting, self.accumulate, self.bandwidth)
+
+    def fitting(self, schedule: Schedule) -> Plan | None:
+        plan = self.simulated(schedule)
+        self.least_peak = min(self.least_peak, plan.peak_bytes)
+        return plan if plan.peak_bytes <= self.limit else None
+
+    def with_rotor(self) -> Plan | None:
+        costs, last = costs_of(self.chain), len(self.chain) - 1
+        top = replay(self.chain, keep_everything(self.chain)).peak_bytes
+        table = build_table(costs, top, top, None)
+        peaks = []
+        while top >= table.least[0, last]:
+            peaks.append(look_up(table, 0, last, top)[1])
+            top = peaks[-1] - 1
+        best, low, high = None, 0, len(peaks)
+        while low < high:
+            middle = (low + high) // 2
+            plan = self.fitting(Schedule(tuple(span_steps(costs, table, 0, last, peaks[middle]))))
+            if plan is None:
+                low = middle + 1
+            else:
+                best, high = plan, middle
+        return best
+
+    def with_chen(self) -> Plan | None:
+        room = replay(self.chain, keep_everything(self.chain)).peak_bytes
+        while True:
+            try:
+                schedule = chen(self.chain, room)
+            except BudgetError:
+                return None
+            if plan := self.fitting(schedule):
+                return plan
+            room = replay(self.chain, schedule).peak_bytes - 1
+
+    def with_pofo(self) -> Plan | None:
+        least = minimum_budget(self.chain, self.bandwidth)
+        fixed = self.resting.nbytes + self.accumulate * self.resting.gradient_bytes
+        room = self.limit - fixed - self.stages.device.workspace_bytes
+        plans: list[Plan] = []
+        tried: set[int] = set()
+        while len(tried) < POFO_TRIES and room > least and room not in tried:
+            tried.add(room)
+            schedule = pofo(self.chain, room, bandwidth=self.bandwidth)
+            plan = self.simulated(schedule)
+            if plan.peak_bytes <= self.limit:
+                plans.append(plan)
+            modelled = replay(self.chain, schedule, self.bandwidth).peak_bytes
+            corrected = modelled + self.limit - plan.peak_bytes
+            if plans and corrected <= 1.01 * room:
+                break
+            room = corrected
+        if plans:
+            return min(plans, key=lambda plan: plan.seconds)
+        return self.fitting(pofo(self.chain, least, bandwidth=self.bandwidth))
