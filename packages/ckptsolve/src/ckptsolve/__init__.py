@@ -3,6 +3,8 @@
 from ckptsolve.budget import minimum_budget
 from ckptsolve.chain import Chain, Recording, Stage
 from ckptsolve.chen import chen
+from ckptsolve.chunking import chunk_loss
+from ckptsolve.compiling import compile_stages
 from ckptsolve.fitting import fit
 from ckptsolve.plan import Plan
 from ckptsolve.pofo import pofo
@@ -22,6 +24,8 @@ __all__ = [
     "Stage",
     "Step",
     "chen",
+    "chunk_loss",
+    "compile_stages",
     "fit",
     "linearize",
     "minimum_budget",

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ckptsolve import _torch
+from fxmeta.graphs import is_constant
 from fxmeta.sizes import Sizes
 from fxmeta.specs import fetch
 
@@ -42,7 +43,7 @@ class _Trace(fx.Interpreter):
         self.origins: dict[torch.UntypedStorage, Any] = {}
         self.constants: dict[str, Any] = {}
         for node in graph.graph.find_nodes(op="get_attr"):
-            if node.target.startswith("constant_"):
+            if is_constant(node.target):
                 self.constants[node.target] = fetch(graph, node.target).tolist()
 
     def log(self, sizes: Sizes, tensors: Sequence[Tensor]) -> list[Any]:

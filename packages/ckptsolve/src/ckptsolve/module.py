@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,8 +14,10 @@ from torch import Tensor, fx, nn
 
 from ckptsolve import _torch
 from ckptsolve.equivalence import computes_the_same
+from fxmeta.graphs import is_constant
 from fxmeta.signature import Signature, SignatureError, autocast_state, model_state
 from fxmeta.sizes import Sizes
+from fxmeta.specs import fetch
 
 MOST_VARIANTS = 16
 
@@ -109,18 +113,45 @@ class PlannedModule(nn.Module):
     def state(self) -> Hashable:
         """All but the arguments that decides which graph the model gives."""
         casts = autocast_state("cpu"), autocast_state("cuda")
-        devices = tuple(parameter.device for parameter in self.original.parameters())
-        return model_state(self.original), devices, casts, torch.is_grad_enabled()
+        return model_state(self.original), casts, torch.is_grad_enabled()
+
+    def weights(self, graph: fx.GraphModule, names: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors that a graph reads, as the model has them now."""
+        return {name: fetch(graph if is_constant(name) else self.original, name) for name in names}
+
+    def watch_gradients(self, peak_with_gradients: int, budget: int | None) -> None:
+        """Warn if gradients are there during a forward that wasn't planned for them."""
+        at_risk = budget is not None and peak_with_gradients > budget and torch.is_grad_enabled()
+        if at_risk and any(parameter.grad is not None for parameter in self.original.parameters()):
+            warnings.warn(
+                "Gradients are there during forward, so this step may exceed its budget. Pass "
+                "accumulate=True, or call zero_grad() before forward.",
+                stacklevel=1,
+            )
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Does nothing, so that DDP loops run as they are.
+
+        Every backward reduces its gradients, which keeps them at their sharded size.
+        """
+        return nullcontext()
 
     def find(self, args: Any, kwargs: Any) -> Match | None:
         """The variant that serves a call, if there is one."""
         state = self.state()
         for entry in self.entries:
             if entry.state == state and (match := entry.bind(args, kwargs)):
-                self.entries.remove(entry)
-                self.entries.insert(0, entry)
+                self.used(entry)
                 return match
         return None
+
+    def used(self, entry: Entry) -> Entry:
+        """Put a variant first. The one that has gone unused for longest may be forgotten."""
+        others = [other for other in self.entries if other is not entry]
+        self.entries[:] = [entry, *others[: MOST_VARIANTS - 1]]
+        if self.plan is None:
+            self.plan = entry.variant.plan
+        return entry
 
     def create(self, args: Any, kwargs: Any) -> Match:
         """Make a variant serve a call that `find` has none for."""
@@ -130,11 +161,19 @@ class PlannedModule(nn.Module):
         """A variant that only a guard kept from the call, if the model does the same anyway."""
         state = self.state()
         for entry in self.entries:
-            if entry.state == state and (match := entry.bind(args, kwargs, guarded=False)):
-                exact = self.capture(args, kwargs)
-                if computes_the_same(entry.graph, match.sizes, exact, match.tensors):
-                    entry.admitted.add(match.sizes)
-                    return match
+            if entry.state == state and (match := self.covers(entry, args, kwargs)):
+                return match
+        return None
+
+    def covers(self, entry: Entry, args: Any, kwargs: Any) -> Match | None:
+        """A variant's inputs for a call, if its graph is right for it, with or without its guards."""
+        if match := entry.bind(args, kwargs):
+            return match
+        if match := entry.bind(args, kwargs, guarded=False):
+            exact = self.capture(args, kwargs)
+            if computes_the_same(entry.graph, match.sizes, exact, match.tensors):
+                entry.admitted.add(match.sizes)
+                return match
         return None
 
     def capture_widely(self, args: Any, kwargs: Any) -> fx.GraphModule:
@@ -151,11 +190,12 @@ class PlannedModule(nn.Module):
 
     def add(self, graph: fx.GraphModule, args: Any, kwargs: Any) -> Match:
         """Build the variant for a graph that covers the call."""
-        entry = Entry(self.state(), graph, self.build(graph))
-        self.entries[:] = [entry, *self.entries[: MOST_VARIANTS - 1]]
-        if self.plan is None:
-            self.plan = getattr(entry.variant, "plan", None)
+        entry = self.adopt(graph, self.build(graph))
         return Match(entry, *entry.signature.bind(args, kwargs))
+
+    def adopt(self, graph: fx.GraphModule, variant: Any) -> Entry:
+        """Serve the model's present state with a variant that is built already."""
+        return self.used(Entry(self.state(), graph, variant))
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `forward` does."""
@@ -176,6 +216,8 @@ class PlannedModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "original" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
+        if name == "module" and not hasattr(self.original, name):  # As scripts for DDP expect.
+            return self.original
         return getattr(self.original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

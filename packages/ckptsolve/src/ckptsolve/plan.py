@@ -14,6 +14,7 @@ from ckptsolve.cuts import inside_an_op
 from ckptsolve.dataflow import Dataflow
 from ckptsolve.programs import Forward, forward_of
 from ckptsolve.replay import Transfer, replay
+from ckptsolve.rotor import keep_everything
 from ckptsolve.schedule import Action, Schedule, Step
 from ckptsolve.stage_memory import StageMemory
 from ckptsolve.stages import Stages
@@ -22,6 +23,9 @@ from fxmeta.optimizers import OptimizerFactory
 from fxmeta.simulation import RestingMemory, resting_memory
 from fxmeta.specs import tensor_specs
 from fxmeta.units import format_bytes, format_seconds
+
+# The share of a copy's time that kernels lose. On a CPU it takes their cores and their bandwidth.
+COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class PlannedStep:
     resident_bytes: int
     ran: tuple[fx.Node, ...] = field(repr=False)
     differentiated: tuple[fx.Node, ...] = field(repr=False)
+
+    @property
+    def end(self) -> float:
+        """When it ends."""
+        return self.start + self.seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +85,11 @@ class Plan:
     def offloaded_bytes(self) -> int:
         """The bytes that leave the device in a step."""
         return sum(copy.bytes for copy in self.transfers if copy.action is Action.OFFLOAD)
+
+    @property
+    def keeps_everything(self) -> bool:
+        """Whether the budget cost nothing, so that more memory would give the same plan."""
+        return self.schedule == keep_everything(self.stages.chain)
 
     @property
     def recomputed_seconds(self) -> float:
@@ -184,10 +198,11 @@ def predict(
                 step.action, step.stage, times.start, seconds, peak, resident, ran, differentiated
             )
         )
+    copying = sum(copy.end - copy.start for copy in timed.transfers)
     stepping = memory.totals.resident + resting.optimizer.scratch_bytes
     return Plan(
         max(stepping, *(step.peak_bytes for step in steps)),
-        timed.seconds + resting.optimizer.seconds,
+        timed.seconds + resting.optimizer.seconds + COPY_INTERFERENCE[device.kind] * copying,
         schedule,
         stages,
         resting,

@@ -8,6 +8,8 @@ a slower plan. Pofo is given the budget, corrected a few times by what the simul
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from ckptsolve.budget import checked_budget, minimum_budget
@@ -27,8 +29,6 @@ from fxmeta.units import format_bytes
 
 SOLVERS = ("auto", "rotor", "pofo", "chen")
 POFO_TRIES = 3
-# Copies are never quite free. On a CPU they take cores and memory bandwidth from the kernels.
-COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
 
 
 def check_solver(solver: object) -> None:
@@ -45,7 +45,7 @@ def solve(
     optimizer: OptimizerFactory = torch.optim.AdamW,
     accumulate: bool = False,
     measure: bool = False,
-    bandwidth: float = 0.0,
+    bandwidth: float | Callable[[], float] = 0.0,
 ) -> Plan:
     """Find the fastest schedule whose whole step fits a budget, and note it on the graph.
 
@@ -56,7 +56,8 @@ def solve(
         optimizer: Builds the optimizer from parameters; `None` for none.
         accumulate: Whether gradients from an earlier batch are there during the step.
         measure: Time the optimizer on the graph's device.
-        bandwidth: The offload link's bytes per second; zero for no offloading.
+        bandwidth: The offload link's bytes per second; zero for no offloading. It may be a
+            function, which is called only if the budget is too small to keep everything.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -65,17 +66,19 @@ def solve(
     budget, device = checked_budget(budget), stages.device
     limit = budget - device.reserve_bytes(budget) + device.workspace_bytes
     resting = resting_memory(stages.graph, optimizer, measure)
-    search = _Search(stages, resting, accumulate, bandwidth, limit)
+    search = _Search(stages, resting, accumulate, limit)
     best = search.fitting(keep_everything(search.chain))
     if best is None and solver == "chen":
         best = search.with_chen()
     elif best is None:
         best = search.with_rotor()
-        if solver != "rotor" and bandwidth:
-            interference = COPY_INTERFERENCE[device.kind] if solver == "auto" else 0.0
+        if solver != "rotor":
+            search.bandwidth = float(bandwidth() if callable(bandwidth) else bandwidth)
+        if search.bandwidth:
             plans = [plan for plan in (best, search.with_pofo()) if plan is not None]
-            cost = 2 * interference / bandwidth
-            best = min(plans, key=lambda p: p.seconds + cost * p.offloaded_bytes, default=None)
+            # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
+            trust = solver == "pofo"
+            best = min(plans, key=lambda p: p.steps[-1].end if trust else p.seconds, default=None)
     if best is None:
         minimum = device.budget_for(search.least_peak - device.workspace_bytes)
         fixed = resting.nbytes + resting.gradient_bytes
@@ -90,10 +93,10 @@ def solve(
 
 class _Search:
     def __init__(
-        self, stages: Stages, resting: RestingMemory, accumulate: bool, bandwidth: float, limit: int
+        self, stages: Stages, resting: RestingMemory, accumulate: bool, limit: int
     ) -> None:
         self.stages, self.resting, self.limit = stages, resting, limit
-        self.accumulate, self.bandwidth = accumulate, bandwidth
+        self.accumulate, self.bandwidth = accumulate, 0.0
         self.chain = stages.chain_for(accumulate)
         # The smallest peak among the schedules that are tried whenever nothing else fits.
         self.least_peak = 2**63

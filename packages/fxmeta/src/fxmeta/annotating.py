@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from tqdm import tqdm
 
 from fxmeta.cost import Cost
 from fxmeta.devices import Device, describe_device
 from fxmeta.estimator import op_cost
 from fxmeta.ops import op_name
 from fxmeta.probing import OpCall
+from fxmeta.progress import progress_bar
 from fxmeta.sizes import Size
 from fxmeta.specs import TensorSpec
 
@@ -42,8 +42,7 @@ def annotate(
     described = describe_device(on if device is None else device)
     if measure and described.kind != on.type:
         raise ValueError(f"measure=True needs the model on a {described.kind} device, not on {on}")
-    hidden = None if measure and progress else True
-    for node in tqdm(graph.graph.nodes, "Measuring ops", disable=hidden, delay=1, leave=False):
+    for node in progress_bar("Measuring ops", graph.graph.nodes, measure and progress):
         if node.op != "call_function":
             node.meta["cost"] = FREE
         elif node.target is operator.getitem or isinstance(node.target, Size):

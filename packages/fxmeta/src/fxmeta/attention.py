@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxmeta.graphs import remove_dead_nodes
+from fxmeta.graphs import is_constant, remove_dead_nodes
 from fxmeta.sizes import Sizes
 from fxmeta.specs import arguments
 
@@ -55,7 +55,7 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
             ancestors.add(node)
             pending += node.all_input_nodes
             given = node.op == "placeholder" and node.meta["spec"] is not example
-            stored = node.op == "get_attr" and not str(node.target).startswith("constant_")
+            stored = node.op == "get_attr" and not is_constant(str(node.target))
             if given or stored or node.meta.get("random") or node.meta.get("opaque"):
                 return None
     spec = mask.meta["spec"]

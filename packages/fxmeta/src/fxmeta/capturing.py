@@ -17,6 +17,7 @@ from fxmeta.attention import restore_attention_kernels
 from fxmeta.errors import CaptureError
 from fxmeta.graphs import graph_module, remove_dead_nodes, remove_identities
 from fxmeta.opaque import OpaqueRecorder
+from fxmeta.precision import Precision, insert_cast, narrowed_parameters, parse_precision
 from fxmeta.recorder import Example
 from fxmeta.samples import preserved_random_state
 from fxmeta.sandbox import Leaves, lent, python_state
@@ -34,6 +35,7 @@ def capture(
     leaves: Leaves = (),
     output: Callable[[Any], Any] | None = None,
     device: torch.device | str | None = None,
+    precision: Precision = None,
 ) -> fx.GraphModule:
     """Capture a model's forward as a graph of high-level ATen ops.
 
@@ -55,6 +57,8 @@ def capture(
         leaves: Submodules that stay one node and run as they are: paths, patterns or classes.
         output: Picks the part of the model's result to keep, such as `lambda out: out.loss`.
         device: Where the graph will run, if not where the model is.
+        precision: A dtype, such as `"bf16"`, to cast parameters and floating inputs to. Gradients
+            come back in the parameters' own dtype.
 
     Raises:
         CaptureError: If the model does something that a graph can't reproduce.
@@ -71,12 +75,19 @@ def capture(
     with _torch.no_dispatch_modes(), preserved_random_state(device):
         env = _torch.shape_environment()
         tracer = Tracer(_torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), device)
+        if dtype := parse_precision(precision):
+            floating = {
+                id(t) for t in inputs if isinstance(t, Tensor) and t.ndim and t.is_floating_point()
+            }
+            tracer.dtypes = dict.fromkeys(floating | narrowed_parameters(model), dtype)
         names = leaf_names(structure)
         symbols = _Symbols(env, tracer)
         fakes = [symbols.stand_in(name, leaf) for name, leaf in zip(names, inputs, strict=True)]
         template = _trace(model, tracer, trees.unflatten(fakes, structure), leaves, output)
         graph = tracer.recorder.graph
         symbols.finish(graph)
+        for node, stored in tracer.stored_dtypes.items():
+            insert_cast(node, stored)
         placeholders = iter(graph.find_nodes(op="placeholder")[1:])
         described = tuple(
             next(placeholders).meta["spec"]
@@ -174,7 +185,8 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
             updates[roots[id(old)]] = recorder.argument(tracer.adopt(new))
     for node, new in updates.items():
         example = node.meta["example"]
-        if isinstance(example, nn.Parameter) or example.requires_grad:
+        is_cast = node in tracer.stored_dtypes
+        if isinstance(example, nn.Parameter) or example.requires_grad or is_cast:
             owner = str(node.target).rpartition(".")[0] if node.op == "get_attr" else ""
             tracer.modules.append((owner, "module"))
             tracer.refuse(f"writes in place to {node.target}", "write to a clone of it")
@@ -228,12 +240,13 @@ class _Symbols:
         dense = TensorSpec.of(leaf).resized(tuple(leaf.shape)).stride
         order = sorted(range(leaf.ndim), key=lambda d: (-dense[d], d))
         with self.tracer.fake_mode:
-            fake = torch.empty_permuted(shape, order, dtype=leaf.dtype, device=self.tracer.device)
+            dtype = self.tracer.dtypes.get(id(leaf), leaf.dtype)
+            fake = torch.empty_permuted(shape, order, dtype=dtype, device=self.tracer.device)
         fake.requires_grad_(leaf.requires_grad)
         identifier = "".join(c if c.isalnum() else "_" for c in name).strip("_")
         node = self.tracer.recorder.graph.create_node("placeholder", "input", name=identifier)
         node.target = node.name
-        self.tracer.add_root(fake, node)
+        self.tracer.add_root(fake, node, leaf.dtype)
         return fake
 
     def finish(self, graph: fx.Graph) -> None:

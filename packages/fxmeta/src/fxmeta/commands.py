@@ -17,6 +17,7 @@ import torch
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.loading import Example, load_model
+from fxmeta.precision import PRECISIONS
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer] | None] = {
     "adamw": torch.optim.AdamW,
@@ -25,12 +26,6 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer] | None] = {
     "sgd": torch.optim.SGD,
     "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
     "none": None,
-}
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-    **dict.fromkeys(("float64", "fp64"), torch.float64),
 }
 
 
@@ -73,7 +68,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_size("--length", help="tokens in a row (default: 1024, or the model's limit)")
     add_size("--image-size", help="an image's side (default: the config's, or 224)")
     group.add_argument(
-        "--dtype", type=str.lower, choices=_DTYPES, help="of the weights (default: the config's)"
+        "--dtype", type=str.lower, choices=PRECISIONS, help="of the weights (default: the config's)"
     )
     group.add_argument(
         "--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw"
@@ -92,7 +87,7 @@ def model_from_options(options: argparse.Namespace, device: str = "meta") -> Exa
             batch_size=options.batch_size,
             length=options.length,
             image_size=options.image_size,
-            dtype=_DTYPES.get(options.dtype),
+            dtype=PRECISIONS.get(options.dtype),
             device=device,
         )
 

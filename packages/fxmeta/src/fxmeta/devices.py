@@ -266,6 +266,12 @@ def free_bytes(device: torch.device) -> int:
     return max(0, free)
 
 
+def available_bytes(device: torch.device, model: torch.nn.Module) -> int:
+    """The largest budget for a model: what is free on `device`, and what it has there already."""
+    tensors = (*model.parameters(), *model.buffers())
+    return free_bytes(device) + sum(t.nbytes for t in tensors if t.device == device)
+
+
 def _counters(path: str) -> dict[str, int]:
     rows = (line.split() for line in Path(path).read_text().splitlines())
     return {row[0]: int(row[1]) for row in rows}

@@ -42,6 +42,11 @@ def register_cost(op: Any) -> Callable[[Override], Override]:
     return register
 
 
+def has_overrides() -> bool:
+    """Whether any cost comes from the user's code."""
+    return bool(_overrides)
+
+
 def op_cost(
     call: OpCall, device: Device, measure_on: torch.device | None = None
 ) -> tuple[Cost, Any]:

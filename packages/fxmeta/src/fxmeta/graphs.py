@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.ops import op_name
-from fxmeta.specs import TensorSpec, fetch
+from fxmeta.specs import TensorSpec, arguments, fetch
 
 aten = torch.ops.aten
-SAME_SHAPE_IDENTITIES = {
+CONSTANT = "_fxmeta_constant_"
+IDENTITIES = {
     aten.slice.Tensor, aten.reshape.default, aten.expand.default, aten.alias.default,
-    aten.detach.default,
+    aten.detach.default, aten.dropout.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device,
 }  # fmt: skip
 
 
@@ -66,10 +67,15 @@ def graph_module(
         if isinstance(tensor, nn.Parameter):
             owner.register_parameter(name, tensor)
         else:
-            owner.register_buffer(name, tensor, persistent=not path.startswith("constant_"))
+            owner.register_buffer(name, tensor, persistent=not is_constant(path))
     module.meta.update(meta)
     module.graph = graph
     return module
+
+
+def is_constant(name: str) -> bool:
+    """Whether an attribute is a tensor that the model uses and hasn't registered."""
+    return name.startswith(CONSTANT)
 
 
 def attributes_of(module: fx.GraphModule) -> dict[str, Tensor]:
@@ -94,15 +100,22 @@ def remove_dead_nodes(graph: fx.Graph) -> None:
 
 
 def remove_identities(graph: fx.Graph) -> None:
-    """Drop views that change nothing, such as `x[:, :]`."""
+    """Drop ops that change nothing, such as `x[:, :]` or a dropout that is off."""
     for node in list(graph.nodes):
-        if node.target in SAME_SHAPE_IDENTITIES:
-            source: Any = node.args[0]
-            before, after = source.meta["spec"], node.meta["spec"]
-            cuts_gradient = node.target is aten.detach.default and before.requires_grad
-            if before.sizes == after.sizes and not cuts_gradient:
-                node.replace_all_uses_with(source)
-                graph.erase_node(node)
+        if node.target in IDENTITIES and _changes_nothing(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+
+
+def _changes_nothing(node: fx.Node) -> bool:
+    before, after = node.all_input_nodes[0].meta["spec"], node.meta["spec"]
+    given = arguments(node)
+    if node.target is aten.dropout.default:
+        return given["p"] == 0 or not given["train"]
+    if given.get("copy") or given.get("memory_format") is not None:
+        return False
+    kinds = [(s.sizes, s.dtype, s.device, s.requires_grad) for s in (before, after)]
+    return kinds[0] == kinds[1]
 
 
 def is_parameter(module: fx.GraphModule, node: fx.Node) -> bool:

@@ -158,7 +158,8 @@ def _resident_bytes(device: torch.device) -> int:
         return torch.cuda.memory_allocated(device)
     tensors = [obj for obj in gc.get_objects() if issubclass(type(obj), torch.Tensor)]
     # Gradients have no Python object until they are asked for.
-    gradients = [t.grad for t in tensors if _is_plain(t) and t.is_leaf and t.grad is not None]
+    found = (torch.Tensor.grad.__get__(t) for t in tensors if _is_plain(t) and t.is_leaf)  # type: ignore[union-attr]
+    gradients = [gradient for gradient in found if gradient is not None]
     storages = [t.untyped_storage() for t in tensors + gradients if _is_plain(t) and t.is_cpu]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

@@ -16,6 +16,7 @@ from fxmeta.devices import Device, describe_device
 from fxmeta.graphs import attributes_of
 from fxmeta.memory import Memory, differentiated
 from fxmeta.optimizers import OptimizerFactory
+from fxmeta.precision import Precision
 from fxmeta.sandbox import Leaves
 from fxmeta.simulation import Timeline, output_nodes, timeline
 from fxmeta.units import format_bytes, format_flops, format_seconds
@@ -123,6 +124,7 @@ def profile(
     accumulate: bool = False,
     leaves: Leaves = (),
     output: Callable[[Any], Any] | None = None,
+    precision: Precision = None,
 ) -> Profile:
     """Predict the work, time and peak memory of a training step, without running the model.
 
@@ -143,12 +145,15 @@ def profile(
         accumulate: Whether gradients from an earlier batch are there during the step.
         leaves: Submodules that run as they are: paths, patterns or classes.
         output: Picks the part of the model's result to keep.
+        precision: A dtype, such as `"bf16"`, to compute in while the weights stay as they are.
     """
     described = None if device is None else describe_device(device)
     on = described.kind if measure and described else None
     if on == "cuda" and not torch.cuda.is_available():
         raise ValueError("measure=True needs the real device, and this machine has no CUDA GPU")
-    graph = capture(model, args, kwargs, leaves=leaves, output=output, device=on)
+    graph = capture(
+        model, args, kwargs, leaves=leaves, output=output, device=on, precision=precision
+    )
     annotate(graph, described, measure=measure)
     step = timeline(graph, optimizer=optimizer, accumulate=accumulate, measure=measure)
     costs = [node.meta["cost"] for node in graph.graph.nodes]

@@ -45,6 +45,7 @@ def autocast_state(device_type: str) -> torch.dtype | None:
 def model_state(model: nn.Module) -> tuple[Any, ...]:
     """All that a graph takes from a model as constant: modes, settings, hooks, frozen weights."""
     state: list[Any] = []
+    ties: dict[int, int] = {}
     for module in model.modules():
         state.append((type(module), _torch.forward_hook_ids(module)))
         state.append(_torch.has_backward_hooks(module))
@@ -56,7 +57,10 @@ def model_state(model: nn.Module) -> tuple[Any, ...]:
             elif type(value) in (list, tuple) and all(isinstance(x, SCALARS) for x in value):
                 state.append((name, tuple(value)))
         for table in (_torch.parameters_of(module), _torch.buffers_of(module)):
-            state += [(t.requires_grad, t.dtype, t.shape) for t in table.values() if t is not None]
+            for t in table.values():
+                if t is not None:
+                    tie = ties.setdefault(id(t), len(ties))
+                    state.append((t.requires_grad, t.dtype, t.shape, t.device, tie))
     return tuple(state)
 
 
@@ -149,6 +153,12 @@ class Signature:
             elif isinstance(expected, Number):
                 found.append((name, expected.size, leaf))
         return found
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """The names of the input tensors."""
+        pairs = zip(self.names, self.inputs, strict=True)
+        return [name for name, spec in pairs if isinstance(spec, TensorSpec)]
 
     @property
     def shape_symbols(self) -> set[str]:

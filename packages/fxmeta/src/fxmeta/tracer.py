@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from fxmeta import _torch, ops
 from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
+from fxmeta.graphs import CONSTANT, is_constant
 from fxmeta.recorder import Recorder, Value
 from fxmeta.signature import autocast_state
 from fxmeta.specs import bind_arguments
@@ -53,6 +54,9 @@ class Tracer(_torch.TorchDispatchMode):
         self.attributes: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
         self.roots: dict[fx.Node, Value] = {}
+        # The dtype to trace a real tensor in, by its id; and the real dtypes of those so traced.
+        self.dtypes: dict[int, torch.dtype] = {}
+        self.stored_dtypes: dict[fx.Node, torch.dtype] = {}
         self.example_sizes: dict[Any, int] = {}
         self.branches: set[sympy.Basic] = set()
         self.inside_op = False
@@ -88,24 +92,23 @@ class Tracer(_torch.TorchDispatchMode):
         """The fake tensor that stands for a parameter, buffer or constant."""
         if id(real) not in self.stand_ins:
             # Tensors that the model keeps on the CPU on purpose stay there.
-            device = (
-                real.device if name.startswith("constant_") and not real.is_meta else self.device
-            )
+            device = real.device if is_constant(name) and not real.is_meta else self.device
             with self.fake_mode:
-                fake = torch.empty_strided(
-                    real.shape, real.stride(), dtype=real.dtype, device=device
-                )
+                dtype = self.dtypes.get(id(real), real.dtype)
+                fake = torch.empty_strided(real.shape, real.stride(), dtype=dtype, device=device)
                 if isinstance(real, torch.nn.Parameter):
                     fake = torch.nn.Parameter(fake, real.requires_grad)
             self.attributes[name], self.stand_ins[id(real)] = real, fake
-            self.add_root(fake, self.recorder.graph.create_node("get_attr", name))
+            self.add_root(fake, self.recorder.graph.create_node("get_attr", name), real.dtype)
         return self.stand_ins[id(real)]
 
     def named_fakes(self) -> list[tuple[str, Tensor]]:
         return [(name, self.stand_ins[id(real)]) for name, real in self.attributes.items()]
 
-    def add_root(self, fake: Tensor, node: fx.Node) -> None:
+    def add_root(self, fake: Tensor, node: fx.Node, stored: torch.dtype) -> None:
         node.meta["example"] = fake
+        if stored != fake.dtype:
+            self.stored_dtypes[node] = stored
         self.roots[node] = self.recorder.bind(fake, node)
 
     def adopt(self, tensor: Tensor) -> Tensor:
@@ -119,7 +122,7 @@ class Tracer(_torch.TorchDispatchMode):
                 "uses a tensor that needs a gradient and is neither an input nor a parameter",
                 "register it as a parameter",
             )
-        return self.attribute(f"constant_{len(self.attributes)}", tensor)
+        return self.attribute(f"{CONSTANT}{len(self.attributes)}", tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -16,3 +17,8 @@ TO_COPY = torch.ops.aten._to_copy
 def fake_tensors() -> Iterator[None]:
     with _disable_current_modes(), FakeTensorMode(allow_non_fake_inputs=True):  # type: ignore[no-untyped-call]
         yield
+
+
+def overload_of(op: Any) -> Any:
+    """An op from `torch.library.custom_op` stands for its overload."""
+    return getattr(op, "_opoverload", op)

@@ -14,12 +14,13 @@ from functools import cache
 import sympy
 from torch import fx
 
+from fxmeta.graphs import is_parameter
 from fxmeta.sizes import Dim
 from fxmeta.specs import TensorSpec, picked_output, tensor_specs
-from shardsolve import rules  # noqa: F401
 from shardsolve.layouts import Split
 from shardsolve.operation import Factors, Operation
 from shardsolve.registry import find_rule
+from shardsolve.rules.pointwise import CASTS
 from shardsolve.strategies import Slice, slice_of
 
 MAX_SLICES_PER_FACTOR = 6
@@ -46,6 +47,11 @@ class Site:
     slices: dict[Slice, bool] = field(default_factory=dict)
     from_weights: bool = False
 
+    @property
+    def has_rule(self) -> bool:
+        """Whether its op has a rule, which may still have kept this call whole."""
+        return find_rule(self.operation.op) is not None
+
 
 def value_of(node: fx.Node) -> Value:
     """The node that makes a tensor, and which of its results that is."""
@@ -54,6 +60,23 @@ def value_of(node: fx.Node) -> Value:
 
 def spec_of(value: Value) -> TensorSpec:
     return tensor_specs(value[0])[value[1]]
+
+
+def cast_parameter(node: fx.Node) -> fx.Node | None:
+    """The parameter that a node only changes the dtype of. It is planned as that parameter."""
+    if getattr(node.target, "overloadpacket", None) not in CASTS or len(node.all_input_nodes) != 1:
+        return None
+    source, graph = node.all_input_nodes[0], node.graph.owning_module
+    if not is_parameter(graph, source):
+        return None
+    before, after = source.meta["spec"], node.meta["spec"]
+    alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)
+    return source if alike and before.dtype != after.dtype else None
+
+
+def is_stored(node: fx.Node) -> bool:
+    """Whether a node is a parameter, buffer or constant, in whatever dtype."""
+    return node.op == "get_attr" or cast_parameter(node) is not None
 
 
 def tensor_placeholders(graph: fx.GraphModule) -> list[fx.Node]:
@@ -78,13 +101,12 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
 
     sites: dict[fx.Node, Site] = {}
     for node in graph.graph.nodes:
-        if node.op == "call_function" and not picked_output(node):
+        if node.op == "call_function" and not picked_output(node) and not is_stored(node):
             operation, sources = Operation.of(node)
             if sources or operation.results:
                 site = Site(node, *describe(operation), [value_of(source) for source in sources])
                 site.from_weights = all(
-                    n.op == "get_attr" or (n in sites and sites[n].from_weights)
-                    for n, _ in site.sources
+                    is_stored(n) or (n in sites and sites[n].from_weights) for n, _ in site.sources
                 )
                 sites[node] = site
 

@@ -19,7 +19,7 @@ from fxmeta.graphs import is_parameter
 from fxmeta.ops import op_name
 from fxmeta.sizes import Dim
 from fxmeta.specs import TensorSpec
-from shardsolve.candidates import Site, Value, spec_of
+from shardsolve.candidates import Site, Value, cast_parameter, spec_of
 from shardsolve.layouts import Layout, Mesh, P, Placement, R, Split, canonical, chunks, split_axes
 from shardsolve.operation import Factors, Operation
 from shardsolve.strategies import Slice, Strategy, strategies
@@ -141,10 +141,11 @@ def find_decisions(
     for node in graph.graph.nodes:
         if is_parameter(graph, node):
             name = str(node.target)
-            port = stored(
-                namer.parameter(name), node.meta["spec"], pinned.get(name), len(node.users) == 1
-            )
+            readers = sum(len(user.users) if cast_parameter(user) else 1 for user in node.users)
+            port = stored(namer.parameter(name), node.meta["spec"], pinned.get(name), readers == 1)
             found.parameters[node] = found.ports[node, 0] = port
+        elif (weight := cast_parameter(node)) is not None:
+            found.ports[node, 0] = found.ports[weight, 0]
         elif node.op in ("placeholder", "get_attr"):
             found.ports[node, 0] = fixed(given.get(node, (R,) * len(mesh)))
         elif site := sites.get(node):

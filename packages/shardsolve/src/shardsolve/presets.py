@@ -7,13 +7,21 @@ from typing import Any
 
 from torch import fx
 
-from shardsolve.candidates import Site
+from shardsolve.candidates import Site, is_stored
 from shardsolve.decisions import Decision, Decisions, Lane
 from shardsolve.layouts import Split
 from shardsolve.strategies import Choice, Slice
 
 PRESETS = ("data", "fsdp", "tensor")
 STRATEGIES = ("auto", *PRESETS)
+# Split the batch, and store the weights in any way.
+BY_ROWS = "rows"
+
+
+def check_strategy(strategy: object) -> None:
+    """Refuse a strategy that doesn't exist."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
 
 
 def allowed_options(
@@ -63,8 +71,7 @@ def _weight_factors(site: Site, sites: dict[fx.Node, Site]) -> set[str]:
         )
         if x.ndim > 1
         and (
-            node.op == "get_attr"
-            or (x.spec.requires_grad and node in sites and sites[node].from_weights)
+            is_stored(node) or (x.spec.requires_grad and node in sites and sites[node].from_weights)
         )
         for name in places
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from shardsolve import _torch
 from shardsolve.operation import Factors, Operation
 
 Rule = Callable[[Operation], Factors | None]
@@ -30,8 +31,7 @@ def register_rule(*ops: Any) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        # An op from `torch.library.custom_op` stands for its overload.
-        _rules.update({getattr(op, "_opoverload", op): rule for op in ops})
+        _rules.update({_torch.overload_of(op): rule for op in ops})
         return rule
 
     return register

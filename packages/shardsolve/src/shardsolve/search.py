@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -18,13 +16,13 @@ from fxmeta.optimizers import OptimizerFactory
 from fxmeta.units import format_bytes
 from shardsolve.candidates import find_sites
 from shardsolve.cluster import Cluster
-from shardsolve.decisions import Decision, find_decisions, stored_layouts
+from shardsolve.decisions import find_decisions, stored_layouts
 from shardsolve.frames import Frame
 from shardsolve.goals import Goal
 from shardsolve.ilp import Allowed, solve_ilp
 from shardsolve.layouts import Layout, Mesh, check_mesh
 from shardsolve.pins import Pins, resolve_pins
-from shardsolve.presets import PRESETS, STRATEGIES, allowed_options
+from shardsolve.presets import BY_ROWS, PRESETS, allowed_options, check_strategy
 from shardsolve.problem import Picks, build_problem
 from shardsolve.sharding import Sharding, boundary_layouts
 
@@ -60,6 +58,7 @@ class Search:
         self.problem = build_problem(
             graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer
         )
+        self.ragged = bool(ragged)
         self.banned = {fan: fan.sends for fan in self.problem.fans if fan.symbols & set(ragged)}
         self._allowed: dict[tuple[str, ...], Allowed] = {}
         self._solved: dict[Any, Any] = {}
@@ -72,8 +71,9 @@ class Search:
         Raises:
             BudgetError: If none is within the goal's limit.
         """
-        if strategy not in STRATEGIES:
-            raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+        check_strategy(strategy)
+        if self.ragged and strategy in ("auto", "tensor"):
+            strategy = BY_ROWS
         picks, bound = self._best(goal, strategy, time.monotonic() + time_limit, gap)
         if picks is None and goal.limit is not None:
             # At this price a byte outweighs any time.
@@ -176,4 +176,5 @@ class Search:
             goal.seconds(total),
             math.ceil(goal.peak(total)),
             gap,
+            total,
         )

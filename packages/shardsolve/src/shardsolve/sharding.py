@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import fx
@@ -13,6 +13,7 @@ from fxmeta.ops import op_name, snapshot, write_back
 from fxmeta.specs import tensor_specs
 from shardsolve.candidates import Site, batch_inputs, find_sites, value_of
 from shardsolve.layouts import Layout, Mesh, P, R, Split, V, check_mesh, format_layout
+from shardsolve.lowering import communicates
 from shardsolve.pins import parse_layout
 from shardsolve.strategies import Strategy, build
 
@@ -44,6 +45,7 @@ class Sharding:
     seconds: float = 0.0
     peak_bytes: int = 0
     gap: float = 0.0
+    costs: Any = field(default=None, repr=False, compare=False)
 
     @property
     def unruled(self) -> list[str]:
@@ -52,6 +54,23 @@ class Sharding:
         return sorted(
             {op_name(o.target) for o in lacking if o.target not in (snapshot, write_back)}
         )
+
+    @cached_property
+    def shared_symbols(self) -> frozenset[str]:
+        """The sizes that must be the same on all ranks for these ops to give the right result."""
+        found: set[Any] = set()
+        for strategy in set(self.strategies.values()):
+            operation, factors = strategy.operation, strategy.part.factors
+            sizes = [n for factor in factors for n, _ in factor.cuts]
+            pairs = zip(strategy.choices, self.mesh, strict=True)
+            is_repeated = any(choice is R and ranks > 1 for choice, ranks in pairs)
+            # Replicas would part ways; a rule's own collectives would differ in size.
+            mixes = communicates(strategy.calls[0][0]) and any(isinstance(n, int) for n in sizes)
+            if mixes or (is_repeated and any(spec.requires_grad for spec in operation.specs)):
+                shapes = (*(x.sizes for x in operation.operands), *operation.results)
+                sizes += [size for shape in shapes for size in shape]
+            found.update(s for size in sizes for s in getattr(size, "free_symbols", ()))
+        return frozenset(map(str, found))
 
     def to_dict(self) -> dict[str, Any]:
         """The decisions as plain data."""

@@ -1,0 +1,123 @@
+"""Measures the devices and links that a job really has."""
+
+from __future__ import annotations
+
+import math
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from fxmeta import Device, cache, describe_device
+from fxmeta.estimator import machine_name
+from shardruntime.peers import Peers
+from shardsolve import Cluster, Link, describe_cluster
+from shardsolve.cluster import COLLECTIVES
+
+SMALL_BYTES = 1024
+LARGE_BYTES = {"cpu": 2**22, "cuda": 2**26}
+MATRIX_SIDE = {"cpu": 512, "cuda": 4096}
+ROUNDS = 7
+
+
+def calibrate(mesh: DeviceMesh) -> Cluster:
+    """Measure each collective on each axis of a mesh, and the device's arithmetic and memory.
+
+    Call it on every rank. All get the same description, which `Cluster.to_toml` can save for
+    planning elsewhere.
+    """
+    peers, shape = Peers(mesh), tuple(mesh.shape)
+    cluster = guess_cluster(peers)
+    links = {
+        (axis, collective): _link(peers, axis, collective)
+        for axis in peers.groups
+        for collective in COLLECTIVES
+    }
+    # Meshes of other shapes are costed from the links inside and between nodes.
+    for axis in peers.groups:
+        ranks, measured = shape[axis], links[axis, "all_gather"]
+        link = Link(measured.latency / (ranks - 1), measured.bandwidth * (ranks - 1) / ranks)
+        if math.prod(shape[axis:]) <= cluster.devices_per_node:
+            cluster = replace(cluster, inside=link)
+        elif math.prod(shape[axis + 1 :]) >= cluster.devices_per_node:
+            cluster = replace(cluster, between=link)
+    cluster = replace(cluster, name="measured", device=_device(cluster.device, peers.device))
+    return peers.broadcast(cluster.with_measured(shape, links))
+
+
+def guess_cluster(peers: Peers) -> Cluster:
+    """This job's devices, with the links that are usual for them."""
+    hosts = peers.gather(platform.node())
+    usual = describe_cluster("cpu" if peers.device.type == "cpu" else "a100")
+    device, per_node = describe_device(peers.device), hosts.count(hosts[0])
+    return peers.broadcast(
+        replace(usual, name=device.name, device=device, devices_per_node=per_node)
+    )
+
+
+def calibrated(mesh: DeviceMesh) -> Cluster:
+    """`calibrate`, remembered on disk for these machines and this mesh."""
+    peers = Peers(mesh)
+    backend = str(dist.get_backend(mesh.get_group(0)))
+    about = machine_name(peers.device), torch.get_num_threads(), backend, tuple(mesh.shape)
+    key = repr((about, peers.gather(platform.node())))
+    data = peers.broadcast(cache.load("clusters", key) if peers.is_leader else None)
+    if data is None:
+        data = calibrate(mesh).to_dict()
+        if peers.is_leader:
+            cache.store("clusters", key, data)
+    return Cluster.from_dict(data)
+
+
+def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    samples = []
+    for _ in range(1 + ROUNDS):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        samples.append((time.perf_counter() - start) / repeats)
+    return statistics.median(samples[1:])
+
+
+def _link(peers: Peers, axis: int, collective: str) -> Link:
+    ranks, transport = peers.mesh.size(axis), peers.transport
+
+    def timed(nbytes: int, repeats: int) -> float:
+        rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=peers.device)
+        buffers = {
+            "all_gather": (rows, rows[peers.coordinate[axis]]),
+            "reduce_scatter": (rows[0].clone(), rows),
+            "all_reduce": (rows,),
+            "all_to_all": (rows.clone(), rows),
+        }[collective]
+        start = getattr(transport, collective)
+        return _seconds(lambda: start(*buffers, axis)(), peers.device, repeats)
+
+    large = LARGE_BYTES[peers.device.type]
+    latency, whole = timed(SMALL_BYTES, 4), timed(large, 1)
+    return Link(min(latency, 0.1), max(1e5, large / max(whole - latency, whole / 2)))
+
+
+def _device(device: Device, on: torch.device) -> Device:
+    """The description, with the shares of its peak rates that kernels reach."""
+    dtype = torch.float32 if on.type == "cpu" else torch.float16
+    side = MATRIX_SIDE[on.type]
+    matrix = torch.full((side, side), 0.01, dtype=dtype, device=on)
+    source, target = (
+        torch.zeros(4 * LARGE_BYTES[on.type], dtype=torch.uint8, device=on) for _ in "ab"
+    )
+    flops = 2 * side**3 / _seconds(lambda: matrix @ matrix, on)
+    bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), on)
+    scale = flops / (device.flop_rate(dtype) * device.compute_efficiency)
+    return replace(
+        device,
+        flop_rates=tuple((name, rate * scale) for name, rate in device.flop_rates),
+        bandwidth=bandwidth / device.bandwidth_efficiency,
+    )

@@ -1,0 +1,212 @@
+"""The module that trains across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, fx, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import ckptsolve
+from ckptsolve.module import Entry, PlannedModule
+from fxmeta.sizes import Sizes
+from shardruntime.batches import ADVICE, WholeBatch
+from shardruntime.buckets import Overlap
+from shardruntime.ops import StepFrame
+from shardruntime.peers import Peers, checksum
+from shardruntime.program import Program, private_symbols
+
+
+class Factory(Protocol):
+    """Makes the graph and the program for a call that no variant serves yet. All ranks use it."""
+
+    def capture(self, model: nn.Module, args: Any, kwargs: Any) -> fx.GraphModule:
+        """The graph for a call of the whole batch."""
+
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Program:
+        """Its program, in which the `ragged` symbols may differ between ranks."""
+
+
+def assemble(
+    model: nn.Module, mesh: DeviceMesh, schedule: ckptsolve.Plan, overlap: Overlap | None = None
+) -> nn.Module:
+    """Make the module that runs passes composed by hand.
+
+    It serves the calls that the graph was captured for, up to the example's size.
+
+    Args:
+        model: The model, after `prepare`.
+        mesh: The devices.
+        schedule: What `ckptsolve.solve` found for the per-rank graph. It must be the same on all
+            ranks, as it is when all solve with the same described costs.
+        overlap: What `plan_overlap` found; without it every collective blocks in its node.
+    """
+    graph, buckets = schedule.stages.graph, overlap.buckets if overlap else ()
+    if "sharding" not in graph.meta:
+        raise ValueError("This is not a per-rank graph: run shardruntime.apply_sharding first")
+    peers = Peers(mesh)
+    facts = {"the graph": str(graph), "the schedule": schedule.to_dict(), "the buckets": buckets}
+    peers.agree(facts, "Plan from descriptions, or plan on one rank and send the result.")
+    module = ParallelModule(model, peers, graph.meta["sharding"].batch, _Fixed())
+    module.adopt(graph, Program(schedule, buckets, overlap or schedule))
+    return module
+
+
+class _Fixed:
+    def capture(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "This module was assembled from one graph, which doesn't cover this call: its "
+            "arguments, sizes or mode differ. Use parallelize to plan such calls as they come."
+        )
+
+    build = capture
+
+
+class ParallelModule(PlannedModule):
+    """What `parallelize` returns. Every rank calls it in the same way."""
+
+    _peers: Peers
+    _is_local: bool
+    _factory: Factory
+    _has_rows: dict[str, bool]
+
+    def __init__(self, model: nn.Module, peers: Peers, batch: str, factory: Factory) -> None:
+        super().__init__(model)
+        self.keep(_peers=peers, _is_local=batch == "local", _factory=factory, _has_rows={})
+
+    def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
+        return self._factory.capture(self.original, args, kwargs)
+
+    def capture_widely(self, args: Any, kwargs: Any) -> fx.GraphModule:
+        widely: Callable[..., fx.GraphModule] = super().capture_widely
+        return self._peers.together(lambda: widely(args, kwargs))
+
+    def build(self, graph: fx.GraphModule) -> Program:
+        return self._factory.build(graph, frozenset())
+
+    def plan_for(self, args: Any, kwargs: Any) -> Program:
+        """The program for the example."""
+        if self._is_local:
+            return self._entry_for(self._whole_batch(args, kwargs)).variant  # type: ignore[no-any-return]
+        return self.create(args, kwargs).entry.variant  # type: ignore[no-any-return]
+
+    def settle(self, peers: Peers) -> None:
+        """Take up the mesh that the planner chose, once the model's weights are on it."""
+        self._peers = peers
+        self.entries[0].state = self.state()
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_local:
+            return self._call_with_own_rows(args, kwargs)
+        return super().call(*args, **kwargs)
+
+    def execute(self, variant: Program, sizes: Sizes, tensors: list[Tensor]) -> Any:
+        peers = self._peers
+        if not variant.is_checked:
+            signature = variant.graph.meta["signature"]
+            facts = dict(zip(signature.tensor_names, map(checksum, tensors), strict=True))
+            advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
+            peers.agree(facts | {"the sizes and counts": dict(sizes)}, advice)
+        seed = peers.gather_numbers([_draw_seed()])[0][0] if variant.draws else 0
+        return self._run(variant, sizes, tensors, seed, None)
+
+    def _run(
+        self, program: Program, sizes: Sizes, tensors: list[Tensor], seed: int, rows: Any
+    ) -> Any:
+        peers, program.is_checked = self._peers, True
+        if getattr(program.plan, "accumulate", True) is False:
+            self.watch_gradients(
+                program.plan.peak_bytes + program.executor.plan.resting.gradient_bytes,
+                program.plan.budget,
+            )
+        mesh = tuple(peers.mesh.shape)
+        frame = StepFrame(sizes, mesh, peers.coordinate, peers.transport, rows, seed)
+        tensors = [tensor.to(peers.device, non_blocking=True) for tensor in tensors]
+        return program.run(frame, tensors, self.weights(program.graph, program.executor.named))
+
+    def _whole_batch(self, args: Any, kwargs: Any) -> WholeBatch:
+        mine = WholeBatch.of_example((args, kwargs), self._peers.mesh.size(), self._has_rows)
+        # The generator moves on only if a variant draws, as it would for the model itself.
+        with torch.random.fork_rng([]):
+            seed = _draw_seed()
+        return mine.among(self._peers, (self.original.training, torch.is_grad_enabled()), seed)
+
+    def _call_with_own_rows(self, args: Any, kwargs: Any) -> Any:
+        peers, batch = self._peers, self._whole_batch(args, kwargs)
+        entry = self._entry_for(batch)
+        program: Program = entry.variant
+        if program.draws:
+            _draw_seed()
+        if not program.is_checked and len(batch.shapes) == 1:
+            named = zip(entry.signature.names, batch.leaves, batch.has_rows, strict=True)
+            whole = {n: checksum(t) for n, t, rows in named if isinstance(t, Tensor) and not rows}
+            peers.agree(whole, ADVICE)
+        match = entry.bind(*batch.calls()[0])
+        assert match is not None
+        rows = None
+        if len(set(batch.rows)) > 1:
+            rows = (
+                batch.batch_symbol(entry.signature),
+                torch.tensor(batch.rows).view(peers.mesh.shape),
+            )
+        outputs = self._run(program, match.sizes, batch.tensors, batch.seed, rows)
+        share = 1 / peers.mesh.size()
+        return entry.signature.restore([_averaged(output, share) for output in outputs])
+
+    def _entry_for(self, batch: WholeBatch) -> Entry:
+        """Every rank knows every rank's sizes, so all choose alike."""
+        state, largest = self.state(), batch.largest()
+
+        def covers(entry: Entry) -> bool:
+            is_even = len(set(batch.rows)) == 1 or batch.batch_symbol(entry.signature)
+            return bool(is_even) and all(self.covers(entry, *call) for call in batch.calls())
+
+        def keeps_apart(entry: Entry) -> bool:
+            ragged = batch.ragged_symbols(entry.signature)
+            return not ragged or ragged <= private_symbols(entry.variant.graph)
+
+        for entry in self.entries:
+            is_planned = entry.state == state and entry.bind(*largest, guarded=False)
+            if is_planned and keeps_apart(entry) and covers(entry):
+                return self.used(entry)
+        graph = self.capture_widely(*batch.largest(apart=True))
+        entry = Entry(state, graph, None)
+        if covers(entry):
+            entry.variant = self._factory.build(
+                graph, frozenset(batch.ragged_symbols(entry.signature))
+            )
+            if keeps_apart(entry):
+                return self.used(entry)
+        raise ValueError(
+            f"The ranks' batches differ in size (rows: {batch.rows}) in a way that this model's "
+            "code doesn't allow. Pad them to one shape, or drop the last batch."
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A parallel module can't be copied or pickled. Save its state_dict with "
+            "torch.distributed.checkpoint."
+        )
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _averaged(output: Any, share: float) -> Any:
+    """Each rank's loss counts for its share, as with DDP."""
+    needs_gradient = isinstance(output, Tensor) and output.requires_grad and share != 1
+    return _ScaledGradient.apply(output, share) if needs_gradient else output
+
+
+class _ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, share: float) -> Tensor:
+        ctx.share = share
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.share, None

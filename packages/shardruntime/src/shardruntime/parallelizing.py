@@ -1,0 +1,282 @@
+"""One call from a model to a module that trains across ranks."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import fxmeta
+from fxmeta import Cost
+from fxmeta.devices import available_bytes
+from fxmeta.graphs import is_constant
+from fxmeta.optimizers import OptimizerFactory
+from fxmeta.precision import Precision
+from fxmeta.sandbox import Leaves
+from fxmeta.signature import normalize_call
+from fxmeta.units import format_bytes
+from shardruntime.buckets import restore_overlap
+from shardruntime.calibration import calibrated, guess_cluster
+from shardruntime.fingerprint import difference, fingerprint
+from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
+from shardruntime.module import ParallelModule
+from shardruntime.peers import Peers, checksum
+from shardruntime.planner import Candidate, Request, refusal
+from shardruntime.planning import as_plan, check_options, make_plan, precision_name, restored
+from shardruntime.plans import Plan
+from shardruntime.preparation import Init, check_preparable, prepare
+from shardruntime.program import Program
+from shardsolve import Cluster, describe_cluster
+from shardsolve.pins import Pins
+from shardsolve.solving import mesh_shapes
+
+
+def parallelize(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    mesh: MeshLike = None,
+    budget: int | str | None = None,
+    strategy: str = "auto",
+    batch: str = "global",
+    plan: Plan | str | os.PathLike[str] | None = None,
+    optimizer: OptimizerFactory = torch.optim.AdamW,
+    accumulate: bool = False,
+    measure: bool = True,
+    output: Callable[[Any], Any] | None = None,
+    leaves: Leaves = (),
+    precision: Precision = None,
+    init: Init = None,
+    pins: Pins | None = None,
+    cluster: Cluster | str | os.PathLike[str] | None = None,
+    solver: str = "auto",
+    compile: bool = False,
+    time_limit: float = 60.0,
+) -> nn.Module:
+    """Make a model train across ranks within a memory budget, as fast as it can.
+
+    Call it on every rank. Rank 0 plans, and all ranks start from its weights. The model's parameters
+    become `DTensor`s. The result is called like the model, gives the numbers of one process on the
+    whole batch, and has the predictions in `.plan`. If it raises, it does so on every rank, and the
+    model is as it was.
+
+    Example:
+        ```python
+        model = shardruntime.parallelize(model, kwargs=batch, batch="local", budget="38GiB")
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(**batch).loss.backward()
+        ```
+
+    Args:
+        model: The model: on the CPU, on this rank's GPU, or on `meta` with `init`.
+        args: Positional arguments of the largest batch.
+        kwargs: Its keyword arguments.
+        mesh: A `DeviceMesh`, or a shape of one to three axes. By default the planner picks a shape
+            over all ranks. The default process group is started if there is none.
+        budget: Bytes for each device, or text such as `"38GiB"`. It covers weights, gradients,
+            optimizer state, inputs, activations, workspace and communication buffers. By default
+            it is what the device has free.
+        strategy: `"auto"`, or the preset `"data"`, `"fsdp"` or `"tensor"`.
+        batch: `"global"` if every rank passes the same whole batch, `"local"` if each passes its
+            own rows, as with `DistributedSampler`. The example is of the same kind.
+        plan: A `Plan` or its file, to run with no search.
+        optimizer: Builds the optimizer that you will use from parameters; `None` for none.
+        accumulate: Whether gradients from an earlier batch are there during the step.
+        measure: Measure the links, and each distinct op once, instead of using descriptions.
+        output: Picks the part of the model's result to keep, such as `lambda out: out.loss`, so
+            that logits are never gathered or held.
+        leaves: Submodules that run as they are: paths, patterns or classes.
+        precision: A dtype, such as `"bf16"`, to compute and communicate in. Stored weights,
+            gradients and optimizer state keep theirs.
+        init: For a model on `meta`: a function that initialises one module, as for `Module.apply`,
+            or a safetensors file or folder.
+        pins: Stored layouts by parameter or module pattern, such as `{"*.mlp": "R,S0"}`.
+        cluster: A description to take the links from, instead of measuring them.
+        solver: As for `ckptsolve.fit`.
+        compile: Run the light ops of each stage through `torch.compile`.
+        time_limit: Seconds that any one sharding search may take.
+
+    Raises:
+        BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
+        CaptureError: If the model does something that a graph can't reproduce.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    on = next((p.device for p in model.parameters()), None)
+    world = mesh if isinstance(mesh, DeviceMesh) else open_mesh(join_world(on), shape_of(mesh))
+    peers = Peers(world)
+
+    def checked() -> tuple[int | None, Cluster | None]:
+        check_options(strategy, batch, solver, time_limit)
+        check_preparable(model, init)
+        if compile and not measure:
+            raise ValueError("compile=True needs measure=True, to find what compiled code keeps")
+        nbytes = None if budget is None else fxmeta.parse_bytes(budget)
+        return nbytes, None if cluster is None else describe_cluster(cluster)
+
+    nbytes, links = peers.together(checked)
+    saved = peers.lead(lambda _: plan if isinstance(plan, Plan | None) else Plan.load(plan))
+    options = {"batch": batch, "measure": measure, "cluster": links is not None}
+    peers.agree(
+        options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
+    )
+    described = _cluster(world, mesh is None, links or (saved and saved.cluster), measure)
+    free = _free_budget(peers, model, described)
+    given = [n for n in peers.gather(nbytes) if n is not None]
+    request = Request(
+        tuple(mesh_shapes(shape_of(mesh) or (saved and saved.mesh), world.size(), described, pins)),
+        described, min(given) if given else saved.budget if saved else free, strategy, batch,
+        optimizer, accumulate, pins, solver, measure, compile, precision_name(precision), time_limit,
+    )  # fmt: skip
+    if saved:
+        request = _request_for(saved, request, world.size())
+    capture = partial(
+        fxmeta.capture,
+        output=output,
+        leaves=leaves,
+        precision=request.precision,
+        device=peers.device,
+    )
+    factory = _Factory(model, peers, request, capture, saved, is_shaped=mesh is not None)
+    module = ParallelModule(model, peers, batch, factory)
+    with torch.enable_grad():
+        program = module.plan_for(*peers.together(lambda: normalize_call(args, kwargs)))
+    prepare(model, program.graph.meta["sharding"], factory.peers.mesh, init=init)
+    module.settle(factory.peers)
+    return module
+
+
+def _cluster(world: DeviceMesh, is_free: bool, links: Cluster | None, measure: bool) -> Cluster:
+    """This job's devices, with links that are given, measured or guessed."""
+    guess = guess_cluster(Peers(world))
+    if links is not None:
+        is_alike = links.device.kind == guess.device.kind
+        return links if is_alike else replace(links, device=guess.device)
+    if not measure:
+        return guess
+    nodes, rest = divmod(world.size(), guess.devices_per_node)
+    if is_free and nodes > 1 and not rest:
+        world = open_mesh(world.device_type, (nodes, guess.devices_per_node))
+    return calibrated(world)
+
+
+def _free_budget(peers: Peers, model: nn.Module, cluster: Cluster) -> int:
+    """What every rank has room for, rounded down so that a repeated run finds its cached plan."""
+    sharers = min(cluster.devices_per_node, peers.mesh.size()) if peers.device.type == "cpu" else 1
+    free = min(peers.gather(available_bytes(peers.device, model) // sharers))
+    return int(free - free % 2 ** max(0, free.bit_length() - 6))
+
+
+def _request_for(saved: Plan, request: Request, ranks: int) -> Request:
+    """A saved plan brings its own settings. Those that the call gives too must not contradict it."""
+    conflicts = {
+        f"the mesh {saved.mesh}, and this job has {ranks} rank(s) as {request.meshes[0]}": (
+            request.meshes != (saved.mesh,) or torch.Size(saved.mesh).numel() != ranks
+        ),
+        f"batch={saved.batch!r}": request.batch != saved.batch,
+        f"strategy={saved.strategy!r}": request.strategy not in ("auto", saved.strategy),
+        f"precision={saved.precision!r}": request.precision not in (None, saved.precision),
+        "accumulate=False": request.accumulate > saved.accumulate,
+        "compile=False": request.compile > saved.compile,
+        "its own layouts, so pins= can't apply": bool(request.pins),
+    }
+    for what, differs in conflicts.items():
+        if differs:
+            raise ValueError(f"The plan doesn't suit this call: it was made for {what}.")
+    kept = {
+        name: getattr(saved, name) for name in ("strategy", "accumulate", "precision", "compile")
+    }
+    return replace(request, **kept)
+
+
+class _Factory:
+    """Plans each variant on rank 0, and builds its program on all ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        peers: Peers,
+        request: Request,
+        capture: Callable[..., fx.GraphModule],
+        saved: Plan | None,
+        is_shaped: bool,
+    ) -> None:
+        self.model, self.peers, self.request, self.capture = model, peers, request, capture
+        self.saved, self.is_shaped = saved, is_shaped
+        self.first: Plan | None = None
+
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Program:
+        identity = fingerprint(self.model, graph)
+        facts = {
+            "the model's weights (names, shapes, dtypes)": identity["weights"],
+            "the shapes of the batch": identity["inputs"],
+            "the ops that the model runs": identity["graph"],
+            "the shapes of the buffers": [
+                (n, b.shape, b.dtype) for n, b in self.model.named_buffers()
+            ],
+            "the tensors that the model keeps outside its buffers": [
+                checksum(t) for name, t in graph.named_buffers() if is_constant(name)
+            ],
+        }
+        advice = "All ranks need the same model, and unless batch='local' the same batch."
+        self.peers.agree(facts, advice)
+        request = replace(self.request, ragged=ragged)
+        if self.first is not None:
+            request = self._later_request(request, self.first, graph)
+        made, costs = self.peers.lead(partial(self._plan, graph, identity, request))
+        schedule, buckets = self.peers.together(
+            lambda: restored(graph, made, request.cluster.device, request.optimizer, costs=costs)
+        )
+        if self.first is None:
+            self.first, self.saved = made, None
+            if not self.is_shaped:
+                self.peers = Peers(open_mesh(self.peers.mesh.device_type, made.mesh))
+        return Program(schedule, buckets, made)
+
+    def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
+        """The weights are stored already. Evaluation runs beside the optimizer's state."""
+        outputs = graph.graph.output_node().all_input_nodes
+        trains = any(getattr(node.meta["spec"], "requires_grad", False) for node in outputs)
+        memory = first.explanation["memory"]
+        unseen = 0 if trains else memory["optimizer state"] + first.accumulate * memory["gradients"]
+        return replace(
+            request,
+            meshes=(first.mesh,),
+            pins=first.layouts,
+            budget=request.budget - unseen,
+            is_later=True,
+        )
+
+    def _plan(
+        self, graph: fx.GraphModule, identity: Any, request: Request, tick: Callable[[], None]
+    ) -> tuple[Plan, list[Cost]]:
+        made = self.saved or make_plan(self.model, graph, request, tick)
+        if self.saved and (reason := difference(made.model, identity)):
+            raise ValueError(f"The plan doesn't suit this call: {reason}.")
+        device = request.cluster.device
+        check = partial(
+            restored, graph, device=device, optimizer=request.optimizer, measure=request.measure
+        )
+        schedule, buckets = check(made)
+        peak = restore_overlap(schedule, buckets, made.accumulate).peak_bytes
+        if device.budget_for(peak - device.workspace_bytes) > request.budget:
+            candidate = Candidate(graph, schedule.stages.graph.meta["sharding"], request)
+            if candidate.outcome is None:
+                raise refusal([candidate], request)
+            if self.saved:
+                warnings.warn(
+                    f"Here the plan would peak at {format_bytes(peak)}, over its budget of "
+                    f"{format_bytes(request.budget)}. It keeps its sharding, and recomputes more.",
+                    stacklevel=1,
+                )
+            made = as_plan(identity, request, candidate.outcome, {})
+            schedule, _ = check(made)
+        return made, [node.meta["cost"] for node in schedule.stages.graph.graph.nodes]

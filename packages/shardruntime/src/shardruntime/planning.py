@@ -1,0 +1,198 @@
+"""From a model to a `Plan`, and from a `Plan` back to a schedule."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+import ckptsolve
+import fxmeta
+import shardsolve
+from ckptsolve.plan import restore
+from ckptsolve.solving import check_solver
+from fxmeta import Cost, Device, TensorSpec
+from fxmeta import cache as disk
+from fxmeta.estimator import has_overrides
+from fxmeta.optimizers import OptimizerFactory, optimizer_cost
+from fxmeta.precision import Precision, parse_precision
+from fxmeta.sandbox import Leaves
+from fxmeta.signature import normalize_call
+from shardruntime.batches import WholeBatch
+from shardruntime.buckets import Bucket
+from shardruntime.explanation import explain
+from shardruntime.fingerprint import fingerprint
+from shardruntime.lowering import per_rank_graph
+from shardruntime.meshes import MeshLike, shape_of
+from shardruntime.planner import Outcome, Request, search
+from shardruntime.plans import Plan
+from shardsolve import Cluster, Sharding, describe_cluster
+from shardsolve.pins import Pins
+from shardsolve.presets import check_strategy
+from shardsolve.registry import registered
+from shardsolve.solving import mesh_shapes
+
+
+def plan(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    mesh: MeshLike,
+    cluster: Cluster | str | os.PathLike[str],
+    budget: int | str | None = None,
+    devices: int | None = None,
+    strategy: str = "auto",
+    batch: str = "global",
+    optimizer: OptimizerFactory = torch.optim.AdamW,
+    accumulate: bool = False,
+    output: Callable[[Any], Any] | None = None,
+    leaves: Leaves = (),
+    precision: Precision = None,
+    pins: Pins | None = None,
+    solver: str = "auto",
+    time_limit: float = 60.0,
+) -> Plan:
+    """Plan for a cluster from its description, with no device and no process group.
+
+    The model and the example may be on `meta`. Arguments that aren't listed are `parallelize`'s.
+
+    Example:
+        ```python
+        plan = shardruntime.plan(model, kwargs=batch, mesh=(8, 8), cluster="h100", budget="70GiB")
+        print(plan)
+        plan.save("plan.json")
+        ```
+
+    Args:
+        mesh: A shape of one to three axes, the last innermost; `None` to search for it too.
+        cluster: A built-in name such as `"h100"`, a TOML file, or a `Cluster`.
+        budget: Bytes for each device; by default its memory.
+        devices: With `mesh=None`, how many there are; by default one node's.
+
+    Raises:
+        BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
+    """
+    check_options(strategy, batch, solver, time_limit)
+    cluster = describe_cluster(cluster)
+    meshes = tuple(mesh_shapes(shape_of(mesh), devices, cluster, pins))
+    nbytes = cluster.device.memory_bytes if budget is None else fxmeta.parse_bytes(budget)
+    call = normalize_call(args, kwargs)
+    if batch == "local":
+        call = WholeBatch.of_example(call, math.prod(meshes[0]), {}).largest()
+    with torch.enable_grad():
+        graph = fxmeta.capture(model, *call, output=output, leaves=leaves, precision=precision)
+    request = Request(
+        meshes, cluster, nbytes, strategy, batch, optimizer, accumulate, pins, solver,
+        precision=precision_name(precision), time_limit=time_limit,
+    )  # fmt: skip
+    return make_plan(model, graph, request, lambda: None)
+
+
+def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> None:
+    """Refuse wrong choices before any work is done."""
+    check_strategy(strategy)
+    check_solver(solver)
+    if batch not in ("global", "local"):
+        raise ValueError(f"batch must be 'global' or 'local', not {batch!r}")
+    if not (isinstance(time_limit, int | float) and time_limit > 0):
+        raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
+
+
+def precision_name(precision: Precision) -> str | None:
+    """How a plan names a precision."""
+    dtype = parse_precision(precision)
+    return dtype and str(dtype).removeprefix("torch.")
+
+
+def make_plan(
+    model: nn.Module, graph: fx.GraphModule, request: Request, tick: Callable[[], None]
+) -> Plan:
+    """Search, unless the disk cache has the answer."""
+    identity = fingerprint(model, graph)
+    key = _cache_key(identity, graph, request)
+    if key and (known := disk.load("plans", key)):
+        return Plan.from_dict(known)
+    made = as_plan(identity, request, *search(graph, request, tick))
+    if key:
+        disk.store("plans", key, made.to_dict())
+    return made
+
+
+def as_plan(
+    identity: Mapping[str, Any],
+    request: Request,
+    best: Outcome,
+    presets: Mapping[str, Outcome | int],
+) -> Plan:
+    """The plain data of what the search found."""
+    decisions = {
+        "sharding": best.sharding.to_dict(),
+        "chunked_loss": best.chunked,
+        "schedule": best.schedule.to_dict(),
+        "buckets": best.overlap.buckets,
+    }
+    # Through JSON, so that a plan equals what its file gives back.
+    data = json.loads(json.dumps([identity, decisions, explain(best, presets)]))
+    return Plan(
+        best.sharding.mesh, request.batch, request.budget, int(best.overlap.peak_bytes),
+        float(best.overlap.seconds), request.strategy, request.accumulate, request.precision,
+        request.compile, request.cluster, *data,
+    )  # fmt: skip
+
+
+def restored(
+    graph: fx.GraphModule,
+    saved: Plan,
+    device: Device,
+    optimizer: OptimizerFactory,
+    *,
+    measure: bool = False,
+    costs: Sequence[Cost] = (),
+) -> tuple[ckptsolve.Plan, list[Bucket]]:
+    """A plan's schedule and buckets on a real device, with no search.
+
+    Ranks must agree on what each op saves, as that decides which collectives backward repeats. So
+    one rank finds the costs, and the others are given them.
+    """
+    decisions = saved.decisions
+    sharding = Sharding.from_dict(graph, decisions["sharding"])
+    local = per_rank_graph(
+        graph, sharding, saved.cluster, chunked=decisions["chunked_loss"], compile=saved.compile,
+        measure=measure, device=device,
+    )  # fmt: skip
+    if local is None:
+        raise ValueError("the plan runs the loss in chunks, and this model has no such loss")
+    for node, cost in zip(local.graph.nodes, costs, strict=False):
+        node.meta["cost"] = cost
+    options: Any = {"optimizer": optimizer, "accumulate": saved.accumulate, "measure": measure}
+    buckets = [
+        Bucket(back, start, end, tuple(names)) for back, start, end, names in decisions["buckets"]
+    ]
+    return restore(local, decisions["schedule"], **options), buckets
+
+
+def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Request) -> str | None:
+    """`None` where the plan depends on the user's code, which can change under the same name."""
+    is_custom = any(not rule.__module__.startswith("shardsolve.") for rule in registered().values())
+    if is_custom or has_overrides() or any(node.meta.get("opaque") for node in graph.graph.nodes):
+        return None
+    probe = [TensorSpec((64, 64), (64, 1), torch.float32)] * 4
+    stepping = optimizer_cost(request.optimizer, probe, request.cluster.device)
+    settings = replace(request, optimizer=None, ragged=frozenset()), sorted(request.ragged)
+    return repr((identity, settings, stepping, torch.get_num_threads(), _code_version()))
+
+
+@cache
+def _code_version() -> Any:
+    files = (fxmeta.__file__, shardsolve.__file__, ckptsolve.__file__, __file__)
+    paths = sorted(path for file in files for path in Path(file).parent.rglob("*.py"))
+    return torch.__version__, [path.stat().st_mtime_ns for path in paths]

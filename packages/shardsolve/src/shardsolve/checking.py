@@ -1,0 +1,245 @@
+"""Runs every strategy that a rule gives, and compares it with the unsharded op.
+
+Ranks are threads of this process, so no process group is needed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+import fxmeta
+from fxmeta.ops import op_name
+from fxmeta.sizes import Size, evaluate
+from shardsolve.candidates import Site, find_sites
+from shardsolve.frames import Frame, Transport, Wait
+from shardsolve.layouts import Layout, Mesh, P, check_mesh, gradient_layout, split_axes
+from shardsolve.lowering import FRAME, RESULT, substitute
+from shardsolve.strategies import Slice, Strategy, strategies
+
+TIMEOUT_SECONDS = 60
+Coordinate = tuple[int, ...]
+
+
+def check_rule(
+    function: Callable[..., Any], *args: Any, mesh: Sequence[int] = (2,), leaves: Any = ()
+) -> int:
+    """Check the rule of each op that a function calls, in every strategy, gradients included.
+
+    Each rank runs its part on its pieces of the arguments. Its results and gradients must be its
+    pieces of the unsharded op's, or add up to them. Random ops are checked for shapes only. Use
+    `float64`, and sizes that don't divide as well as sizes that do.
+
+    Example:
+        ```python
+        x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+        weight = torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
+        shardsolve.check_rule(torch.nn.functional.linear, x, weight, mesh=(2, 2))
+        ```
+
+    Args:
+        function: Calls the op. It may be a module.
+        *args: Its arguments, on the CPU.
+        mesh: The mesh's shape.
+        leaves: Submodules that stay one node.
+
+    Returns:
+        How many strategies that split something were checked.
+
+    Raises:
+        AssertionError: If a strategy is wrong. The message names it.
+        ValueError: If an op has no rule.
+    """
+    shape = check_mesh(mesh)
+    model = function if isinstance(function, nn.Module) else _Calling(function)
+    graph = fxmeta.capture(model, args, leaves=leaves)
+    sizes, tensors = graph.meta["signature"].bind(args, None)
+    interpreter = _Values(graph, garbage_collect_values=False)
+    interpreter.run(sizes, *tensors)
+    checked, seen = 0, set()
+    for node, site in find_sites(graph).items():
+        if node.meta.get("once") or site.operation in seen:
+            continue
+        if not site.has_rule:
+            raise ValueError(f"{op_name(node.target)} has no rule")
+        seen.add(site.operation)
+        values = [_tensors(interpreter.env[source])[index] for source, index in site.sources]
+        slices = [*site.slices, *map(Slice, _plain_factors(site))]
+        options = strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
+        for strategy in options[1:]:
+            try:
+                _compare(strategy, options[0], values, Frame(sizes, shape), node)
+            except Exception as error:
+                raise AssertionError(
+                    f"{op_name(node.target)} is wrong with the strategy '{strategy}' on the mesh "
+                    f"{shape}: {error}"
+                ) from error
+            checked += bool(strategy.part.axes())
+    return checked
+
+
+class _Calling(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+class _Values(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        is_write = node.target is fxmeta.ops.write_back
+        return None if is_write else super().run_node(node)
+
+
+def _plain_factors(site: Site) -> list[str]:
+    return list(site.factors.sizes) if site.factors else []
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    values = result if isinstance(result, tuple | list) else [result]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _run(
+    strategy: Strategy, inputs: list[Tensor], seed: Callable[[int, Tensor], Tensor], frame: Frame
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """One rank's results and gradients."""
+    operands = strategy.operation.operands
+    pairs = zip(inputs, operands, strict=True)
+    inputs = [x.detach().clone().requires_grad_(o.spec.requires_grad) for x, o in pairs]
+    result = None
+
+    def lookup(value: Any) -> Any:
+        if isinstance(value, Size):
+            return value(frame)
+        return frame if value is FRAME else result if value is RESULT else inputs[value.index]
+
+    for target, args, kwargs in strategy.calls:
+        keywords = {name: substitute(value, lookup) for name, value in kwargs.items()}
+        result = target(*substitute(args, lookup), **keywords)
+    outputs = _tensors(result)
+    if roots := [(y, seed(i, y)) for i, y in enumerate(outputs) if y.requires_grad]:
+        torch.autograd.backward(*zip(*roots, strict=True))
+    return [y.detach() for y in outputs], [x.grad for x in inputs]
+
+
+def _compare(
+    strategy: Strategy, whole: Strategy, values: list[Tensor], frame: Frame, node: fx.Node
+) -> None:
+    operation, mesh, generator = strategy.operation, frame.mesh, torch.Generator().manual_seed(0)
+    seeds = [
+        torch.randn(s.shape, generator=generator, dtype=s.dtype) if s.requires_grad else None
+        for s in operation.specs
+    ]
+    with torch.random.fork_rng([]):
+        outputs, gradients = _run(whole, values, lambda i, _: seeds[i], frame)  # type: ignore[arg-type,return-value]
+        network = _Network(mesh)
+        frames = [Frame(frame, mesh, c, _ThreadTransport(network, c)) for c in network.coordinates]
+
+        def rank(own: Frame) -> Any:
+            def seed(i: int, _: Tensor) -> Tensor:
+                layout = gradient_layout(strategy.outputs[i])
+                return _share(seeds[i], operation.results[i], layout, own)
+
+            triples = zip(values, operation.operands, strategy.inputs, strict=True)
+            try:
+                return _run(
+                    strategy, [_share(x, o.sizes, at, own) for x, o, at in triples], seed, own
+                )
+            except BaseException:
+                network.barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(len(frames)) as pool:
+            futures = [pool.submit(rank, own) for own in frames]
+    errors = [error for future in futures if (error := future.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+    ranks = [future.result() for future in futures]
+    exact = not node.meta.get("random") or node.meta.get("opaque")
+    exact = bool(exact and "empty" not in op_name(node.target))
+    for i, (y, sizes) in enumerate(zip(outputs, operation.results, strict=True)):
+        pieces = [found[0][i] for found in ranks]
+        _check_pieces(f"result {i}", pieces, y, sizes, strategy.outputs[i], frames, exact)
+    for i, (gradient, layout) in enumerate(zip(gradients, strategy.inputs, strict=True)):
+        if gradient is not None and layout is not None:
+            pieces, sizes = [found[1][i] for found in ranks], operation.operands[i].sizes
+            what = f"the gradient of argument {i}"
+            _check_pieces(what, pieces, gradient, sizes, gradient_layout(layout), frames, exact)
+
+
+def _piece(x: Tensor, sizes: Any, layout: Layout, frame: Frame) -> Tensor:
+    """A rank's piece, by indexing with a mask: on purpose, nothing like the runtime's way."""
+    keep: dict[int, Tensor] = {}
+    for split, axes in split_axes(layout).items():
+        start, size = frame.bounds(split.factor(sizes), axes)
+        places = torch.arange(x.shape[split.dim]) // evaluate(split.inner, frame)
+        places %= evaluate(split.factor(sizes), frame)
+        keep[split.dim] = keep.get(split.dim, True) & (places >= start) & (places < start + size)
+    for dim, mask in keep.items():
+        x = x.index_select(dim, mask.nonzero()[:, 0])
+    return x
+
+
+def _share(x: Any, sizes: Any, layout: Layout | None, frame: Frame) -> Tensor:
+    """A rank's piece; of a partial sum, a term that differs from rank to rank."""
+    x = _piece(x.detach(), sizes, layout or (), frame)
+    for axis, placement in enumerate(layout or ()):
+        if placement is P:
+            ranks, position = frame.mesh[axis], frame.coordinate[axis]
+            x = x * (position + 1) / (ranks * (ranks + 1) / 2) + (position - (ranks - 1) / 2)
+    return x  # type: ignore[no-any-return]
+
+
+def _check_pieces(
+    what: str,
+    pieces: list[Any],
+    whole: Tensor,
+    sizes: Any,
+    layout: Layout,
+    frames: list[Frame],
+    exact: bool,
+) -> None:
+    sums: dict[Coordinate, tuple[Any, Frame]] = {}
+    for piece, frame in zip(pieces, frames, strict=True):
+        key = tuple(0 if p is P else c for p, c in zip(layout, frame.coordinate, strict=True))
+        sums[key] = (sums[key][0] + piece if key in sums else piece), frame
+    for total, frame in sums.values():
+        wanted = _piece(whole, sizes, layout, frame)
+        if total is None or total.shape != wanted.shape:
+            raise AssertionError(f"{what} should have the shape {list(wanted.shape)} on a rank")
+        if exact:
+            torch.testing.assert_close(total, wanted, equal_nan=True, msg=lambda m: f"{what}: {m}")
+
+
+class _Network:
+    def __init__(self, mesh: Mesh) -> None:
+        self.coordinates = list(itertools.product(*map(range, mesh)))
+        self.barrier = threading.Barrier(math.prod(mesh), timeout=TIMEOUT_SECONDS)
+        self.posted: dict[Coordinate, Tensor] = {}
+
+
+class _ThreadTransport(Transport):
+    """Rules' functions only ever reduce."""
+
+    def __init__(self, network: _Network, coordinate: Coordinate) -> None:
+        self.network, self.coordinate = network, coordinate
+
+    def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
+        network, mine = self.network, self.coordinate
+        network.posted[mine] = tensor.clone()
+        network.barrier.wait()
+        peers = [c for c in network.coordinates if (*c[:axis], mine[axis], *c[axis + 1 :]) == mine]
+        stacked = torch.stack([network.posted[peer] for peer in peers])
+        network.barrier.wait()
+        tensor.copy_(stacked.sum(0) if op == "sum" else stacked.amax(0))
+        return lambda: None
