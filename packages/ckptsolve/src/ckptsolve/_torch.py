@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
-__all__ = ["FakeTensorMode", "OpOverload", "no_dispatch_modes"]
+from fxmeta._torch import FakeTensorMode
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "no_dispatch_modes"]
 
 # What a wrapper shares with a module so that both have the same weights and state dict.
 SHARED_TABLES = (

@@ -100,10 +100,11 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
         if not _is_elementwise(node):
             sizes = [[*node.args[1][:-1], width]] if node.target is aten.reshape.default else None  # type: ignore[index]
             node.args = (rows, *(sizes or node.args[1:]))
+            node.meta = {key: node.meta.get(key, "") for key in ("module", "source")}
             rows = node
     loss.target, loss.kwargs = op, {}
     loss.args = (rows, layer["weight"], layer["bias"], call["target"], call["weight"])
-    loss.meta["module"] = path[0].meta.get("module", "")
+    loss.meta = {key: path[0].meta.get(key, "") for key in ("module", "source")}
     for node in reversed(path):
         if not node.users:
             graph.erase_node(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -12,15 +12,15 @@ from torch import fx
 from ckptsolve.programs import Program
 from fxmeta.specs import tensor_inputs
 
-# Takes the inputs (and empties that list), `draw` and `watch`; gives the outputs.
-Runner = Callable[[list[Any], Any, Any], list[Any]]
+# Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
+Runner = Callable[[list[Any], Any, Any, Any], list[Any]]
 
 
-def runner_of(program: Program, watched: Collection[fx.Node] = ()) -> Runner:
+def runner_of(program: Program, watched: bool = False, swapping: bool = False) -> Runner:
     """Generate the function. Its source holds no text from the graph: all is passed by name.
 
-    A random node runs inside `with draw(node)`. After a watched node comes a call of
-    `watch(node, tensor_arguments, result)`.
+    A random node runs inside `with draw(node)`. If `watched`, after each node comes a call of
+    `watch(node, tensor_arguments, result)`. If `swapping`, a node in `swaps` calls what that has.
     """
     names = {node: f"v{i}" for i, node in enumerate((*program.inputs, *program.nodes))}
     scope: dict[str, Any] = {}
@@ -47,14 +47,16 @@ def runner_of(program: Program, watched: Collection[fx.Node] = ()) -> Runner:
     lines = [f"[{listed(program.inputs)}] = inputs", "inputs.clear()"]
     for node in program.nodes:
         keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
-        call = f"{names[node]} = {constant(node.target)}({listed(node.args)}{keywords})"
+        op = constant(node.target)
+        op = f"swaps.get({constant(node)}, {op})" if swapping else op
+        call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
         lines.append(f"with draw({constant(node)}): {call}" if node.meta.get("random") else call)
-        if node in watched:
+        if watched:
             lines.append(f"watch({constant(node)}, [{listed(tensor_inputs(node))}], {names[node]})")
         if program.dying[node]:
             lines.append(f"del {listed(program.dying[node])}")
     lines.append(f"return [{listed(program.outputs)}]")
-    exec(_compiled("\n    ".join(["def stage(inputs, draw, watch):", *lines])), scope)
+    exec(_compiled("\n    ".join(["def stage(inputs, draw, watch, swaps):", *lines])), scope)
     return scope.pop("stage")  # type: ignore[no-any-return]
 
 

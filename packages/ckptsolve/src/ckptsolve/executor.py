@@ -26,6 +26,8 @@ from ckptsolve.schedule import Action
 from ckptsolve.slots import Shipment, Slot, storage_of
 from fxmeta.sizes import Sizes
 
+Swaps = Mapping[fx.Node, Callable[..., Any]]
+
 
 class Hooks(Protocol):
     """Code that runs around each step of a schedule, which it knows by position."""
@@ -71,7 +73,7 @@ class Executor:
         steps = list(enumerate(plan.schedule))
         self.turn = 1 + next(i for i, step in steps if step.stage == len(stages) - 1)
         self.ends = {step.stage: i + 1 for i, step in steps if step.action is Action.BACKWARD}
-        self._runners: dict[tuple[Program, bool], Runner] = {}
+        self._runners: dict[tuple[Program, bool, bool], Runner] = {}
 
     def _deliveries(self, late: Mapping[str, int]) -> dict[int, list[fx.Node]]:
         stages = self.plan.stages
@@ -87,12 +89,11 @@ class Executor:
             deliveries.setdefault(stage, []).append(node)
         return deliveries
 
-    def runner(self, program: Program, is_watched: bool = False) -> Runner:
+    def runner(self, program: Program, watched: bool, swapping: bool) -> Runner:
         """The generated function for one of the plan's programs."""
-        if (program, is_watched) not in self._runners:
-            watched = set(program.nodes) if is_watched else ()
-            self._runners[program, is_watched] = runner_of(program, watched)
-        return self._runners[program, is_watched]
+        if (key := (program, watched, swapping)) not in self._runners:
+            self._runners[key] = runner_of(*key)
+        return self._runners[key]
 
     def run(
         self,
@@ -102,6 +103,7 @@ class Executor:
         *,
         hooks: Hooks | None = None,
         link: Callable[[str], Tensor] | None = None,
+        swaps: Swaps | None = None,
     ) -> tuple[Any, ...]:
         """Run forward, and return the graph's flat outputs.
 
@@ -113,6 +115,7 @@ class Executor:
             weights: The tensor for each `get_attr` target.
             hooks: Code to run around each step.
             link: Gives the tensor that receives a weight's gradient; by default the weight.
+            swaps: Functions that this call runs in place of some nodes' ops.
         """
         given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
         given |= {node: weights[str(node.target)] for node in self.weights}
@@ -121,7 +124,7 @@ class Executor:
             return link(str(node.target)) if link and node.op == "get_attr" else given[node]
 
         trains = torch.is_grad_enabled() and bool(self.deliveries)
-        call, token = _Call(self, given, hooks, trains), None
+        call, token = _Call(self, given, hooks, trains, swaps), None
         for position, step in enumerate(self.plan.schedule.steps[: self.turn]):
             call.advance(position + 1)
             if trains and step.action.is_forward and step.stage in self.deliveries:
@@ -193,19 +196,28 @@ class _Call:
     """The state of one call, from its first step to its last. Calls share nothing."""
 
     def __init__(
-        self, executor: Executor, given: dict[fx.Node, Any], hooks: Hooks | None, trains: bool
+        self,
+        executor: Executor,
+        given: dict[fx.Node, Any],
+        hooks: Hooks | None,
+        trains: bool,
+        swaps: Swaps | None,
     ) -> None:
         self.executor, self.hooks, self.trains = executor, hooks, trains
-        self.stages, self.position = executor.plan.stages, 0
+        self.stages, self.position, self.swaps = executor.plan.stages, 0, swaps
+        self.draw: Any = Draws(executor.device) if trains else nullcontext
         numbers = executor.numbers
-        sizes = executor.runner(numbers)([given[node] for node in numbers.inputs], None, None)
+        sizes = self._run(numbers, [given[node] for node in numbers.inputs])
         self.values = {node: _held(value) for node, value in given.items()}
         self.values.update(zip(numbers.outputs, sizes, strict=True))
         self.constants = {*given, *numbers.outputs}
         self.gradients: Gradients = {}
         self.records: dict[int, Record] = {}
         self.shipments: dict[int, Shipment] = {}
-        self.draw: Any = Draws(executor.device) if trains else nullcontext
+
+    def _run(self, program: Program, inputs: list[Any], watch: Any = None) -> list[Any]:
+        runner = self.executor.runner(program, watch is not None, bool(self.swaps))
+        return runner(inputs, self.draw, watch, self.swaps)
 
     def result(self, node: fx.Node) -> Any:
         """One of the graph's outputs."""
@@ -280,7 +292,7 @@ class _Call:
             with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
                 if self.trains:
                     enter(program.inputs, inputs, [])
-                results = self.executor.runner(program)(inputs, self.draw, None)
+                results = self._run(program, inputs)
             outputs = dict(zip(program.outputs, results, strict=True))
         self.values.update((node, _held(outputs[node])) for node in forward.stores)
 
@@ -315,7 +327,7 @@ class _Call:
             saving = record.saving()
         enter(program.inputs, inputs, record.found)
         with saving:
-            results = self.executor.runner(program, drops)(inputs, self.draw, watch)
+            results = self._run(program, inputs, watch if drops else None)
         outputs = dict(zip(program.outputs, results, strict=True))
         record.held = [_held(outputs[node]) for node in redo.program.inputs]
         for node in segment.roots:
@@ -332,9 +344,7 @@ class _Call:
             saved: list[Tensor] = []
             with torch.enable_grad(), saved_tensors_hooks(saved.append, discard):
                 enter(program.inputs, inputs, [])
-                self.executor.runner(program, True)(
-                    inputs, self.draw, lambda node, _, result: record.refill(node, result, saved)
-                )
+                self._run(program, inputs, lambda node, _, out: record.refill(node, out, saved))
         record.backward(self.gradients)
 
     def _offload(self, stage: int) -> None:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
     unset_fake_temporarily,
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -59,6 +59,29 @@ CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backwa
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 GROUPED_MM = aten._grouped_mm
+
+
+class FakeTensorMode(fake_tensor.FakeTensorMode):
+    """Torch's, but for grouped products, whose stand-in refuses dtypes that the kernel takes."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not GROUPED_MM.default:
+            return super().dispatch(func, types, args, kwargs or {})
+        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (
+            kwargs or {}
+        )
+        left, right = args[:2]
+        groups = (
+            []
+            if left.ndim != right.ndim
+            else given["offs"].shape
+            if left.ndim == 2
+            else left.shape[:1]
+        )
+        with self:
+            return left.new_empty(
+                (*groups, left.shape[-2], right.shape[-1]), dtype=given.get("out_dtype")
+            )
 
 
 @contextmanager

@@ -143,7 +143,9 @@ class _Builder:
                 target = Seeded(target, self.signature.device, strategy.part.axes(), self.draws)
                 args = (self.frame_node, *args)
             last = self._emit(node, target, args, kwargs, node.name)
-            last.meta.update(collective=sends, random=node.meta.get("random") and not draws)
+            last.meta.update(
+                strategy=strategy, collective=sends, random=node.meta.get("random") and not draws
+            )
         self.nodes[node] = last
         if isinstance(node.meta["spec"], TensorSpec):
             self.layouts[node] = strategy.outputs[0]

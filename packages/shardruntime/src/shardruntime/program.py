@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from torch.distributed.tensor import DTensor
 
 import ckptsolve
 from ckptsolve.executor import Executor
+from fxmeta.specs import tensor_inputs, tensor_specs
 from shardruntime.buckets import Bucket
 from shardruntime.exchange import Exchange, Timetable
 from shardruntime.ops import Seeded, StepFrame
+from shardsolve.idling import idle_results, is_idle
+from shardsolve.strategies import Strategy
 
 
 class Program:
@@ -30,6 +34,12 @@ class Program:
         self.timetable = Timetable(self.graph, buckets)
         self.draws = any(isinstance(node.target, Seeded) for node in self.graph.graph.nodes)
         self.is_checked = False
+        self.skippable: dict[Strategy, list[fx.Node]] = {}
+        for node in self.graph.graph.nodes:
+            if "strategy" in node.meta and not any(node.meta.get("messages", ())):
+                self.skippable.setdefault(node.meta["strategy"], []).append(node)
+        factors = (factor for strategy in self.skippable for factor in strategy.part.factors)
+        self.cuts = {cut for f in factors for cut in f.cuts if not isinstance(cut[0], int)}
         late: dict[str, int] = {}
         first_reader = {
             str(n.target): s
@@ -51,8 +61,32 @@ class Program:
         own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
         frame.exchange = exchange = Exchange(self.timetable, pieces, own)
         return self.executor.run(
-            frame, tensors, pieces, hooks=exchange, link=lambda name: _local(weights[name])
-        )
+            frame, tensors, pieces, hooks=exchange, link=lambda name: _local(weights[name]),
+            swaps=self._idle_ops(own),
+        )  # fmt: skip
+
+    def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
+        if all(frame.bounds(*cut)[1] for cut in self.cuts):
+            return {}
+        idle = (s for s in self.skippable if is_idle(s, frame))
+        return {node: partial(_idle, node, frame) for s in idle for node in self.skippable[s]}
+
+
+def _idle(node: fx.Node, frame: StepFrame, *args: Any, **kwargs: Any) -> Any:
+    # Exactly the inputs that get a gradient on other ranks must get one here.
+    flows = zip(tensor_inputs(node), node.meta["cost"].gradients, strict=True)
+    values = dict(_bound((*node.args, *node.kwargs.values()), (*args, *kwargs.values())))
+    inputs = [values[source] for source, gradient in flows if gradient]
+    results = idle_results(node.meta["strategy"], frame, inputs, tensor_specs(node)[0].device)
+    return tuple(results) if isinstance(node.meta["spec"], tuple) else results[0]
+
+
+def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx.Node, Any]]:
+    for argument, value in zip(arguments, values, strict=True):
+        if isinstance(argument, fx.Node):
+            yield argument, value
+        elif isinstance(argument, list | tuple):
+            yield from _bound(argument, value)
 
 
 def _local(tensor: Tensor) -> Tensor:

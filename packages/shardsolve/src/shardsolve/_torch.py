@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+from fxmeta._torch import FakeTensorMode
 
 TO_COPY = torch.ops.aten._to_copy
 

@@ -19,9 +19,12 @@ import fxmeta
 from fxmeta.ops import op_name
 from fxmeta.sizes import Size, evaluate
 from shardsolve.candidates import Site, find_sites
+from shardsolve.costs import local_spec
 from shardsolve.frames import Frame, Transport, Wait
+from shardsolve.idling import idle_results, is_idle
 from shardsolve.layouts import Layout, Mesh, P, check_mesh, gradient_layout, split_axes
-from shardsolve.lowering import FRAME, RESULT, substitute
+from shardsolve.lowering import FRAME, RESULT, communicates, op_call, substitute, traffic
+from shardsolve.operation import Call
 from shardsolve.strategies import Slice, Strategy, strategies
 
 TIMEOUT_SECONDS = 60
@@ -123,13 +126,26 @@ def _run(
             return value(frame)
         return frame if value is FRAME else result if value is RESULT else inputs[value.index]
 
-    for target, args, kwargs in strategy.calls:
+    for call in strategy.calls:
+        target, args, kwargs = call
+        if is_idle(strategy, frame) and not _sends(strategy, call, Frame(frame, frame.mesh)):
+            read = [x for x, layout in zip(inputs, strategy.inputs, strict=True) if layout]
+            results = idle_results(strategy, frame, read, "cpu")
+            result = results[0] if len(results) == 1 else results
+            continue
         keywords = {name: substitute(value, lookup) for name, value in kwargs.items()}
         result = target(*substitute(args, lookup), **keywords)
     outputs = _tensors(result)
     if roots := [(y, seed(i, y)) for i, y in enumerate(outputs) if y.requires_grad]:
         torch.autograd.backward(*zip(*roots, strict=True))
     return [y.detach() for y in outputs], [x.grad for x in inputs]
+
+
+def _sends(strategy: Strategy, call: Call, frame: Frame) -> bool:
+    specs = (*(x.spec for x in strategy.operation.operands), strategy.operation.specs[0])
+    layouts = (*strategy.inputs, strategy.outputs[0])
+    inputs = [local_spec(spec, x, frame) for spec, x in zip(specs, layouts, strict=True)]
+    return communicates(call[0]) and any(traffic(op_call(call, inputs, frame)))
 
 
 def _compare(
@@ -142,6 +158,8 @@ def _compare(
     ]
     with torch.random.fork_rng([]):
         outputs, gradients = _run(whole, values, lambda i, _: seeds[i], frame)  # type: ignore[arg-type,return-value]
+        for call in strategy.calls:  # Fills a cache, which the threads must not do at once.
+            _sends(strategy, call, frame)
         network = _Network(mesh)
         frames = [Frame(frame, mesh, c, _ThreadTransport(network, c)) for c in network.coordinates]
 

@@ -116,7 +116,8 @@ def strategies(
     choices: list[Choice] = [R]
     if factors:
         choices += [V] * (shared and any(spec.requires_grad for spec in operation.specs))
-        choices += [P] * bool(factors.linear)
+        is_real = all(spec.dtype.is_floating_point for spec in operation.specs)
+        choices += [P] * bool(factors.linear and is_real)
     slices = list(slices)
     per_axis = [choices + _coarsest(slices, factors, n) if n > 1 else [R] for n in mesh]
     mixes = (build(operation, factors, mix, mesh) for mix in itertools.product(*per_axis))

@@ -61,6 +61,14 @@ def scatter(op: Operation) -> Factors | None:
     return op.factors([dims] * 3, [dims], proposes=())
 
 
+@register_rule(aten.index_add, aten.index_copy)
+def index_write(op: Operation) -> Factors | None:
+    if op["self"].ndim == 0 or op["source"].ndim != op["self"].ndim:
+        return None
+    dims = names(op["self"].ndim, [op["dim"]])
+    return op.factors([dims, [None] * op["index"].ndim, dims], [dims], proposes=())
+
+
 @register_rule(aten.one_hot)
 def one_hot(op: Operation) -> Factors:
     return op.factors("... -> ... _", proposes=())

@@ -20,6 +20,7 @@ UNTAGGED = (
     aten.min.other, aten.native_dropout, aten.normal_, aten.ones_like, aten.rand_like, aten.randn_like,
     aten.relu6, aten.rsub, aten.uniform_, aten.where, aten.zero, aten.zeros_like, aten.gelu,
     aten.silu, aten.mish, aten.elu, aten.leaky_relu, aten.softplus, aten.hardtanh, aten.hardsigmoid,
+    aten.real, aten.imag, aten.polar, aten.complex,
 )  # fmt: skip
 
 
@@ -52,6 +53,13 @@ def _linear(op: Operation) -> list[int]:
 def feature_dropout(op: Operation) -> Factors:
     dims = names(op["input"].ndim, range(2, op["input"].ndim))
     return op.factors([dims], [dims], proposes=())
+
+
+@register_rule(aten.prelu)
+def prelu(op: Operation) -> Factors:
+    dims = names(op["self"].ndim)
+    slopes = dims[1:2] if len(dims) > 1 and op["weight"].ndim else [None] * op["weight"].ndim
+    return op.factors([dims, slopes], [dims], broadcast=True, proposes=())
 
 
 @register_rule(aten.broadcast_tensors)

@@ -128,7 +128,13 @@ def select(op: Operation) -> Factors:
     return op.factors([dims, rest], outputs, linear=range(len(op.operands)), proposes=())
 
 
-@register_rule(aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.sections)
+@register_rule(
+    aten.split,
+    aten.split_with_sizes,
+    aten.chunk,
+    aten.tensor_split.sections,
+    aten.tensor_split.indices,
+)
 def split(op: Operation) -> Factors:
     x, dim = op["self"], op["dim"] % op["self"].ndim
     lengths = [sizes[dim] for sizes in op.results]
@@ -195,3 +201,20 @@ def triangle(op: Operation) -> Factors:
 @register_rule(aten.pixel_shuffle, aten.pixel_unshuffle)
 def pixel_shuffle(op: Operation) -> Factors:
     return op.factors("... _ _ _ -> ... _ _ _", proposes=())
+
+
+@register_rule(aten.unfold)
+def windows(op: Operation) -> Factors | None:
+    dims = names(op["self"].ndim, [op["dimension"]])
+    return op.factors([dims], [[*dims, None]], linear=[0], proposes=()) if dims else None
+
+
+@register_rule(aten.im2col)
+def patches(op: Operation) -> Factors:
+    return op.factors("... c _ _ -> ... (c _k) _", proposes=())
+
+
+@register_rule(aten.view_as_real, aten.view_as_complex)
+def complex_pairs(op: Operation) -> Factors:
+    is_to_real = op.op is aten.view_as_real.default
+    return op.factors("... -> ... _" if is_to_real else "... _ -> ...", proposes=())

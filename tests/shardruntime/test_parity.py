@@ -1,0 +1,165 @@
+"""Losses, gradients and buffers on real ranks, against one process."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import ckptsolve
+import fxmeta
+import shardruntime
+import shardsolve
+from shardruntime.meshes import open_mesh
+from shardsolve.goals import Goal
+from shardsolve.search import Search
+from support.parity import assert_same_step, pair, sliced
+from support.ranks import on_ranks
+
+
+def held_share(module):
+    local = sum(p.to_local().numel() for p in module.parameters())
+    return local / sum(p.numel() for p in module.parameters())
+
+
+@pytest.mark.parametrize("strategy", ["data", "fsdp", "tensor"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
+@on_ranks(2)
+def test_presets(name, strategy):
+    example, plain = pair(name, rows=6)
+    module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
+    assert_same_step(module, plain, example)
+    assert_same_step(module, plain, sliced(example, slice(3), 9))
+    assert held_share(module) == 1 if strategy == "data" else held_share(module) < 0.6
+    assert len(module.entries) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [("bert", "tensor"), ("t5", "fsdp"), ("vit", "tensor"), ("unet", "auto"), ("mixtral", "fsdp")],
+)
+@on_ranks(2)
+def test_other_architectures(name, strategy):
+    example, plain = pair(
+        name, **{"experts_implementation": "batched_mm"} if name == "mixtral" else {}
+    )
+    module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
+    assert_same_step(module, plain, example)
+
+
+def by_hand(example, graph, sharding, mesh, share):
+    """The passes after the search, at a share of the way from the least memory to the most."""
+    local = shardruntime.apply_sharding(graph, sharding, "cpu")
+    stages = ckptsolve.linearize(shardruntime.annotate_communication(local, "cpu"))
+    most = ckptsolve.solve(stages, budget=2**40).peak_bytes
+    with pytest.raises(fxmeta.BudgetError) as refusal:
+        ckptsolve.solve(stages, budget=0)
+    least = refusal.value.minimum_bytes
+    budget = int(least + share * (most - least))
+    schedule = ckptsolve.solve(stages, budget=budget)
+    overlap = shardruntime.plan_overlap(schedule, budget=budget)
+    assert overlap.peak_bytes <= budget
+    shardruntime.prepare(example.model, sharding, mesh)
+    return shardruntime.assemble(example.model, mesh, schedule, overlap)
+
+
+@on_ranks(2)
+def test_passes_composed_by_hand():
+    example, plain = pair("llama", rows=8, length=32)
+    graph = fxmeta.capture(*example)
+    sharding = shardsolve.solve(graph, mesh=2, cluster="cpu", strategy="fsdp")
+    module = by_hand(example, graph, sharding, open_mesh("cpu"), share=0.3)
+    assert_same_step(module, plain, example)
+    printed = str(module.entries[0].graph)
+    assert "all_gather[0]" in printed and "reduce_scatter" in printed and "runs 2 times" in printed
+    with pytest.raises(ValueError, match="assembled from one graph"):
+        example.loss(module.eval())
+
+
+def check_random_plan(name, shape, seed):
+    example, plain = pair(name, rows=5, **{} if name in ("resnet", "unet") else {"layers": 1})
+    graph, draw = fxmeta.capture(*example), random.Random(seed)
+    search = Search(graph, shape, shardsolve.describe_cluster("cpu"))
+    picks = {decision: draw.randrange(decision.size) for decision in search.problem.options}
+    sharding = search.sharding(picks, Goal())
+    module = by_hand(example, graph, sharding, open_mesh("cpu", shape), draw.choice([0, 0.5, 2]))
+    assert_same_step(module, plain, example)
+    assert_same_step(module, plain, sliced(example, slice(2), 7))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", ["mlp", "gpt2", "llama", "t5", "resnet", "unet"])
+@on_ranks(2)
+def test_random_plans(name, seed):
+    check_random_plan(name, (2,), seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("gpt2", (2, 2)), ("llama", (2, 2)), ("resnet", (2, 2)), ("gpt2", (4,)), ("mlp", (2, 1, 2))],
+)
+@on_ranks(4)
+def test_random_plans_on_four_ranks(name, shape):
+    check_random_plan(name, shape, 0)
+
+
+@on_ranks(4)
+def test_the_planner_picks_a_mesh():
+    example, plain = pair("mlp")
+    module = shardruntime.parallelize(*example, strategy="fsdp")
+    assert module.plan.mesh in ((4,), (2, 2))
+    assert next(module.parameters()).device_mesh.shape == module.plan.mesh
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(4)
+def test_a_mesh_of_three_of_the_ranks():
+    mesh = DeviceMesh("cpu", [1, 2, 3])
+    if dist.get_rank():
+        example, plain = pair("gpt2", rows=7)
+        module = shardruntime.parallelize(*example, mesh=mesh, strategy="fsdp", measure=False)
+        assert_same_step(module, plain, example)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (2, 1)])
+@on_ranks(2)
+def test_an_axis_of_one(shape):
+    example, plain = pair("mlp")
+    module = shardruntime.parallelize(*example, mesh=shape, strategy="tensor", measure=False)
+    assert_same_step(module, plain, example)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
+@on_ranks(2)
+def test_the_backends_own_collectives(strategy):
+    """What NCCL goes through."""
+    example, plain = pair("gpt2", layers=1)
+    module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
+    module._peers.transport = shardruntime.transport.GroupTransport(module._peers.mesh)
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_offloading_on_ranks():
+    example, plain = pair("mlp", layers=8, rows=512)
+    cluster = shardsolve.describe_cluster("cpu")
+    device = dataclasses.replace(cluster.device, host_bandwidth=1e13)
+    options = dict(mesh=2, cluster=dataclasses.replace(cluster, device=device), strategy="fsdp")
+    budget = shardruntime.plan(*example, **options).peak_bytes // 2
+    module = shardruntime.parallelize(*example, **options, budget=budget, measure=False)
+    assert module.plan.explanation["offloaded_bytes"] > 0
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(1)
+def test_one_rank_draws_the_masks_of_plain_pytorch():
+    example, plain = pair("gpt2", dropout=0.2)
+    module = shardruntime.parallelize(*example, measure=False)
+    losses = []
+    for side in (module, plain):
+        torch.manual_seed(3)
+        losses.append(example.loss(side))
+    assert torch.equal(*losses)
