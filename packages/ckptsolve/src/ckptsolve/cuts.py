@@ -19,7 +19,7 @@ from ckptsolve.dataflow import Dataflow, Storage
 from fxmeta import TensorSpec
 
 # The solvers' time grows with the cube of this.
-MOST_STAGES = 400
+MOST_STAGES = 128
 # A transformer block with attention and MLP side by side has eight heavy ops under one residual.
 LONGEST_RESIDUAL = 9
 LONGEST_WITHOUT_GRADIENT = 2
@@ -57,8 +57,10 @@ def find_cuts(flow: Dataflow) -> list[int]:
     for _, _, position in best.values():
         if not (cuts and alive[position] and alive[position] == alive[cuts[-1]]):
             cuts.append(position)
-    stride = math.ceil((len(cuts) + 1) / MOST_STAGES)
-    return cuts[stride - 1 :: stride]
+    stride = max(1, math.ceil(len(cuts) / (MOST_STAGES - 1)))
+    scores = {score[2]: score for score in best.values()}
+    windows = (cuts[start : start + stride] for start in range(0, len(cuts), stride))
+    return [min(window, key=lambda position: scores[position][1]) for window in windows]
 
 
 def spans(flow: Dataflow) -> dict[Storage, tuple[int, int]]:

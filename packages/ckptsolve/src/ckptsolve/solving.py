@@ -29,6 +29,8 @@ from fxmeta.units import format_bytes
 
 SOLVERS = ("auto", "rotor", "pofo", "chen")
 POFO_TRIES = 3
+# Of rotor's table: its memory slots, times the pairs of stages.
+TABLE_CELLS = 1_200_000
 
 
 def check_solver(solver: object) -> None:
@@ -75,7 +77,9 @@ def solve(
         if solver != "rotor":
             search.bandwidth = float(bandwidth() if callable(bandwidth) else bandwidth)
         if search.bandwidth:
-            plans = [plan for plan in (best, search.with_pofo()) if plan is not None]
+            plans = [
+                plan for plan in (best, search.with_pofo(best is not None)) if plan is not None
+            ]
             # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
             trust = solver == "pofo"
             best = min(plans, key=lambda p: p.steps[-1].end if trust else p.seconds, default=None)
@@ -98,6 +102,7 @@ class _Search:
         self.stages, self.resting, self.limit = stages, resting, limit
         self.accumulate, self.bandwidth = accumulate, 0.0
         self.chain = stages.chain_for(accumulate)
+        self.slots = min(2000, max(100, 2 * TABLE_CELLS // len(stages) ** 2))
         # The smallest peak among the schedules that are tried whenever nothing else fits.
         self.least_peak = 2**63
 
@@ -112,7 +117,7 @@ class _Search:
     def with_rotor(self) -> Plan | None:
         costs, last = costs_of(self.chain), len(self.chain) - 1
         top = replay(self.chain, keep_everything(self.chain)).peak_bytes
-        table = build_table(costs, top, top, None)
+        table = build_table(costs, top, top, self.slots)
         peaks = []
         while top >= table.least[0, last]:
             peaks.append(look_up(table, 0, last, top)[1])
@@ -138,7 +143,7 @@ class _Search:
                 return plan
             room = replay(self.chain, schedule).peak_bytes - 1
 
-    def with_pofo(self) -> Plan | None:
+    def with_pofo(self, has_fallback: bool) -> Plan | None:
         least = minimum_budget(self.chain, self.bandwidth)
         fixed = self.resting.nbytes + self.accumulate * self.resting.gradient_bytes
         room = self.limit - fixed - self.stages.device.workspace_bytes
@@ -146,15 +151,15 @@ class _Search:
         tried: set[int] = set()
         while len(tried) < POFO_TRIES and room > least and room not in tried:
             tried.add(room)
-            schedule = pofo(self.chain, room, bandwidth=self.bandwidth)
+            schedule = pofo(self.chain, room, bandwidth=self.bandwidth, slots=self.slots)
             plan = self.simulated(schedule)
             if plan.peak_bytes <= self.limit:
                 plans.append(plan)
             modelled = replay(self.chain, schedule, self.bandwidth).peak_bytes
             corrected = modelled + self.limit - plan.peak_bytes
-            if plans and corrected <= 1.01 * room:
+            if (plans and corrected <= 1.01 * room) or (has_fallback and not plan.transfers):
                 break
             room = corrected
-        if plans:
-            return min(plans, key=lambda plan: plan.seconds)
-        return self.fitting(pofo(self.chain, least, bandwidth=self.bandwidth))
+        if plans or has_fallback:
+            return min(plans, key=lambda plan: plan.seconds, default=None)
+        return self.fitting(pofo(self.chain, least, bandwidth=self.bandwidth, slots=self.slots))

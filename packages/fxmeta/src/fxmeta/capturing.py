@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from fxmeta import _torch, ops, trees
 from fxmeta.attention import restore_attention_kernels
+from fxmeta.collector import rare_full_collections
 from fxmeta.errors import CaptureError
 from fxmeta.graphs import graph_module, remove_dead_nodes, remove_identities
 from fxmeta.opaque import OpaqueRecorder
@@ -72,7 +73,7 @@ def capture(
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     autocast = autocast_state(device.type)
-    with _torch.no_dispatch_modes(), preserved_random_state(device):
+    with _torch.no_dispatch_modes(), preserved_random_state(device), rare_full_collections():
         env = _torch.shape_environment()
         tracer = Tracer(_torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), device)
         if dtype := parse_precision(precision):

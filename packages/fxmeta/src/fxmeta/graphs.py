@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -32,6 +32,16 @@ class CapturedModule(fx.GraphModule):
         return "\n".join(map(_line, self.graph.nodes))
 
 
+class Listing(CapturedModule):
+    """A graph that only an executor runs. Generating its code would be much of a pass's time."""
+
+    def recompile(self) -> Any:
+        """There is no code to bring up to date."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("This graph can't be called. Schedule it, and run the schedule.")
+
+
 def _line(node: fx.Node) -> str:
     """A node, with what passes have noted on it in `meta["notes"]`."""
     if node.op == "output":
@@ -53,10 +63,10 @@ def add_note(node: fx.Node, topic: str, text: str) -> None:
 
 
 def graph_module(
-    graph: fx.Graph, attributes: Mapping[str, Tensor], meta: Mapping[str, Any]
+    graph: fx.Graph, attributes: Mapping[str, Tensor], meta: Mapping[str, Any], runs: bool = True
 ) -> fx.GraphModule:
     """A module for `graph` that shares these parameters, buffers and constants."""
-    module = CapturedModule(nn.Module(), fx.Graph())
+    module = (CapturedModule if runs else Listing)(nn.Module(), fx.Graph())
     for path, tensor in attributes.items():
         *parents, name = path.split(".")
         owner: nn.Module = module
@@ -88,7 +98,7 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in module.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph_module(graph, attributes_of(module), module.meta)
+    return graph_module(graph, attributes_of(module), module.meta, not isinstance(module, Listing))
 
 
 def remove_dead_nodes(graph: fx.Graph) -> None:

@@ -23,6 +23,7 @@ from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
 from fxmeta.graphs import CONSTANT, is_constant
 from fxmeta.recorder import Recorder, Value
+from fxmeta.repeats import Repeats
 from fxmeta.signature import autocast_state
 from fxmeta.specs import bind_arguments
 
@@ -50,6 +51,7 @@ class Tracer(_torch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.fake_mode, self.device = fake_mode, device
         self.recorder = Recorder(self.locate, self.refuse)
+        self.repeats = Repeats()
         self.modules: list[tuple[str, str]] = []
         self.attributes: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
@@ -179,7 +181,7 @@ class Tracer(_torch.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if not written:
-            result = target(*args, **kwargs)
+            result = self.repeats.run(target, args, kwargs)
             if not (args and result is args[0]):
                 self.record_call(target, args, kwargs, result, _draws(op, args, kwargs))
             return result

@@ -52,7 +52,7 @@ def apply_sharding(
         piece = torch.empty(shape, dtype=whole.dtype, device="meta")
         attributes[name] = nn.Parameter(piece, whole.requires_grad)
     meta = {"signature": graph.meta["signature"], "sharding": sharding}
-    return graph_module(builder.result, attributes, meta)
+    return graph_module(builder.result, attributes, meta, runs=False)
 
 
 class _Builder:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
 from ckptsolve import Action, tradeoff
-from shardruntime.planner import Outcome
+from shardruntime.candidates import Outcome
+from shardruntime.planner import Rival
 from shardsolve.costs import link_seconds
 from shardsolve.layouts import format_layout
 
 MOST_CURVE_POINTS = 40
 
 
-def explain(outcome: Outcome, presets: Mapping[str, Outcome | int]) -> dict[str, Any]:
+def explain(outcome: Outcome, presets: Sequence[Rival]) -> dict[str, Any]:
     """The figures, by block and over time."""
     schedule, resting = outcome.schedule, outcome.schedule.resting
     return {
@@ -33,16 +34,7 @@ def explain(outcome: Outcome, presets: Mapping[str, Outcome | int]) -> dict[str,
         "unruled": outcome.sharding.unruled,
         "gap": outcome.sharding.gap,
         "blocks": _blocks(outcome),
-        "presets": [
-            {"name": name, "seconds": None, "peak_bytes": found}
-            if isinstance(found, int)
-            else {
-                "name": name,
-                "seconds": found.overlap.seconds,
-                "peak_bytes": found.overlap.peak_bytes,
-            }
-            for name, found in presets.items()
-        ],
+        "presets": [preset._asdict() for preset in presets],
         "timeline": _timeline(outcome),
         "tradeoff": _tradeoff(outcome),
     }

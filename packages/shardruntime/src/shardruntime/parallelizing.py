@@ -24,11 +24,12 @@ from fxmeta.signature import normalize_call
 from fxmeta.units import format_bytes
 from shardruntime.buckets import restore_overlap
 from shardruntime.calibration import calibrated, guess_cluster
+from shardruntime.candidates import Candidate, Request
 from shardruntime.fingerprint import difference, fingerprint
 from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
 from shardruntime.module import ParallelModule
 from shardruntime.peers import Peers, checksum
-from shardruntime.planner import Candidate, Request, refusal
+from shardruntime.planner import refusal
 from shardruntime.planning import as_plan, check_options, make_plan, precision_name, restored
 from shardruntime.plans import Plan
 from shardruntime.preparation import Init, check_preparable, prepare
@@ -269,7 +270,7 @@ class _Factory:
         peak = restore_overlap(schedule, buckets, made.accumulate).peak_bytes
         if device.budget_for(peak - device.workspace_bytes) > request.budget:
             candidate = Candidate(graph, schedule.stages.graph.meta["sharding"], request)
-            if candidate.outcome is None:
+            if (found := candidate.refine()) is None:
                 raise refusal([candidate], request)
             if self.saved:
                 warnings.warn(
@@ -277,6 +278,6 @@ class _Factory:
                     f"{format_bytes(request.budget)}. It keeps its sharding, and recomputes more.",
                     stacklevel=1,
                 )
-            made = as_plan(identity, request, candidate.outcome, {})
+            made = as_plan(identity, request, found, [])
             schedule, _ = check(made)
         return made, [node.meta["cost"] for node in schedule.stages.graph.graph.nodes]

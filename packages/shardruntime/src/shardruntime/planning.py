@@ -21,6 +21,7 @@ from ckptsolve.plan import restore
 from ckptsolve.solving import check_solver
 from fxmeta import Cost, Device, TensorSpec
 from fxmeta import cache as disk
+from fxmeta.collector import rare_full_collections
 from fxmeta.estimator import has_overrides
 from fxmeta.optimizers import OptimizerFactory, optimizer_cost
 from fxmeta.precision import Precision, parse_precision
@@ -28,11 +29,12 @@ from fxmeta.sandbox import Leaves
 from fxmeta.signature import normalize_call
 from shardruntime.batches import WholeBatch
 from shardruntime.buckets import Bucket
+from shardruntime.candidates import Outcome, Request
 from shardruntime.explanation import explain
 from shardruntime.fingerprint import fingerprint
 from shardruntime.lowering import per_rank_graph
 from shardruntime.meshes import MeshLike, shape_of
-from shardruntime.planner import Outcome, Request, search
+from shardruntime.planner import Rival, search
 from shardruntime.plans import Plan
 from shardsolve import Cluster, Sharding, describe_cluster
 from shardsolve.pins import Pins
@@ -113,6 +115,7 @@ def precision_name(precision: Precision) -> str | None:
     return dtype and str(dtype).removeprefix("torch.")
 
 
+@rare_full_collections()
 def make_plan(
     model: nn.Module, graph: fx.GraphModule, request: Request, tick: Callable[[], None]
 ) -> Plan:
@@ -131,7 +134,7 @@ def as_plan(
     identity: Mapping[str, Any],
     request: Request,
     best: Outcome,
-    presets: Mapping[str, Outcome | int],
+    presets: Sequence[Rival],
 ) -> Plan:
     """The plain data of what the search found."""
     decisions = {

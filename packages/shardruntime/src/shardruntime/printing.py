@@ -55,11 +55,9 @@ def comparison_rows(plan: Plan) -> list[Sequence[str]]:
     rows: list[Sequence[str]] = [("predicted", "step", "peak")]
     rows.append(("this plan", format_seconds(plan.seconds), format_bytes(plan.peak_bytes)))
     for preset in plan.explanation["presets"]:
-        peak = format_bytes(preset["peak_bytes"])
-        if preset["seconds"] is None:
-            rows.append((preset["name"], "doesn't fit", f"at least {peak}"))
-        else:
-            rows.append((preset["name"], format_seconds(preset["seconds"]), peak))
+        about, seconds = "about " * preset["is_estimate"], preset["seconds"]
+        step = "doesn't fit" if seconds is None else about + format_seconds(seconds)
+        rows.append((preset["name"], step, about + format_bytes(preset["peak_bytes"])))
     return rows
 
 

@@ -35,10 +35,14 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    """One choice among `size` options."""
+    """One choice among options, each of which does one thing on each axis."""
 
     name: str
-    size: int
+    options: tuple[tuple[Any, ...], ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +127,7 @@ def find_decisions(
         layouts = [pin] if pin else stored_layouts(spec.shape, mesh)
         options = [Storage(layout) for layout in layouts]
         options += [Storage(x, True) for x in layouts if one_reader and split_axes(x)]
-        return Port(Decision(name, len(options)), tuple(options))
+        return Port(Decision(name, tuple(storage.layout for storage in options)), tuple(options))
 
     @cache
     def options(operation: Operation, factors: Factors | None, slices: Any, shared: bool) -> Any:
@@ -131,7 +135,8 @@ def find_decisions(
 
     @cache
     def lead(name: str, *how: Any) -> Lane:
-        return Lane(Decision(name, len(options(*how))), options(*how), _batch(how[2]))
+        decision = Decision(name, tuple(strategy.choices for strategy in options(*how)))
+        return Lane(decision, options(*how), _batch(how[2]))
 
     @cache
     def follow(port: Port, position: int, *how: Any) -> Lane | None:

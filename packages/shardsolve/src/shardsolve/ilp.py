@@ -18,7 +18,7 @@ Minimise the seconds of the chosen options and conversions, plus `exposed`, plus
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +27,10 @@ import numpy as np
 import pulp
 
 from shardsolve.costs import LENGTH, SLACK, STEPPING, SUMMED, TRANSIENT, Vector
-from shardsolve.decisions import Decision
 from shardsolve.goals import Goal
-from shardsolve.problem import End, Fan, Picks, Problem
+from shardsolve.problem import End, Fan, Picks
+from shardsolve.pruning import Allowed, Pruning
 
-Allowed = Mapping[Decision, Sequence[int]]
 Terms = list[tuple[Any, Vector]]
 
 
@@ -43,20 +42,16 @@ class Outcome:
     bound: float
 
 
-def solve_ilp(
-    problem: Problem,
-    allowed: Allowed,
-    banned: Mapping[Fan, Any],
-    goal: Goal,
-    time_limit: float,
-    gap: float,
-) -> Outcome:
-    """Solve over the allowed options, with no conversion that `banned` marks."""
+def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> Outcome:
+    """Solve over the options and conversions that are left."""
+    problem, allowed = pruning.problem, pruning.allowed
+    if not all(allowed.values()):
+        return Outcome(None, math.inf)
     program = _Program(allowed)
     for decision, cost in problem.options.items():
         program.note([(x, cost[o]) for o, x in program.choices[decision].items()])
     for fan in problem.fans:
-        if not program.convert(fan, banned.get(fan)):
+        if not program.convert(fan, pruning):
             return Outcome(None, math.inf)
 
     # Solvers' tolerances are absolute, so measure in units that put a good plan near 100.
@@ -112,11 +107,9 @@ def _expression(variables: Sequence[Any], coefficients: Any) -> Any:
             constant += variable * coefficient
         elif abs(coefficient) > 1e-9:
             merged[variable] = merged.get(variable, 0.0) + coefficient
-    return (
-        pulp.lpDot(list(merged.values()), list(merged)) + constant
-        if merged
-        else pulp.lpSum([constant])
-    )
+    # `lpDot` works in PuLP 3 and 4 alike, and takes several times as long as each one's own way.
+    from_pairs = getattr(pulp, "lpSum_vars_coefs", pulp.LpAffineExpression)
+    return from_pairs(list(merged.items())) + constant if merged else pulp.lpSum([constant])
 
 
 class _Program:
@@ -154,46 +147,47 @@ class _Program:
             found.setdefault(int(end.index[option]), []).append(x)
         return found
 
-    def pair(self, source: End, reader: End) -> dict[tuple[int, int], list[Any]]:
-        """For each pair of layouts, variables that sum to 1 if it is the one."""
+    def pair(
+        self, source: End, reader: End, left: list[tuple[int, int]]
+    ) -> dict[tuple[int, int], list[Any]]:
+        """For each pair of layouts that is left, variables that sum to 1 if it is the one."""
         starts, ends = self.having(source), self.having(reader)
-        if len(starts) == 1:
-            return {(a, b): xs for a in starts for b, xs in ends.items()}
-        if len(ends) == 1:
-            return {(a, b): xs for a, xs in starts.items() for b in ends}
         pairs: dict[tuple[int, int], list[Any]] = {}
-        if source.decision and source.decision is reader.decision:
+        if len(starts) == 1:
+            pairs = {(a, b): xs for a in starts for b, xs in ends.items()}
+        elif len(ends) == 1:
+            pairs = {(a, b): xs for a, xs in starts.items() for b in ends}
+        elif source.decision and source.decision is reader.decision:
             for option, x in self.choices[source.decision].items():
-                pairs.setdefault((int(source.index[option]), int(reader.index[option])), []).append(
-                    x
-                )
-            return pairs
-        pairs = {(a, b): [self.variable()] for a in starts for b in ends}
-        for a, xs in starts.items():
-            self.model += pulp.lpSum(pairs[a, b][0] for b in ends) == pulp.lpSum(xs)
-        for b, xs in ends.items():
-            self.model += pulp.lpSum(pairs[a, b][0] for a in starts) == pulp.lpSum(xs)
+                at = int(source.index[option]), int(reader.index[option])
+                pairs.setdefault(at, []).append(x)
+        else:
+            pairs = {at: [self.variable()] for at in left}
+            for side, layouts in enumerate((starts, ends)):
+                for layout, xs in layouts.items():
+                    ys = [pairs[at][0] for at in left if at[side] == layout]
+                    self.model += _expression([*ys, *xs], [1] * len(ys) + [-1] * len(xs)) == 0
+        for at in pairs.keys() - left:
+            self.model += pulp.lpSum(pairs.pop(at)) == 0
         return pairs
 
-    def convert(self, fan: Fan, banned: Any) -> bool:
-        """Add a value's conversions; false if one is banned and can't be avoided."""
-        costly = fan.cost.any(-1)
+    def convert(self, fan: Fan, pruning: Pruning) -> bool:
+        """Add a value's conversions; false if a reader has none left."""
         readers: dict[tuple[int, int], list[list[Any]]] = {}
         for reader in fan.readers:
-            pairs = {at: xs for at, xs in self.pair(fan.source, reader).items() if costly[at]}
-            self.note([(x, fan.cost[at]) for at, xs in pairs.items() for x in xs], summed=False)
+            if not (left := pruning.pairs(fan, reader)):
+                return False
+            pairs = self.pair(fan.source, reader, left)
+            pairs = {at: xs for at, xs in pairs.items() if fan.cost(at).any()}
+            self.note([(x, fan.cost(at)) for at, xs in pairs.items() for x in xs], summed=False)
             for at, xs in pairs.items():
                 readers.setdefault(at, []).append(xs)
-                if banned is not None and banned[at]:
-                    if isinstance(xs[0], int):
-                        return False
-                    self.model += pulp.lpSum(xs) == 0
         for at, sums in readers.items():
             if len(sums) == 1:
-                self.terms += [(x, fan.cost[at]) for x in sums[0]]
+                self.terms += [(x, fan.cost(at)) for x in sums[0]]
                 continue
             shared = self.variable()
-            self.terms.append((shared, fan.cost[at]))
+            self.terms.append((shared, fan.cost(at)))
             for xs in sums:
-                self.model += shared >= pulp.lpSum(xs)
+                self.model += _expression([shared, *xs], [1, *[-1] * len(xs)]) >= 0
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
@@ -25,38 +24,27 @@ def check_strategy(strategy: object) -> None:
 
 
 def allowed_options(
-    decisions: Decisions, sites: dict[fx.Node, Site], per_axis: Sequence[str]
+    decisions: Decisions, sites: dict[fx.Node, Site], strategy: str
 ) -> dict[Decision, list[int]]:
-    """The options that come closest to the strategy named for each axis."""
+    """The options that come closest to a strategy."""
     allowed: dict[Decision, list[int]] = {}
 
-    def narrow(decision: Any, merit: Callable[[int], int]) -> None:
+    def narrow(decision: Any, merits: list[int]) -> None:
         options = allowed.get(decision, range(decision.size))
-        best = max(map(merit, options))
-        allowed[decision] = [option for option in options if merit(option) == best]
+        best = max(merits[option] for option in options)
+        allowed[decision] = [option for option in options if merits[option] == best]
 
-    lanes = {lane: sites[node] for node, lane in decisions.lanes.items()}
-    for lane, site in lanes.items():
+    for lane, site in {lane: sites[node] for node, lane in decisions.lanes.items()}.items():
         weighted = _weight_factors(site, sites)
-        merits = [
-            sum(
-                _suits(name, c, lane, weighted) for name, c in zip(per_axis, s.choices, strict=True)
-            )
-            for s in lane.strategies
-        ]
-        narrow(lane.decision, merits.__getitem__)
-    for port, spec in {
-        port: node.meta["spec"] for node, port in decisions.parameters.items()
-    }.items():
-        cut = {"data": False, "fsdp": True, "tensor": True if len(spec.shape) > 1 else None}
-        merits = [
-            sum(
-                isinstance(p, Split) == cut.get(name)
-                for name, p in zip(per_axis, s.layout, strict=True)
-            )
-            for s in port.layouts
-        ]
-        narrow(port.decision, merits.__getitem__)
+        choices = (option.choices for option in lane.strategies)
+        narrow(
+            lane.decision, [sum(_suits(strategy, c, lane, weighted) for c in cs) for cs in choices]
+        )
+    for node, port in decisions.parameters.items():
+        is_matrix = len(node.meta["spec"].shape) > 1
+        cut = {"data": False, "fsdp": True, "tensor": is_matrix or None}.get(strategy)
+        layouts = (storage.layout for storage in port.layouts)
+        narrow(port.decision, [sum(isinstance(p, Split) == cut for p in x) for x in layouts])
     return allowed
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -46,16 +46,21 @@ class Fan:
     Attributes:
         source: The value's layout.
         readers: The layouts that are wanted.
-        cost: The cost vector by source and wanted layout, over all repeats of this value.
-        sends: Likewise, whether the conversion communicates.
-        symbols: The symbols in the value's shape.
+        convert: From a source's and a wanted layout's index to the cost vector, over all repeats
+            of this value, and whether it communicates. Few pairs are ever asked for.
+        may_send: False if the value's size differs between ranks.
     """
 
     source: End
     readers: tuple[End, ...]
-    cost: Vector
-    sends: Any
-    symbols: frozenset[str]
+    convert: Callable[[tuple[int, int]], tuple[Vector, bool]]
+    may_send: bool
+
+    def cost(self, at: tuple[int, int]) -> Vector:
+        return self.convert(at)[0]
+
+    def is_possible(self, at: tuple[int, int]) -> bool:
+        return self.may_send or not self.convert(at)[1]
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ class Problem:
         """The cost vector of a whole plan."""
         terms = [self.constant, *(cost[picks[d]] for d, cost in self.options.items())]
         for fan in self.fans:
-            terms += [fan.cost[fan.source.at(picks), b] for b in {r.at(picks) for r in fan.readers}]
+            terms += [
+                fan.cost((fan.source.at(picks), b)) for b in {r.at(picks) for r in fan.readers}
+            ]
         stacked = np.array(terms)
         return np.concatenate([stacked[:, :SUMMED].sum(0), stacked[:, SUMMED:].max(0)])
 
@@ -83,6 +90,7 @@ def build_problem(
     frame: Frame,
     cluster: Cluster,
     optimizer: OptimizerFactory,
+    ragged: Collection[str],
 ) -> Problem:
     """Cost every option. `wanted` has the layouts of the graph's outputs."""
     by_operation: dict[Any, Cost] = {}
@@ -121,7 +129,7 @@ def build_problem(
         (decisions.ports[value], tuple(ports.items()), spec_of(value), spec_of(value).sizes)
         for value, ports in readers.items()
     )
-    fans = [_fan(*shape[:3], repeats, frame, cluster) for shape, repeats in shapes.items()]
+    fans = [_fan(*shape[:3], repeats, frame, cluster, ragged) for shape, repeats in shapes.items()]
 
     planned = {node.target for node in decisions.parameters}
     others = sum(t.nbytes for name, t in attributes_of(graph).items() if name not in planned)
@@ -160,33 +168,32 @@ def _fan(
     repeats: int,
     frame: Frame,
     cluster: Cluster,
+    ragged: Collection[str],
 ) -> Fan | None:
     """`None` if no option ever needs a conversion."""
-    starts = {layout: i for i, layout in enumerate(dict.fromkeys(source.layouts))}
-    ends = {
-        x: i for i, x in enumerate(dict.fromkeys(x for port, _ in readers for x in port.layouts))
-    }
+    starts = list(dict.fromkeys(source.layouts))
+    ends = list(dict.fromkeys(layout for port, _ in readers for layout in port.layouts))
     keep = any(kept for _, kept in readers)
-    cost, sends = (
-        np.zeros((len(starts), len(ends), LENGTH)),
-        np.zeros((len(starts), len(ends)), bool),
-    )
-    active: dict[Any, End] = {}
+
+    @cache
+    def convert(at: tuple[int, int]) -> tuple[Vector, bool]:
+        cost, sends = costs.conversion_cost(spec, starts[at[0]], ends[at[1]], keep, frame, cluster)
+        cost[:SUMMED] *= repeats
+        return cost, sends
+
+    def end(port: Port, layouts: list[Any]) -> End:
+        numbers = {layout: i for i, layout in enumerate(layouts)}
+        return End(port.decision, np.array([numbers[layout] for layout in port.layouts]))
+
+    start, active = end(source, starts), {}
     for port, _ in readers:
+        reader = end(port, ends)
         if port.decision is source.decision:
-            pairs = set(zip(source.layouts, port.layouts, strict=True))
-        else:
-            pairs = {(a, b) for a in starts for b in set(port.layouts)}
-        for a, b in pairs:
-            if a != b:
-                at = starts[a], ends[b]
-                cost[at], sends[at] = costs.conversion_cost(spec, a, b, keep, frame, cluster)
-                if cost[at].any() and (port.decision, id(port.layouts)) not in active:
-                    index = np.array([ends[layout] for layout in port.layouts])
-                    active[port.decision, id(port.layouts)] = End(port.decision, index)
-    if not active:
-        return None
-    cost[..., :SUMMED] *= repeats
-    start = End(source.decision, np.array([starts[layout] for layout in source.layouts]))
-    symbols = frozenset(str(s) for size in spec.sizes for s in getattr(size, "free_symbols", ()))
-    return Fan(start, tuple(active.values()), cost, sends, symbols)
+            pairs = zip(start.index.tolist(), reader.index.tolist(), strict=True)
+            if not any(starts[a] != ends[b] and convert((a, b))[0].any() for a, b in pairs):
+                continue
+        active[port.decision, reader.index.tobytes()] = reader
+    symbols = {str(s) for size in spec.sizes for s in getattr(size, "free_symbols", ())}
+    return (
+        Fan(start, tuple(active.values()), convert, symbols.isdisjoint(ragged)) if active else None
+    )

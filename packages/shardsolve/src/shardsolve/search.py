@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Collection, Sequence
@@ -16,18 +17,21 @@ from fxmeta.optimizers import OptimizerFactory
 from fxmeta.units import format_bytes
 from shardsolve.candidates import find_sites
 from shardsolve.cluster import Cluster
-from shardsolve.decisions import find_decisions, stored_layouts
+from shardsolve.decisions import Decision, find_decisions, stored_layouts
 from shardsolve.frames import Frame
 from shardsolve.goals import Goal
-from shardsolve.ilp import Allowed, solve_ilp
+from shardsolve.ilp import solve_ilp
 from shardsolve.layouts import Layout, Mesh, check_mesh
 from shardsolve.pins import Pins, resolve_pins
-from shardsolve.presets import BY_ROWS, PRESETS, allowed_options, check_strategy
+from shardsolve.presets import BY_ROWS, allowed_options, check_strategy
 from shardsolve.problem import Picks, build_problem
+from shardsolve.pruning import Allowed, Pruning
 from shardsolve.sharding import Sharding, boundary_layouts
 
 DEFAULT_GAP = 0.002
 PRESET_SECONDS = 30.0
+# Programs by the conversions in them: those that take a blink, and the largest that is solved whole.
+QUICK_PAIRS, MOST_PAIRS = 3_000, 100_000
 
 
 class Search:
@@ -46,6 +50,7 @@ class Search:
         pins: Pins | None = None,
         optimizer: OptimizerFactory = torch.optim.AdamW,
         ragged: Collection[str] = (),
+        most_pairs: int = MOST_PAIRS,
     ) -> None:
         self.mesh: Mesh = check_mesh(mesh)
         self.cluster, self.batch, self.pins = cluster, batch, pins
@@ -56,12 +61,11 @@ class Search:
         self.decisions = find_decisions(graph, self.sites, self.mesh, self.inputs, self.pinned)
         frame = Frame(graph.meta["signature"].example, self.mesh)
         self.problem = build_problem(
-            graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer
+            graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer, ragged
         )
         self.ragged = bool(ragged)
-        self.banned = {fan: fan.sends for fan in self.problem.fans if fan.symbols & set(ragged)}
-        self._allowed: dict[tuple[str, ...], Allowed] = {}
-        self._solved: dict[Any, Any] = {}
+        self.most_pairs = most_pairs
+        self._allowed: dict[str, Allowed] = {}
 
     def solve(
         self, goal: Goal, strategy: str = "auto", time_limit: float = 60.0, gap: float = DEFAULT_GAP
@@ -91,7 +95,7 @@ class Search:
             raise ValueError(
                 "This model mixes rows along a dimension whose size differs between ranks. "
                 "Pad every rank's batch to the same length."
-                if self.banned
+                if self.ragged
                 else f"The search found no plan in {time_limit:g} s. Raise time_limit."
             )
         score = goal.score(self.problem.total(picks))
@@ -99,51 +103,75 @@ class Search:
             picks, goal, strategy, max(0.0, 1 - max(bound, 0.0) / score) if score else 0.0
         )
 
-    def allowed(self, per_axis: tuple[str, ...]) -> Allowed:
-        """The options under a strategy for each axis."""
-        if per_axis not in self._allowed:
-            self._allowed[per_axis] = allowed_options(self.decisions, self.sites, per_axis)
-        return self._allowed[per_axis]
+    def allowed(self, strategy: str) -> Allowed:
+        """The options under a strategy."""
+        if strategy not in self._allowed:
+            self._allowed[strategy] = allowed_options(self.decisions, self.sites, strategy)
+        return self._allowed[strategy]
 
     def _best(self, goal: Goal, strategy: str, deadline: float, gap: float) -> tuple[Any, float]:
-        def run(allowed: Allowed, at_least: float = 0.0) -> tuple[Picks | None, float]:
-            key = (goal, gap, tuple(tuple(options) for options in allowed.values()))
-            if key not in self._solved:
-                seconds = max(at_least, deadline - time.monotonic())
-                self._solved[key] = solve_ilp(
-                    self.problem, allowed, self.banned, goal, seconds, gap
-                )
-            return self._solved[key].picks, self._solved[key].bound
+        """The best picks, if any, and a lower bound on their objective."""
+        best: Picks | None = None
+        score = math.inf
 
-        def score(picks: Picks | None) -> float:
-            return goal.score(self.problem.total(picks)) if picks else math.inf
+        def attempt(pruning: Pruning, at_least: float = 0.0) -> float:
+            nonlocal best, score
+            seconds = max(at_least, deadline - time.monotonic())
+            outcome = solve_ilp(pruning, goal, seconds, gap)
+            if outcome.picks and (found := goal.score(self.problem.total(outcome.picks))) < score:
+                best, score = outcome.picks, found
+            return outcome.bound
 
-        axes = len(self.mesh)
-        everything = self.allowed((strategy,) * axes)
+        def pruned(allowed: Allowed) -> Pruning:
+            return Pruning(self.problem, allowed, goal, score)
+
+        def descend(allowed: Allowed) -> None:
+            """Free one axis at a time, until none gains."""
+            unchanged = 0
+            for axis in itertools.cycle(reversed(axes)):
+                if best is None or unchanged == len(axes) or time.monotonic() > deadline:
+                    return
+                before = score
+                attempt(pruned(self._differing_on(axis, best, allowed)))
+                unchanged = 1 if score < before * (1 - gap) else unchanged + 1
+
+        axes = [axis for axis, size in enumerate(self.mesh) if size > 1]
+        everything = self.allowed(strategy)
         if not everything:
             return {}, 0.0
-        # Presets are small programs, and get the time to finish whatever the limit.
-        if strategy != "auto":
-            return run(everything, PRESET_SECONDS)
-        best = min(
-            (run(self.allowed((name,) * axes), PRESET_SECONDS)[0] for name in PRESETS), key=score
-        )
-        if time.monotonic() > deadline:
-            return best, 0.0
-        allowed = self._could_win(everything, goal, score(best))
-        picks, bound = run(allowed)
-        return min(best, picks, key=score), min(bound, score(best))
+        # Presets get the time to finish whatever the limit.
+        for name in ("fsdp", "data", "tensor") if strategy == "auto" else ():
+            attempt(self._thinned(pruned(self.allowed(name)), goal, score), PRESET_SECONDS)
+        if strategy != "auto" and len(axes) > 1:
+            attempt(self._thinned(pruned(everything), goal, score), PRESET_SECONDS)
+        if len(axes) > 1:
+            descend(everything)
+        whole = pruned(everything)
+        if best and (time.monotonic() > deadline or whole.size() > self.most_pairs):
+            return best, whole.bound
+        bound = attempt(whole, PRESET_SECONDS * (best is None and strategy != "auto"))
+        return best, max(whole.bound, min(bound, score))
 
-    def _could_win(self, allowed: Allowed, goal: Goal, to_beat: float) -> Allowed:
-        """Drop options that alone make a plan worse than the one in hand."""
-        weights = goal.time_weights
-        costs = {d: self.problem.options[d] @ weights for d in allowed}
-        least = {d: costs[d][options].min() for d, options in allowed.items()}
-        slack = to_beat * (1 + 1e-9) - sum(least.values())
+    def _differing_on(self, axis: int, picks: Picks, allowed: Allowed) -> Allowed:
+        def elsewhere(decision: Decision, option: int) -> tuple[Any, ...]:
+            per_axis = decision.options[option]
+            return *per_axis[:axis], *per_axis[axis + 1 :]
+
         return {
-            d: [o for o in options if costs[d][o] - least[d] <= slack]
+            d: [option for option in options if elsewhere(d, option) == elsewhere(d, picks[d])]
             for d, options in allowed.items()
         }
+
+    def _thinned(self, pruning: Pruning, goal: Goal, score: float) -> Pruning:
+        """A large program is cut down to the options that do the same on all axes, for a start."""
+        if pruning.size() <= QUICK_PAIRS:
+            return pruning
+        axes = [axis for axis, size in enumerate(self.mesh) if size > 1]
+        alike = {
+            d: [o for o in options if len({d.options[o][axis] for axis in axes}) == 1] or options
+            for d, options in pruning.allowed.items()
+        }
+        return Pruning(self.problem, alike, goal, score)
 
     def sharding(
         self, picks: Picks, goal: Goal, strategy: str = "auto", gap: float = 0.0

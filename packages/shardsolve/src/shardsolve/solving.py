@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxmeta import BudgetError, parse_bytes
+from fxmeta.collector import rare_full_collections
 from fxmeta.optimizers import OptimizerFactory
 from shardsolve.cluster import Cluster, describe_cluster
 from shardsolve.goals import Goal
@@ -20,6 +21,7 @@ from shardsolve.sharding import Sharding
 MAX_DEVICES = 2**17
 
 
+@rare_full_collections()
 def solve(
     graph: fx.GraphModule,
     *,

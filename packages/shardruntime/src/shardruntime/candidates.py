@@ -1,0 +1,188 @@
+"""One sharding under consideration, and what the planner finds out about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import fx
+
+import ckptsolve
+from ckptsolve.chunking import charge_at_least
+from ckptsolve.link import open_link
+from ckptsolve.stages import Stages
+from fxmeta import BudgetError
+from fxmeta.optimizers import OptimizerFactory
+from fxmeta.simulation import RestingMemory, resting_memory
+from shardruntime.buckets import Overlap, plan_overlap
+from shardruntime.lowering import per_rank_graph
+from shardsolve import Cluster, Sharding
+from shardsolve.costs import GRADIENTS, RESTING
+from shardsolve.goals import Goal
+from shardsolve.layouts import Mesh
+from shardsolve.pins import Pins
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a plan depends on, beside the graph. `parallelize` explains most fields.
+
+    Attributes:
+        ragged: The symbols whose values may differ between ranks.
+        is_later: Whether it is for a further way of calling a model that is sharded already.
+    """
+
+    meshes: tuple[Mesh, ...]
+    cluster: Cluster
+    budget: int
+    strategy: str = "auto"
+    batch: str = "global"
+    optimizer: OptimizerFactory = torch.optim.AdamW
+    accumulate: bool = False
+    pins: Pins | None = None
+    solver: str = "auto"
+    measure: bool = False
+    compile: bool = False
+    precision: str | None = None
+    time_limit: float = 60.0
+    ragged: frozenset[str] = frozenset()
+    is_later: bool = False
+
+    def bandwidth(self, graph: fx.GraphModule) -> float:
+        """The offload link's bytes a second."""
+        if self.measure:
+            return open_link(graph.meta["signature"].device).bandwidth
+        return self.cluster.device.host_bandwidth
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A sharding, scheduled for the budget or for less, which leaves room for buckets."""
+
+    sharding: Sharding
+    chunked: bool
+    schedule: ckptsolve.Plan
+    overlap: Overlap
+    scheduled_for: int
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of a step."""
+        return self.overlap.seconds
+
+
+class Candidate:
+    """A sharding, about which more is worked out only as far as it might still win.
+
+    Attributes:
+        estimate: The sharding search's seconds, with nothing recomputed.
+        fixed_bytes: Somewhat less than its weights, gradients and optimizer state.
+        needs: A budget below which it can't fit; exact once scheduling has found that it doesn't.
+        outcome: Its fastest schedule so far.
+        is_scheduled: Whether `recompute` has run.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        sharding: Sharding,
+        request: Request,
+        progress: Callable[[str], None] = lambda doing: None,
+    ) -> None:
+        self.graph, self.sharding, self.request, self.progress = graph, sharding, request, progress
+        costs = sharding.costs
+        self.estimate = sharding.seconds if costs is None else Goal().seconds(costs)
+        self.needs = self.fixed_bytes = (
+            0 if costs is None else int(0.9 * (costs[RESTING] + costs[GRADIENTS]))
+        )
+        self.outcome: Outcome | None = None
+        self.is_scheduled = self._is_refined = False
+        self._forms: dict[bool, Stages] = {}
+        self._refusals: list[int] = []
+
+    def _lowered(self, chunked: bool) -> fx.GraphModule | None:
+        given = self.request
+        self.progress("measuring ops" if given.measure else "costing a rank's graph")
+        return per_rank_graph(
+            self.graph, self.sharding, given.cluster, chunked=chunked, compile=given.compile,
+            measure=given.measure,
+        )  # fmt: skip
+
+    @cached_property
+    def local(self) -> fx.GraphModule:
+        """Its per-rank graph."""
+        graph = self._lowered(chunked=False)
+        assert graph is not None
+        return graph
+
+    @cached_property
+    def resting(self) -> RestingMemory:
+        """The memory that no schedule changes."""
+        return resting_memory(self.local, self.request.optimizer, self.request.measure)
+
+    @cached_property
+    def floor(self) -> float:
+        """The seconds that no schedule can beat."""
+        work = sum(node.meta["cost"].seconds for node in self.local.graph.nodes)
+        return float(work + self.resting.optimizer.seconds)
+
+    def recompute(self) -> Outcome | None:
+        """Find the fastest schedule that only recomputes."""
+        if not self.is_scheduled:
+            self.is_scheduled = True
+            self._try_form(False, self.local)
+        return self.outcome
+
+    def refine(self) -> Outcome | None:
+        """Improve on that with the loss in chunks and by offloading, which take longer to plan."""
+        found, given = self.recompute(), self.request
+        if self._is_refined or (found and found.schedule.keeps_everything):
+            return self.outcome
+        self._is_refined = True
+        if chunked := self._lowered(chunked=True):
+            charge_at_least(chunked, self.local)
+            self._try_form(True, chunked)
+        if given.solver in ("auto", "pofo"):
+            found = self.outcome
+            for form in [found.chunked] if found else self._forms:
+                self._try(form, found.scheduled_for if found else given.budget, given.solver)
+        return self.outcome
+
+    def _try_form(self, chunked: bool, local: fx.GraphModule) -> None:
+        stages = self._forms[chunked] = ckptsolve.linearize(local)
+        solver, budget = "chen" if self.request.solver == "chen" else "rotor", self.request.budget
+        found = self._try(chunked, budget, solver)
+        # A schedule that fills the budget may leave the collectives no room to hide in.
+        smaller = budget - _room_for_buckets(stages)
+        if (
+            found
+            and found.schedule.peak_bytes > smaller
+            and found.seconds > 1.01 * found.schedule.seconds
+        ):
+            self._try(chunked, smaller, solver)
+
+    def _try(self, chunked: bool, budget: int, solver: str) -> Outcome | None:
+        given = self.request
+        self.progress("scheduling")
+        try:
+            schedule = ckptsolve.solve(
+                self._forms[chunked], budget=budget, solver=solver, optimizer=given.optimizer,
+                accumulate=given.accumulate, measure=given.measure,
+                bandwidth=lambda: given.bandwidth(self.graph),
+            )  # fmt: skip
+        except BudgetError as error:
+            self._refusals.append(error.minimum_bytes)
+            self.needs = self.needs if self.outcome else min(self._refusals)
+            return None
+        overlap = plan_overlap(schedule, budget=given.budget, accumulate=given.accumulate)
+        found = Outcome(self.sharding, chunked, schedule, overlap, budget)
+        if self.outcome is None or found.seconds < self.outcome.seconds:
+            self.outcome = found
+        return found
+
+
+def _room_for_buckets(stages: Stages) -> int:
+    sizes = sorted(n.meta["spec"].nbytes for n in stages.flow.calls if "weight" in n.meta)
+    return int(4 * sizes[len(sizes) * 9 // 10]) if sizes else 0
