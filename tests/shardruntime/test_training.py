@@ -170,7 +170,8 @@ def test_bf16_with_float32_master_weights(name):
             norm.float()
     module = parallel(example, precision="bf16")
     example.loss(module).backward()
-    example.loss(narrow).backward()
+    inputs = {k: t.bfloat16() if t.is_floating_point() else t for k, t in example.kwargs.items()}
+    narrow(**inputs).loss.backward()
     sent = [n for n in module.entries[0].variant.graph.graph.nodes if "weight" in n.meta]
     assert {n.meta["spec"].dtype for n in sent if len(n.meta["spec"].shape) > 1} == {torch.bfloat16}
     assert {t.dtype for p in module.parameters() for t in (p, p.grad)} == {torch.float32}
@@ -258,7 +259,7 @@ def test_the_budget_is_the_real_peak(strategy, accumulate):
         train(module, example, optimizer)
 
     peak = fxmeta.measure_peak(step) - others
-    assert 0.9 * module.plan.peak_bytes < peak <= budget
+    assert 0.9 * module.plan.peak_bytes < peak <= budget, (module.plan.peak_bytes, peak, budget)
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """Capture a PyTorch model as a graph, and find what each node costs."""
 
+from fxmeta.activations import fuse_activations
 from fxmeta.annotating import annotate
 from fxmeta.capturing import capture
 from fxmeta.cost import Cost
@@ -23,6 +24,7 @@ __all__ = [
     "annotate",
     "capture",
     "describe_device",
+    "fuse_activations",
     "measure_peak",
     "parse_bytes",
     "profile",

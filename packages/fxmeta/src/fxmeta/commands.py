@@ -64,7 +64,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("the training step")
     add_size = functools.partial(group.add_argument, type=_size, metavar="N")
-    add_size("--batch-size", help="rows in the whole batch (default: 8)")
+    add_size("--batch-size", help="rows in the batch (default: 8)")
     add_size("--length", help="tokens in a row (default: 1024, or the model's limit)")
     add_size("--image-size", help="an image's side (default: the config's, or 224)")
     group.add_argument(

@@ -18,6 +18,12 @@ from fxmeta.descriptions import parse_count, suggest
 from fxmeta.huggingface import build_from_config
 
 Example = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
+_SCRIPT = re.compile(r"(.+\.py)(?::+(.*))?")
+
+
+def is_script(spec: str) -> bool:
+    """Whether a model is named as `file.py:function`."""
+    return _SCRIPT.fullmatch(spec) is not None
 
 
 def load_model(
@@ -49,7 +55,7 @@ def load_model(
     options: dict[str, Any] = {k: parse_count(v) for k, v in sizes.items() if v is not None}
     if dtype is not None:
         options["dtype"] = dtype
-    if match := re.fullmatch(r"(.+\.py)(?::+(.*))?", spec):
+    if match := _SCRIPT.fullmatch(spec):
         return _call_function(Path(match[1]).expanduser(), match[2], options)
     model, batch = build_from_config(spec, device=torch.device(device), **options)
     return model, (), batch

@@ -23,8 +23,13 @@ from shardruntime.transport import workspace_bytes
 from shardsolve.costs import BUCKET_BYTES, link_seconds
 from shardsolve.frames import Message
 
-# A collective gets this many times its own duration to finish in, as others share its link.
-LEEWAY = 2.0
+# A collective gets this many times its own duration to finish in, as others share its link; and
+# at least this share of the step, so that a rank that lags for a moment holds up no other.
+LEEWAY, LEAST_LEEWAY = 2.0, 0.06
+# A message that is sent ahead costs only this share of its latency: the rest is waiting.
+BUSY_SHARE = 0.2
+# Even a small model gets several buckets, as the last one has nothing to hide behind.
+FEWEST_BUCKETS, SMALLEST_BUCKET_BYTES = 4, 2**20
 
 
 class Bucket(NamedTuple):
@@ -144,15 +149,17 @@ class _Placer:
         empty = tuple(message._replace(nbytes=0) for message in messages)
         copied = sum(m.nbytes for m in messages if m.collective != "all_reduce")
         copying = 2 * copied / self.cluster.device.bandwidth
-        return bool(copying < link_seconds(empty, self.frame, self.cluster))
+        return bool(copying < BUSY_SHARE * link_seconds(empty, self.frame, self.cluster))
 
     def place(self, uses: list[_Use], backward: bool) -> None:
         members: list[_Use] = []
+        total = sum(_route(use, backward).messages[0].nbytes for use in uses)
+        cap = min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, total // FEWEST_BUCKETS))
         for use in uses:
             larger = [*members, use]
             nbytes = sum(_route(member, backward).messages[0].nbytes for member in larger)
             repeats = any(member.node is use.node for member in members)
-            if members and (nbytes > BUCKET_BYTES or repeats or not self._fits(larger, backward)):
+            if members and (nbytes > cap or repeats or not self._fits(larger, backward)):
                 self._close(members, backward)
                 larger = [use]
             members = larger
@@ -170,7 +177,7 @@ class _Placer:
 
     def _close(self, members: list[_Use], backward: bool) -> None:
         near = members[-1 if backward else 0].position
-        wanted = LEEWAY * self._seconds(members, backward)
+        wanted = max(LEEWAY * self._seconds(members, backward), LEAST_LEEWAY * self.times[-1])
         if backward:
             later = self.backwards[bisect.bisect_right(self.backwards, near) :]
             enough = sum(self.times[p + 1] - self.times[near + 1] < wanted for p in later)

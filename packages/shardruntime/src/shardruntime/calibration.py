@@ -6,7 +6,7 @@ import math
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -22,7 +22,7 @@ from shardsolve.cluster import COLLECTIVES
 SMALL_BYTES = 1024
 LARGE_BYTES = {"cpu": 2**22, "cuda": 2**26}
 MATRIX_SIDE = {"cpu": 512, "cuda": 4096}
-ROUNDS = 7
+ROUNDS = 12
 
 
 def calibrate(mesh: DeviceMesh) -> Cluster:
@@ -33,11 +33,7 @@ def calibrate(mesh: DeviceMesh) -> Cluster:
     """
     peers, shape = Peers(mesh), tuple(mesh.shape)
     cluster = guess_cluster(peers)
-    links = {
-        (axis, collective): _link(peers, axis, collective)
-        for axis in peers.groups
-        for collective in COLLECTIVES
-    }
+    links = {(axis, name): link for axis in peers.groups for name, link in _links(peers, axis)}
     # Meshes of other shapes are costed from the links inside and between nodes.
     for axis in peers.groups:
         ranks, measured = shape[axis], links[axis, "all_gather"]
@@ -74,35 +70,49 @@ def calibrated(mesh: DeviceMesh) -> Cluster:
     return Cluster.from_dict(data)
 
 
-def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+def _samples(
+    run: Callable[[], object], on: torch.device, between: Callable[[], object]
+) -> list[float]:
+    def now() -> float:
+        if on.type == "cuda":
+            torch.cuda.synchronize(on)
+        return time.perf_counter()
+
     samples = []
     for _ in range(1 + ROUNDS):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        samples.append((time.perf_counter() - start) / repeats)
-    return statistics.median(samples[1:])
+        between()
+        start = now()
+        run()
+        samples.append(now() - start)
+    return samples[1:]
 
 
-def _link(peers: Peers, axis: int, collective: str) -> Link:
-    ranks, transport = peers.mesh.size(axis), peers.transport
+def _seconds(run: Callable[[], object], on: torch.device) -> float:
+    return statistics.median(_samples(run, on, lambda: None))
 
-    def timed(nbytes: int, repeats: int) -> float:
-        rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=peers.device)
+
+def _links(peers: Peers, axis: int) -> Iterator[tuple[str, Link]]:
+    """Collectives are timed as a step meets them: after work, which no two ranks end together."""
+    ranks, on = peers.mesh.size(axis), peers.device
+    matrix = torch.full((MATRIX_SIDE["cpu"],) * 2, 0.01, device=on)
+
+    def mean_seconds(collective: str, nbytes: int) -> float:
+        rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=on)
         buffers = {
             "all_gather": (rows, rows[peers.coordinate[axis]]),
             "reduce_scatter": (rows[0].clone(), rows),
             "all_reduce": (rows,),
             "all_to_all": (rows.clone(), rows),
         }[collective]
-        start = getattr(transport, collective)
-        return _seconds(lambda: start(*buffers, axis)(), peers.device, repeats)
+        start = getattr(peers.transport, collective)
+        samples = _samples(lambda: start(*buffers, axis)(), on, lambda: matrix @ matrix)
+        return statistics.mean(peers.gather(statistics.mean(sorted(samples)[:-1])))
 
-    large = LARGE_BYTES[peers.device.type]
-    latency, whole = timed(SMALL_BYTES, 4), timed(large, 1)
-    return Link(min(latency, 0.1), max(1e5, large / max(whole - latency, whole / 2)))
+    # Latency is mostly waiting, and far too noisy to tell the collectives apart by.
+    latency = min(0.1, statistics.mean(mean_seconds(name, SMALL_BYTES) for name in COLLECTIVES))
+    for name in COLLECTIVES:
+        whole = mean_seconds(name, LARGE_BYTES[on.type])
+        yield name, Link(latency, max(1e5, LARGE_BYTES[on.type] / max(whole - latency, whole / 2)))
 
 
 def _device(device: Device, on: torch.device) -> Device:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import os
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -14,7 +17,9 @@ from ckptsolve.chunking import charge_at_least
 from ckptsolve.link import open_link
 from ckptsolve.stages import Stages
 from fxmeta import BudgetError
+from fxmeta.estimator import op_cost
 from fxmeta.optimizers import OptimizerFactory
+from fxmeta.probing import OpCall
 from fxmeta.simulation import RestingMemory, resting_memory
 from shardruntime.buckets import Overlap, plan_overlap
 from shardruntime.lowering import per_rank_graph
@@ -23,6 +28,10 @@ from shardsolve.costs import GRADIENTS, RESTING
 from shardsolve.goals import Goal
 from shardsolve.layouts import Mesh
 from shardsolve.pins import Pins
+
+# Shardings are measured one after another, and a CPU's speed drifts by more than they differ. So
+# only this share of a difference that the description doesn't explain is believed.
+TRUST_IN_MEASUREMENTS = {"cpu": 0.25, "cuda": 1.0}
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,15 @@ class Request:
     time_limit: float = 60.0
     ragged: frozenset[str] = frozenset()
     is_later: bool = False
+
+    @property
+    def crowding(self) -> float:
+        """How much slower ops run in a step than when one rank measures them, on shared cores."""
+        if self.cluster.device.kind != "cpu":
+            return 1.0
+        ranks = min(self.cluster.devices_per_node, math.prod(self.meshes[0]))
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return max(1.0, ranks * torch.get_num_threads() / cores)
 
     def bandwidth(self, graph: fx.GraphModule) -> float:
         """The offload link's bytes a second."""
@@ -81,6 +99,7 @@ class Candidate:
         fixed_bytes: Somewhat less than its weights, gradients and optimizer state.
         needs: A budget below which it can't fit; exact once scheduling has found that it doesn't.
         outcome: Its fastest schedule so far.
+        anchor: The sharding whose measured speed this one's is drawn towards.
         is_scheduled: Whether `recompute` has run.
     """
 
@@ -99,6 +118,8 @@ class Candidate:
         )
         self.outcome: Outcome | None = None
         self.is_scheduled = self._is_refined = False
+        self.anchor: Candidate | None = None
+        self._correction = 1.0
         self._forms: dict[bool, Stages] = {}
         self._refusals: list[int] = []
 
@@ -115,6 +136,28 @@ class Candidate:
         """Its per-rank graph."""
         graph = self._lowered(chunked=False)
         assert graph is not None
+        if self.request.measure:
+            self._correction = self.request.crowding
+        if self.request.measure and self.anchor is not None and self.anchor is not self:
+            trust = TRUST_IN_MEASUREMENTS[self.request.cluster.device.kind]
+            drift = _slowdown(graph) * self._correction / self.anchor.slowdown
+            self._correction /= drift ** (1 - trust)
+        return self._corrected(graph)
+
+    @cached_property
+    def slowdown(self) -> float:
+        """How its ops' costs compare with the device's description."""
+        return _slowdown(self.local)
+
+    def _corrected(self, graph: fx.GraphModule) -> fx.GraphModule:
+        for node in graph.graph.nodes if self._correction != 1 else ():
+            if not node.meta.get("collective"):
+                cost = node.meta["cost"]
+                node.meta["cost"] = replace(
+                    cost,
+                    forward_seconds=cost.forward_seconds * self._correction,
+                    backward_seconds=cost.backward_seconds * self._correction,
+                )
         return graph
 
     @cached_property
@@ -127,6 +170,11 @@ class Candidate:
         """The seconds that no schedule can beat."""
         work = sum(node.meta["cost"].seconds for node in self.local.graph.nodes)
         return float(work + self.resting.optimizer.seconds)
+
+    @property
+    def scale(self) -> float | None:
+        """`floor` over `estimate`, if the first has been worked out."""
+        return self.floor / max(self.estimate, 1e-12) if "floor" in vars(self) else None
 
     def recompute(self) -> Outcome | None:
         """Find the fastest schedule that only recomputes."""
@@ -142,7 +190,7 @@ class Candidate:
             return self.outcome
         self._is_refined = True
         if chunked := self._lowered(chunked=True):
-            charge_at_least(chunked, self.local)
+            charge_at_least(self._corrected(chunked), self.local)
             self._try_form(True, chunked)
         if given.solver in ("auto", "pofo"):
             found = self.outcome
@@ -181,6 +229,14 @@ class Candidate:
         if self.outcome is None or found.seconds < self.outcome.seconds:
             self.outcome = found
         return found
+
+
+def _slowdown(graph: fx.GraphModule) -> float:
+    nodes = [
+        n for n in graph.graph.nodes if n.meta["cost"].seconds and not n.meta.get("collective")
+    ]
+    described = sum(op_cost(OpCall.of(node), graph.meta["device"])[0].seconds for node in nodes)
+    return float(sum(n.meta["cost"].seconds for n in nodes) / described) if described else 1.0
 
 
 def _room_for_buckets(stages: Stages) -> int:

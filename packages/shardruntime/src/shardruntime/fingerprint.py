@@ -30,6 +30,7 @@ def fingerprint(model: nn.Module, graph: fx.GraphModule) -> dict[str, Any]:
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "weights": digest(weights),
         "inputs": inputs,
+        "outputs": len(graph.graph.output_node().all_input_nodes),
         "graph": digest([_described(node) for node in graph.graph.nodes]),
     }
 
@@ -45,6 +46,11 @@ def difference(planned: Mapping[str, Any], found: Mapping[str, Any]) -> str | No
     if planned["inputs"] != found["inputs"]:
         before, now = ("; ".join(side["inputs"]) for side in (planned, found))
         return f"it is for inputs of another shape ({before}). The whole batch here is {now}"
+    if planned["outputs"] != found["outputs"]:
+        return (
+            f"it is for a call that returns {planned['outputs']} tensor(s), and this one returns "
+            f"{found['outputs']}. Pass the same output=, such as output=lambda out: out.loss"
+        )
     if planned["graph"] != found["graph"]:
         return (
             "the model runs other ops than it was planned with. Its code, config or mode, output=, "

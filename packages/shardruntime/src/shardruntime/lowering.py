@@ -1,16 +1,26 @@
-"""The passes between a sharding and its schedule, in the one order that planning and running share."""
+"""The passes before and after the sharding search, in the order that planning and running share."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 import ckptsolve
+import fxmeta
 from fxmeta import Device
 from shardruntime.comm_apply import apply_sharding
 from shardruntime.comm_metainfo import annotate_communication
 from shardsolve import Cluster, Sharding
+
+
+def whole_graph(
+    model: nn.Module, args: Any, kwargs: Any, ranks: int, **options: Any
+) -> fx.GraphModule:
+    """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
+    graph = fxmeta.capture(model, args, kwargs, **options)
+    return fxmeta.fuse_activations(graph) if ranks > 1 else graph
 
 
 def per_rank_graph(

@@ -26,6 +26,7 @@ from shardruntime.buckets import restore_overlap
 from shardruntime.calibration import calibrated, guess_cluster
 from shardruntime.candidates import Candidate, Request
 from shardruntime.fingerprint import difference, fingerprint
+from shardruntime.lowering import whole_graph
 from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
 from shardruntime.module import ParallelModule
 from shardruntime.peers import Peers, checksum
@@ -140,7 +141,8 @@ def parallelize(
     if saved:
         request = _request_for(saved, request, world.size())
     capture = partial(
-        fxmeta.capture,
+        whole_graph,
+        ranks=world.size(),
         output=output,
         leaves=leaves,
         precision=request.precision,

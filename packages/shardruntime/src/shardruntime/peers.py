@@ -66,7 +66,7 @@ class Peers:
         try:
             result = work()
         except Exception as error:
-            self.gather(_portable(error))
+            self.gather(portable(error))
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
@@ -84,7 +84,7 @@ class Peers:
             try:
                 result = work(lambda: self.broadcast(message) and None)  # type: ignore[arg-type]
             except Exception as error:
-                self.broadcast(("error", _portable(error)))
+                self.broadcast(("error", portable(error)))
                 raise
             return self.broadcast(("result", result))[1]
         while message[0] == "working":
@@ -123,7 +123,8 @@ def checksum(tensor: Tensor) -> str:
     return f"{list(tensor.shape)} with checksum {hashlib.sha256(data).hexdigest()[:12]}"
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
+    """The error, or as much of it as can be sent to another process."""
     try:
         return pickle.loads(pickle.dumps(error))  # type: ignore[no-any-return]
     except Exception:

@@ -32,7 +32,7 @@ MOST_PAIRS = 8_000
 REFINING_EFFORT = 2_000
 SAME_TIME, SAME_PEAK = 0.005, 0.01
 # A sharding is dropped unscheduled if even this share of its estimated time would lose.
-TRUST_IN_ESTIMATES = {"described": 0.95, "measured": 0.75}
+TRUST_IN_ESTIMATES = {"described": 0.95, "measured": 0.85}
 
 
 class Rival(NamedTuple):
@@ -61,6 +61,8 @@ def search(
     with bar:
         groups = _candidates(graph, request, progress)
         everything = list(itertools.chain(*groups.values()))
+        for candidate in everything:
+            candidate.anchor = everything[0]
         best = _fastest(everything, request)
         if best is None:
             raise refusal(everything, request)
@@ -75,7 +77,7 @@ def _rival(name: str, candidates: list[Candidate], request: Request, scale: floa
         return Rival(name, fastest.seconds, fastest.peak_bytes, is_estimate=False)
     goals = [Goal(recompute=r, accumulate=request.accumulate) for r in (0, RECOMPUTED_SHARE)]
     points = [
-        (goal.seconds(c.sharding.costs) * scale, int(goal.peak(c.sharding.costs)))
+        (goal.seconds(c.sharding.costs) * (c.scale or scale), int(goal.peak(c.sharding.costs)))
         for c in candidates
         for goal in goals
         if not c.is_scheduled
@@ -140,7 +142,7 @@ def _fastest(candidates: list[Candidate], request: Request) -> Outcome | None:
 
 def _scale(candidates: list[Candidate]) -> float:
     """The least that the costs of a rank's graph have come to, over the search's estimate."""
-    return min(c.floor / max(c.estimate, 1e-12) for c in candidates if "floor" in vars(c))
+    return min(c.scale for c in candidates if c.scale is not None)
 
 
 def refusal(candidates: list[Candidate], request: Request) -> BudgetError:

@@ -32,7 +32,7 @@ from shardruntime.buckets import Bucket
 from shardruntime.candidates import Outcome, Request
 from shardruntime.explanation import explain
 from shardruntime.fingerprint import fingerprint
-from shardruntime.lowering import per_rank_graph
+from shardruntime.lowering import per_rank_graph, whole_graph
 from shardruntime.meshes import MeshLike, shape_of
 from shardruntime.planner import Rival, search
 from shardruntime.plans import Plan
@@ -91,7 +91,9 @@ def plan(
     if batch == "local":
         call = WholeBatch.of_example(call, math.prod(meshes[0]), {}).largest()
     with torch.enable_grad():
-        graph = fxmeta.capture(model, *call, output=output, leaves=leaves, precision=precision)
+        graph = whole_graph(
+            model, *call, math.prod(meshes[0]), output=output, leaves=leaves, precision=precision
+        )
     request = Request(
         meshes, cluster, nbytes, strategy, batch, optimizer, accumulate, pins, solver,
         precision=precision_name(precision), time_limit=time_limit,

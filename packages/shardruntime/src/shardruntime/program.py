@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 import ckptsolve
 from ckptsolve.executor import Executor
 from fxmeta.specs import tensor_inputs, tensor_specs
+from shardruntime import _torch
 from shardruntime.buckets import Bucket
 from shardruntime.exchange import Exchange, Timetable
 from shardruntime.ops import Seeded, StepFrame
@@ -55,13 +56,15 @@ class Program:
 
     def run(self, frame: StepFrame, tensors: list[Tensor], weights: Mapping[str, Tensor]) -> Any:
         """Run forward on this rank's pieces, and give the graph's flat outputs."""
-        with torch.no_grad():
-            pieces = {name: _local(weight) for name, weight in weights.items()}
+        pieces = {
+            name: _torch.local_tensor(weight) if isinstance(weight, DTensor) else weight
+            for name, weight in weights.items()
+        }
         # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
         own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
         frame.exchange = exchange = Exchange(self.timetable, pieces, own)
         return self.executor.run(
-            frame, tensors, pieces, hooks=exchange, link=lambda name: _local(weights[name]),
+            frame, tensors, pieces, hooks=exchange, link=lambda name: _linked(weights[name]),
             swaps=self._idle_ops(own),
         )  # fmt: skip
 
@@ -89,8 +92,21 @@ def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx
             yield from _bound(argument, value)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _linked(weight: Tensor) -> Tensor:
+    """A rank's piece, through which a gradient reaches the parameter."""
+    return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
+
+
+class _Piece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parameter = parameter
+        return _torch.local_tensor(parameter).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
+        return None if gradient is None else _torch.like(ctx.parameter, gradient.contiguous())
 
 
 def private_symbols(graph: fx.GraphModule) -> set[str]:

@@ -124,9 +124,10 @@ def find_decisions(
 
     @cache
     def stored(name: str, spec: TensorSpec, pin: Layout | None, one_reader: bool) -> Port:
+        may_regather = one_reader and len(spec.shape) > 1
         layouts = [pin] if pin else stored_layouts(spec.shape, mesh)
         options = [Storage(layout) for layout in layouts]
-        options += [Storage(x, True) for x in layouts if one_reader and split_axes(x)]
+        options += [Storage(x, True) for x in layouts if may_regather and split_axes(x)]
         return Port(Decision(name, tuple(storage.layout for storage in options)), tuple(options))
 
     @cache

@@ -176,7 +176,7 @@ class Operation:
             added: Inputs that are added to the sum, as a bias is, and so count on one rank only.
             linear: Inputs in which the op is jointly linear, so that partial sums pass through.
             unread: Inputs whose values and shapes aren't used.
-            joined: Factors that `local` reduces by itself, so that results aren't partial sums.
+            joined: Factors that `local` or `finish` reduces, so that results aren't partial sums.
             proposes: The factors that are worth splitting for this op's own sake; all by default.
                 Others are split only as the op's neighbours propose.
             rewrite: Gives the call that a rank makes, for ops with sizes among their arguments.

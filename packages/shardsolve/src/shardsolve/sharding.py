@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -11,6 +13,7 @@ from torch import fx
 
 from fxmeta.ops import op_name, snapshot, write_back
 from fxmeta.specs import tensor_specs
+from fxmeta.units import format_bytes, format_seconds
 from shardsolve.candidates import Site, batch_inputs, find_sites, value_of
 from shardsolve.layouts import Layout, Mesh, P, R, Split, V, check_mesh, format_layout
 from shardsolve.lowering import communicates
@@ -71,6 +74,22 @@ class Sharding:
                 sizes += [size for shape in shapes for size in shape]
             found.update(s for size in sizes for s in getattr(size, "free_symbols", ()))
         return frozenset(map(str, found))
+
+    def __str__(self) -> str:
+        counts = Counter(
+            (re.sub(r"\.\d+\.", ".*.", name), format_layout(x), name in self.regathered)
+            for name, x in self.stored.items()
+        )
+        width = max((len(name) for name, _, _ in counts), default=0)
+        return "\n".join([
+            f"Mesh {self.mesh}, estimated: {format_seconds(self.seconds)} a step, and a peak of "
+            f"{format_bytes(self.peak_bytes)}; within {self.gap:.1%} of the optimum.",
+            *(
+                f"{name:{width}}  {layout}" + ", gathered again" * again + f"  ({n} times)" * (n > 1)
+                for (name, layout, again), n in counts.items()
+            ),
+            *[f"Without a rule, and so run whole: {', '.join(self.unruled)}"] * bool(self.unruled),
+        ])  # fmt: skip
 
     def to_dict(self) -> dict[str, Any]:
         """The decisions as plain data."""

@@ -34,6 +34,7 @@ def elementwise_loss(op: Operation) -> Factors | None:
         [trailing(dims, other.ndim) for other in op.operands],
         [dims if op["reduction"] == NONE else []],
         broadcast=True,
+        joined=dims * (op["reduction"] == MEAN),
         proposes=(),
         rewrite=lambda part: _summing(op),
         finish=lambda part: (_mean_of_elements, (x, 1), {}) if op["reduction"] == MEAN else None,
@@ -43,7 +44,7 @@ def elementwise_loss(op: Operation) -> Factors | None:
 def _mean_of_elements(shard: Shard, total: Tensor, x: Tensor, group: int) -> Tensor:
     # Counted, not computed from sizes: ranks' sequences may differ in length.
     count = torch.full((), x.numel() // group, device=total.device)
-    return (total / shard.sum(count)).to(total.dtype)
+    return _Mean.apply(total, count, shard)  # type: ignore[no-any-return]
 
 
 @register_rule(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss)
@@ -69,6 +70,7 @@ def cross_entropy(op: Operation) -> Factors | None:
     return op.factors(
         [dims, dims if by_probability else rows, *weights],
         [result],
+        joined=[*rows, "c"] * (op["reduction"] == MEAN),
         rewrite=lambda part: _summing(op),
         local=_cross_entropy_by_class,
         local_for=["c"],
@@ -92,7 +94,21 @@ def _mean_of_labels(
 ) -> Tensor:
     labels, counted = _own_labels(shard, target, ignore_index)
     count = counted if weight is None else weight[labels * counted] * counted
-    return (total / shard.sum(count.sum())).to(total.dtype)
+    return _Mean.apply(total, count.sum(), shard)  # type: ignore[no-any-return]
+
+
+class _Mean(torch.autograd.Function):
+    """The ranks' totals over their counts, in one collective. Every rank gets the same."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, count: Tensor, shard: Shard) -> Tensor:
+        whole, ctx.count = shard.sum(torch.stack([total.double(), count.double()]))
+        return (whole / ctx.count).to(total.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # With nothing to count, the mean is NaN and its gradient is zero.
+        return (gradient / ctx.count).where(ctx.count != 0, 0).to(gradient.dtype), None, None
 
 
 def _cross_entropy_by_class(

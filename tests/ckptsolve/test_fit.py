@@ -1,0 +1,290 @@
+"""`fit` against plain PyTorch, and against real allocations."""
+
+import copy
+import itertools
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ckptsolve
+import fxmeta
+from ckptsolve import fitting
+from ckptsolve.executor import Executor
+from ckptsolve.file_link import FileLink
+from ckptsolve.plan import restore
+from support.models import BUILDERS, Example
+from support.parity import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    assert_same_step,
+    pair,
+    sliced,
+    train,
+)
+
+only_loss = lambda output: getattr(output, "loss", output)
+
+
+def least_budget(example, **options):
+    with pytest.raises(fxmeta.BudgetError) as refusal:
+        ckptsolve.fit(*example, budget=1, **options)
+    return refusal.value.minimum_bytes
+
+
+def tight(example, **options):
+    """The model at the smallest budget there is."""
+    options = {"measure": False, "solver": "rotor"} | options
+    return ckptsolve.fit(*example, budget=least_budget(example, **options), **options)
+
+
+def assert_same_seeded_step(module, plain, example):
+    for side in (module, plain):
+        torch.manual_seed(2)
+        example.loss(side).backward()
+        side.state_after = torch.get_rng_state()
+    assert torch.equal(vars(module.original).pop("state_after"), vars(plain).pop("state_after"))
+    assert_same_gradients(module, plain)
+    assert_same_state(module, plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "solver"),
+    [
+        *((name, "rotor") for name in ("gpt2", "t5", "resnet", "unet")),
+        ("llama", "chen"),
+        ("bert", "pofo"),
+        ("unet", "pofo"),
+    ],
+)
+def test_the_least_budget_gives_the_same_numbers(name, solver):
+    """With dropout's masks, and with batch norm's statistics updated once."""
+    example, plain = pair(
+        name, rows=16, **{"dropout": 0.2} if name in ("gpt2", "t5", "bert") else {}
+    )
+    module = tight(example, solver=solver)
+    assert not module.plan.keeps_everything
+    assert_same_seeded_step(module, plain, example)
+    assert_same_seeded_step(module, plain, sliced(example, slice(3), 9))
+    assert len(module.entries) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "options"),
+    [
+        ("gpt2", {"layers": 4, "length": 64, "dropout": 0.1}, {}),
+        ("llama", {"length": 64, "vocab": 2048}, {"accumulate": True}),
+        ("t5", {"length": 64}, {"solver": "chen"}),
+        ("resnet", {"rows": 16}, {"precision": "bf16"}),
+        ("unet", {"side": 32, "depth": 3}, {}),
+    ],
+)
+def test_the_budget_is_the_real_peak(name, sizes, options):
+    others = fxmeta.measure_peak(lambda: None)
+    example, options = BUILDERS[name](**sizes), {"solver": "rotor", "output": only_loss} | options
+    budget = int(1.15 * least_budget(example, **options))
+    module = ckptsolve.fit(*example, budget=budget, **options)
+    optimizer = torch.optim.AdamW(module.parameters())
+
+    def step():
+        for _ in range(options.get("accumulate", 0)):
+            example.loss(module).backward()
+        train(module, example, optimizer)
+
+    peak = fxmeta.measure_peak(step) - others
+    assert 0.95 * module.plan.peak_bytes <= peak <= 1.005 * budget
+
+
+def test_more_memory_is_never_slower():
+    stages = ckptsolve.linearize(fxmeta.annotate(fxmeta.capture(*BUILDERS["gpt2"](length=64))))
+    most = ckptsolve.solve(stages, budget=2**40).peak_bytes
+    plans = [ckptsolve.solve(stages, budget=int(most * share / 20)) for share in range(12, 21)]
+    assert all(a.seconds >= b.seconds for a, b in itertools.pairwise(plans))
+    assert plans[0].seconds > plans[-1].seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "at_least"), [("gpt2", 8), ("llama", 8), ("t5", 14), ("unet", 5), ("resnet", 4)]
+)
+def test_skips_masks_and_tied_weights_do_not_glue_stages_together(name, at_least):
+    graph = fxmeta.annotate(
+        fxmeta.capture(*BUILDERS[name](**{"layers": 4} if name in ("gpt2", "llama", "t5") else {}))
+    )
+    assert len(ckptsolve.linearize(graph)) >= at_least
+
+
+def test_recomputation_keeps_autocasts_dtypes():
+    example = BUILDERS["llama"](length=64)
+    plain = copy.deepcopy(example.model)
+    with torch.autocast("cpu", torch.bfloat16):
+        module = tight(example)
+        losses = [example.loss(side) for side in (module, plain)]
+    torch.autograd.backward(losses)
+    assert torch.equal(*losses)
+    assert_same_gradients(module, plain)
+
+
+def test_two_forwards_accumulation_input_gradients_and_frozen_layers():
+    example, plain = pair("mlp", layers=6, rows=256)
+    x = example.args[0].requires_grad_()
+    for model in (example.model, plain):
+        model.blocks[2].requires_grad_(False)
+    module, gradients = tight(example, accumulate=True), []
+    for side in (module, plain):
+        x.grad = None
+        (example.loss(side) + 2 * side(x * 2, example.args[1])).backward()
+        example.loss(side).backward()
+        gradients.append(x.grad)
+    assert_close(*gradients)
+    assert_same_gradients(module, plain)
+
+
+def test_modes_and_later_changes_to_the_model_are_followed():
+    example, plain = pair("resnet", rows=16)
+    module = ckptsolve.fit(*example, budget=2 * least_budget(example, measure=False), measure=False)
+    with torch.no_grad():
+        assert_close(example.loss(module.eval()), example.loss(plain.eval()))
+    for side in (module, plain):
+        side.train().resnet.embedder.requires_grad_(False)
+    assert_same_step(module, plain, example)
+    state = {name: value + 1 for name, value in plain.state_dict().items()}
+    for side in (module, plain):
+        side.load_state_dict(copy.deepcopy(state), assign=True)
+    assert_same_step(module, plain, example)
+    assert_same_step(module, plain, sliced(example, slice(1)))
+    assert module.config is example.model.config
+
+
+def test_lora_with_clipping_and_a_fused_optimizer():
+    import peft
+
+    example, _ = pair("llama", length=64)
+    config = peft.LoraConfig(r=4, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    example.model = peft.get_peft_model(example.model, config).double()
+    plain = copy.deepcopy(example.model)
+    optimizers = [
+        torch.optim.AdamW(m.parameters(), 0.01, fused=True) for m in (example.model, plain)
+    ]
+    module = tight(example)
+    for side, optimizer in zip((module, plain), optimizers, strict=True):
+        example.loss(side).backward()
+        nn.utils.clip_grad_norm_(side.parameters(), 0.01)
+        optimizer.step()
+    assert_same_state(module, plain)
+
+
+def test_an_exception_leaves_the_module_usable():
+    example, plain = pair("gpt2")
+    module = tight(example)
+    with pytest.raises(IndexError):
+        module(**example.kwargs | {"labels": example.kwargs["labels"].abs() + 1000})
+    loss = example.loss(module)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="only once"):
+        loss.backward()
+    module.zero_grad()
+    assert_same_step(module, plain, example)
+
+
+def test_a_write_between_forward_and_backward_is_caught():
+    example, _ = pair("mlp", rows=256)
+    loss = example.loss(tight(example))
+    example.args[0].add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+class SlowLink(FileLink):
+    def _move(self, *args, **kwargs):
+        time.sleep(0.003)
+        super()._move(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:the scratch folder")
+def test_offloading_over_a_slow_link_keeps_strides_and_numbers(monkeypatch, tmp_path):
+    link = SlowLink(tmp_path)
+    link.bandwidth = 1e13  # The plan then counts on copies that take far longer.
+    monkeypatch.setattr(fitting, "open_link", lambda *_: link)
+    example, plain = pair("llama", length=48)
+    budget = int(0.6 * fxmeta.profile(*example).peak_bytes)
+    module = ckptsolve.fit(*example, budget=budget, solver="pofo", measure=False)
+    assert module.plan.offloaded_bytes > 0
+    assert_same_step(module, plain, example)
+    reserved = link.reserved_bytes
+    assert_same_step(module, plain, example)
+    assert 0 < link.reserved_bytes == reserved
+
+
+class Head(nn.Module):
+    def __init__(self, shifted, **options):
+        super().__init__()
+        self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 300)
+        self.shifted, self.loss = shifted, nn.CrossEntropyLoss(**options)
+
+    def forward(self, x, labels):
+        logits = self.head(self.body(x))
+        if self.shifted:
+            logits, labels = (logits / 3).tanh()[:, :-1].contiguous() * 3, labels[:, 1:]
+        return self.loss(logits.view(-1, 300), labels.flatten())
+
+
+@pytest.mark.parametrize(
+    ("shifted", "options"),
+    [
+        (True, {}),
+        (False, {"reduction": "sum"}),
+        (False, {"label_smoothing": 0.1, "weight": torch.rand(300)}),
+    ],
+)
+def test_a_large_vocabularys_loss_runs_in_chunks(shifted, options):
+    labels = torch.randint(300, (6, 50)).index_fill(1, torch.arange(40, 50), -100)
+    example = Example(Head(shifted, **options).double(), (torch.randn(6, 50, 8).double(), labels))
+    plain = copy.deepcopy(example.model)
+    module = tight(example)
+    assert module.plan.peak_bytes < 6 * 50 * 300 * 8
+    assert_same_step(module, plain, example)
+    assert_same_step(module, plain, Example(plain, (example.args[0][:5, :7], labels[:5, :7])))
+    if not options:
+        module(example.args[0], torch.full_like(labels, -100)).backward()
+        assert not module.head.weight.grad.any()
+
+
+def test_a_saved_schedule_runs_without_solving():
+    example, plain = pair("mlp", layers=6, rows=256)
+    data = tight(example).plan.to_dict()
+    graph = fxmeta.annotate(fxmeta.capture(*example))
+    sizes, tensors = graph.meta["signature"].bind(example.args, None)
+    Executor(restore(graph, data)).run(sizes, tensors, dict(graph.named_parameters()))[0].backward()
+    example.loss(plain).backward()
+    assert_same_gradients(example.model, plain)
+
+
+class Gated(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return x + F.silu(y) * y.square().mean(-1, keepdim=True).add(1).rsqrt()
+
+
+def test_compiled_stages_keep_the_numbers_and_the_budget():
+    others = fxmeta.measure_peak(lambda: None)
+    example = BUILDERS["mlp"](rows=1024)
+    example.model.blocks = nn.Sequential(*(Gated(32, 32) for _ in range(8)))
+    budget = int(0.4 * fxmeta.profile(*example).peak_bytes)
+    module = ckptsolve.fit(*example, budget=budget, compile=True, solver="rotor")
+    assert "compiled(" in str(module.plan.stages.graph) and not module.plan.keeps_everything
+    optimizer = torch.optim.AdamW(module.parameters())
+    assert fxmeta.measure_peak(lambda: train(module, example, optimizer)) - others <= 1.005 * budget
+    assert_same_step(module, copy.deepcopy(example.model), example)
+
+
+def test_bad_input_is_refused():
+    model, args = nn.Linear(4, 4), (torch.randn(2, 4),)
+    with pytest.raises(ValueError, match="solver must be"):
+        ckptsolve.fit(model, args, budget=None, solver="best")
+    with pytest.raises(TypeError, match="optimizer= takes a class"):
+        ckptsolve.fit(model, args, budget=None, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(ValueError, match="meta"):
+        ckptsolve.fit(model.to("meta"), args, budget=None)

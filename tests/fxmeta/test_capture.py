@@ -1,0 +1,298 @@
+"""The captured graph against the model itself."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxmeta
+from fxmeta.signature import SignatureError
+from fxmeta.specs import arguments
+from support.models import BUILDERS, Example
+from support.parity import assert_close, assert_same_gradients, assert_same_state, sliced
+
+aten = torch.ops.aten
+
+
+def total(output):
+    if hasattr(output, "loss"):
+        return output.loss
+    leaves = fxmeta.trees.flatten(output)[0]
+    return sum(t.float().sin().sum() for t in leaves if isinstance(t, torch.Tensor))
+
+
+def assert_faithful(example, *others, tolerance=None, **options):
+    """Same results, gradients and buffers, on the example and on other inputs."""
+    plain = copy.deepcopy(example.model)
+    graph = fxmeta.capture(*example, **options)
+    for call in (example, *others):
+        losses = []
+        for side in (graph, plain):
+            torch.manual_seed(1)
+            losses.append(total(side(*call.args, **call.kwargs)))
+            losses[-1].backward()
+        assert_close(*losses, tolerance=tolerance)
+        assert_same_gradients(example.model, plain, tolerance)
+        assert_same_state(example.model, plain)
+    return graph
+
+
+class Net(nn.Module):
+    """Two layers, and a forward that the test supplies."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.run = nn.Linear(4, 4), nn.Linear(4, 4), forward
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def net(forward, rows=3):
+    torch.manual_seed(0)
+    return Example(Net(forward), (torch.randn(rows, 4),))
+
+
+@pytest.mark.parametrize("name", sorted(BUILDERS.keys() - {"resnet50"}))
+def test_stock_models(name):
+    example = BUILDERS[name](**{"dropout": 0.1} if name in ("gpt2", "bert", "t5", "vit") else {})
+    assert_faithful(example, sliced(example, slice(3), 11))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        lambda: nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True),
+        lambda: nn.GRU(8, 6),
+        lambda: nn.RNN(8, 6),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(5, 3, 2)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3)),
+    ],
+    ids=["transformer", "lstm", "gru", "rnn", "weight norm", "spectral norm"],
+)
+def test_layers_of_torch_nn(build):
+    assert_faithful(Example(build(), (torch.randn(3, 5, 8),)))
+
+
+def test_a_whole_transformer_with_masks():
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    masks = {
+        "tgt_mask": model.generate_square_subsequent_mask(4),
+        "tgt_is_causal": True,
+        "src_key_padding_mask": torch.arange(5) > torch.tensor([[4], [2], [3]]),
+    }
+    assert_faithful(Example(model, (torch.randn(3, 5, 8), torch.randn(3, 4, 8)), masks))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.scale * gradient, None
+
+
+def with_no_grad(m, x):
+    with torch.no_grad():
+        target = m.a(x).tanh()
+    return m.a(x) * target + m.b(x.detach()).detach() * m.b(x)
+
+
+def writes_through_views(m, x):
+    y = m.a(x)
+    first = y[:, :2]
+    y[1:, 1].mul_(3)
+    y.view(-1)[2] = 0
+    y.t()[3] += m.b(x)[:, 0]
+    return first * 2, y.relu_()
+
+
+def writes_without_grad(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        y.clamp_(-0.1, 0.1)
+    return m.b(y)
+
+
+def counts_calls(m, x):
+    m.count += 1
+    return m.a(x) * m.count.clone()
+
+
+def without_autocast_inside(m, x):
+    y = m.a(x)
+    with torch.autocast("cpu", enabled=False):
+        return y, m.b(y.float())
+
+
+FORWARDS = {
+    "custom function": lambda m, x: m.b(Reverse.apply(m.a(x), 2.0)),
+    "no_grad and detach": with_no_grad,
+    "writes through views": writes_through_views,
+    "writes without grad": writes_without_grad,
+    "a buffer that counts": counts_calls,
+    "reused and unused": lambda m, x: m.a(m.a(x)),
+    "reentrant checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
+    "checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
+    "sizes as numbers": lambda m, x: m.a(x).sum(0) / len(x) ** 0.5 + torch.tensor([1.0, 2, 3, 4]),
+}
+
+
+@pytest.mark.parametrize("name", FORWARDS)
+def test_what_tracers_get_wrong(name):
+    example = net(FORWARDS[name])
+    assert_faithful(example, example)
+
+
+def test_tied_and_frozen_parameters():
+    example = net(lambda m, x: m.b(m.a(x).tanh()))
+    example.model.b.weight = example.model.a.weight
+    example.model.a.bias.requires_grad_(False)
+    assert_faithful(example)
+
+
+def test_autocast_becomes_casts():
+    example = net(without_autocast_inside)
+    with torch.autocast("cpu", torch.bfloat16):
+        graph, want = fxmeta.capture(*example), example.model(*example.args)
+    got = graph(*example.args)
+    assert [t.dtype for t in got] == [torch.bfloat16, torch.float32]
+    assert all(map(torch.equal, got, want))
+
+
+def test_precision_computes_narrow_and_stores_wide():
+    example = net(lambda m, x: m.b(m.a(x).tanh()))
+    narrow = copy.deepcopy(example.model).bfloat16()
+    got, want = (
+        fxmeta.capture(*example, precision="bf16")(*example.args),
+        narrow(example.args[0].bfloat16()),
+    )
+    (got.sum() + want.sum()).backward()
+    assert torch.equal(got, want)
+    assert torch.equal(example.model.a.weight.grad, narrow.a.weight.grad.float())
+
+
+def test_one_tensor_for_two_inputs_stays_two_inputs():
+    example = BUILDERS["llama"](padded=False)
+    labels = example.kwargs["labels"].flip(1)
+    assert_faithful(example, Example(example.model, (), example.kwargs | {"labels": labels}))
+
+
+def test_attention_keeps_its_flags():
+    graph = fxmeta.capture(*BUILDERS["llama"](padded=False))
+    calls = graph.graph.find_nodes(
+        op="call_function", target=aten.scaled_dot_product_attention.default
+    )
+    assert [(c["attn_mask"], c["is_causal"], c["enable_gqa"]) for c in map(arguments, calls)] == [
+        (None, True, True)
+    ] * 2
+
+
+def test_hugging_face_checkpointing_is_planned_afresh():
+    example = BUILDERS["gpt2"]()
+    peak = fxmeta.profile(*example).peak_bytes
+    example.model.gradient_checkpointing_enable()
+    assert_faithful(example)
+    assert fxmeta.profile(*example).peak_bytes == peak
+
+
+def test_a_branch_on_a_size_guards_the_graph():
+    example = net(lambda m, x: m.a(x) if len(x) > 4 else m.b(x), rows=6)
+    graph = fxmeta.capture(*example)
+    with pytest.raises(SignatureError):
+        graph(torch.randn(3, 4))
+
+
+def test_capture_leaves_the_model_and_the_random_state_alone():
+    example = BUILDERS["resnet"]()
+    before, state = copy.deepcopy(example.model), torch.get_rng_state()
+    fxmeta.profile(*example, measure=True)
+    assert_same_state(example.model, before)
+    assert_same_gradients(example.model, before)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+class Gate(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > 0 else super().forward(-x).tanh()
+
+
+def test_a_branch_on_a_value_names_the_module_the_line_and_a_way_round():
+    example = net(lambda m, x: m.b(m.a(x)))
+    example.model.a = Gate(4, 4)
+    with pytest.raises(fxmeta.CaptureError) as refusal:
+        fxmeta.capture(*example)
+    line = Gate.forward.__code__.co_firstlineno + 1
+    for part in ("a (Gate)", f"test_capture.py:{line}", "leaves=['a']"):
+        assert part in str(refusal.value)
+    assert_faithful(example, Example(example.model, (-example.args[0],)), leaves=["a"])
+
+
+def hooked(m, x):
+    (y := m.a(x)).register_hook(torch.neg)
+    return y
+
+
+def counts_in_python(m, x):
+    m.steps += 1
+    return m.a(x) * m.steps
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (hooked, "backward hook"),
+        (counts_in_python, "changes its attribute 'steps'"),
+        (lambda m, x: m.a(x)[x > 0], "shape depend on tensor values"),
+        (lambda m, x: m.a(x) * random.random(), "random numbers"),
+        (lambda m, x: m.a(x) * x.numpy().sum(), "NumPy"),
+        (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "writes in place"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused(forward, message):
+    example = net(forward)
+    example.model.steps = 0
+    with pytest.raises(fxmeta.CaptureError, match=message):
+        fxmeta.capture(*example)
+    assert example.model.steps == 0 and type(example.model.a.weight) is nn.Parameter
+
+
+def test_a_modules_backward_hook_is_refused():
+    example = net(lambda m, x: m.b(m.a(x)))
+    example.model.b.register_full_backward_hook(lambda _, inputs, __: (inputs[0] * 2,))
+    with pytest.raises(fxmeta.CaptureError, match=r"b \(Linear\) has a backward hook"):
+        fxmeta.capture(*example)
+    assert_faithful(example, leaves=["b"])
+
+
+def tanh_gelu(x, scale=0.044715):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * x * (1 + scale * x * x)))
+
+
+@pytest.mark.parametrize(
+    ("formula", "kernel"),
+    [
+        (tanh_gelu, aten.gelu.default),
+        (lambda x: x / 2 * (torch.erf(x / 2**0.5) + 1), aten.gelu.default),
+        (lambda x: x / (1 + (-x).exp()), aten.silu.default),
+        (lambda x: tanh_gelu(x, 0.0447), None),
+        (lambda x: x * x.clamp(max=1e4).sigmoid(), None),
+        (lambda x: (x * (gate := x.sigmoid()), gate), None),
+    ],
+)
+def test_spelt_out_activations_are_fused_only_if_equal(formula, kernel):
+    example = net(lambda m, x: formula(m.a(x) + x))
+    graph = fxmeta.capture(*example)
+    fused = fxmeta.fuse_activations(graph)
+    calls = [node.target for node in fused.graph.nodes if node.op == "call_function"]
+    assert calls == [aten.linear.default, aten.add.Tensor, kernel] if kernel else fused is graph
+    torch.testing.assert_close(fused(*example.args), example.model(*example.args))
