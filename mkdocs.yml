@@ -31,7 +31,7 @@ plugins:
           options:
             docstring_style: google
             heading_level: 2
-            members_order: source
+            members_order: alphabetical
             separate_signature: true
             show_root_heading: true
             show_source: false
@@ -49,8 +49,27 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Formats:
-      - Devices and clusters: formats/descriptions.md
+  - Quick starts:
+      - fxmeta: start/fxmeta.md
+      - ckptsolve: start/ckptsolve.md
+      - shardsolve: start/shardsolve.md
+      - shardruntime: start/shardruntime.md
+  - Guides:
+      - Moving from DDP or FSDP2: guides/moving.md
+      - Composing the passes: guides/passes.md
+      - Adding a rule or a cost: guides/extending.md
   - How it works:
+      - Sharding: how/ilp.md
       - Rotor: how/rotor.md
       - Pofo: how/pofo.md
+  - API:
+      - fxmeta: api/fxmeta.md
+      - ckptsolve: api/ckptsolve.md
+      - shardsolve: api/shardsolve.md
+      - shardruntime: api/shardruntime.md
+  - Reference:
+      - Devices and clusters: formats/descriptions.md
+      - Plan files: formats/plans.md
+      - Limits: limits.md
+      - Benchmarks: benchmarks.md
+      - Contributing: contributing.md

@@ -53,7 +53,8 @@ assert fxmeta.profile(*build(), device="h100").flops >= 8 * 4 * 512 * 64 * 64
 """,
     "shardsolve": """
 import shardsolve
-assert shardsolve.describe_cluster("h100").seconds("all_reduce", 2**20, (8,), 0) > 0
+sharding = shardsolve.solve(fxmeta.capture(*build()), mesh=4, cluster="h100", strategy="fsdp")
+assert "S" in str(sharding) and not torch.distributed.is_initialized()
 """,
     "ckptsolve": """
 import ckptsolve

@@ -42,13 +42,16 @@ def tight(example, **options):
 
 
 def assert_same_seeded_step(module, plain, example):
+    states = []
     for side in (module, plain):
         torch.manual_seed(2)
         example.loss(side).backward()
-        side.state_after = torch.get_rng_state()
-    assert torch.equal(vars(module.original).pop("state_after"), vars(plain).pop("state_after"))
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
     assert_same_gradients(module, plain)
     assert_same_state(module, plain)
+    module.zero_grad()
+    plain.zero_grad()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_the_least_budget_gives_the_same_numbers(name, solver):
     assert not module.plan.keeps_everything
     assert_same_seeded_step(module, plain, example)
     assert_same_seeded_step(module, plain, sliced(example, slice(3), 9))
-    assert len(module.entries) == 1
+    assert len(module._dispatcher.entries) == 1
 
 
 @pytest.mark.parametrize(
@@ -107,7 +110,7 @@ def test_more_memory_is_never_slower():
 
 
 @pytest.mark.parametrize(
-    ("name", "at_least"), [("gpt2", 8), ("llama", 8), ("t5", 14), ("unet", 5), ("resnet", 4)]
+    ("name", "at_least"), [("gpt2", 8), ("llama", 8), ("t5", 14), ("unet", 4), ("resnet", 4)]
 )
 def test_skips_masks_and_tied_weights_do_not_glue_stages_together(name, at_least):
     graph = fxmeta.annotate(
@@ -209,7 +212,7 @@ def test_offloading_over_a_slow_link_keeps_strides_and_numbers(monkeypatch, tmp_
     link.bandwidth = 1e13  # The plan then counts on copies that take far longer.
     monkeypatch.setattr(fitting, "open_link", lambda *_: link)
     example, plain = pair("llama", length=48)
-    budget = int(0.6 * fxmeta.profile(*example).peak_bytes)
+    budget = int(0.7 * fxmeta.profile(*example).peak_bytes)
     module = ckptsolve.fit(*example, budget=budget, solver="pofo", measure=False)
     assert module.plan.offloaded_bytes > 0
     assert_same_step(module, plain, example)

@@ -296,3 +296,46 @@ def test_spelt_out_activations_are_fused_only_if_equal(formula, kernel):
     calls = [node.target for node in fused.graph.nodes if node.op == "call_function"]
     assert calls == [aten.linear.default, aten.add.Tensor, kernel] if kernel else fused is graph
     torch.testing.assert_close(fused(*example.args), example.model(*example.args))
+
+
+VIEWS = [
+    lambda t: t, lambda t: t.t(), lambda t: t.view(16).view(4, 4), lambda t: t.detach(),
+    lambda t: t[None][0], lambda t: t.permute(1, 0),
+]  # fmt: skip
+MAKERS = [
+    torch.zeros_like, lambda t: torch.ones(4, 4), lambda t: t.new_zeros(4, 4), lambda t: t * 2,
+    torch.clone, lambda t: torch.tensor([[1.0, 2, 3, 4]] * 4), lambda t: F.linear(t.clone(), torch.eye(4)),
+]  # fmt: skip
+WRITES = [
+    lambda t, v: t.add_(v), lambda t, v: t.copy_(v), lambda t, v: t.mul_(3),
+    lambda t, v: t[1:3].copy_(v[:2]), lambda t, v: t[:, 2].sub_(v[0]), lambda t, v: t[0].zero_(),
+    lambda t, v: t.index_add_(0, torch.tensor([2, 2]), v[:2]), lambda t, v: t.diagonal().add_(v[1]),
+    lambda t, v: t.__setitem__(torch.tensor([3, 0]), v[:2]), lambda t, v: t.masked_fill_(v > 0, 1),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_of_views_and_writes(seed):
+    def forward(m, x):
+        tensors = [m.a(x)]
+        for kind, which, target, source, quietly in steps:
+            tensor = tensors[target % len(tensors)]
+            if kind < 2:
+                table = (VIEWS, MAKERS)[kind]
+                tensors.append(
+                    table[which % len(table)](
+                        tensor.contiguous() if kind == 0 and which % 6 == 2 else tensor
+                    )
+                )
+            else:
+                value = m.b(tensors[source % len(tensors)].clone())
+                with torch.set_grad_enabled(not quietly):
+                    WRITES[which % len(WRITES)](tensor, value)
+        return m.b(m.a(x)), [tensor * (i + 1) for i, tensor in enumerate(tensors)]
+
+    draw = random.Random(seed)
+    steps = [
+        (draw.randrange(4), *(draw.randrange(420) for _ in range(3)), draw.random() < 0.15)
+        for _ in range(12)
+    ]
+    assert_faithful(net(forward, rows=4))

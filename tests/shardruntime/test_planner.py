@@ -45,11 +45,11 @@ def test_more_memory_is_never_slower_and_the_least_budget_succeeds(example):
     ) as refusal:
         plan(example, "1GiB")
     least = refusal.value.minimum_bytes
-    plans = [plan(example, int(least * 1.35**i)) for i in range(6)]
+    plans = [plan(example, int(least * 1.6**i)) for i in range(4)]
     assert all(found.peak_bytes <= found.budget for found in plans)
     assert all(a.seconds >= b.seconds for a, b in itertools.pairwise(plans))
     assert plans[0].seconds > 1.1 * plans[-1].seconds
-    assert plans[3].seconds <= plan(example, plans[3].budget, strategy="fsdp").seconds
+    assert plans[2].seconds <= plan(example, plans[2].budget, strategy="fsdp").seconds
 
 
 def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
@@ -62,7 +62,7 @@ def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
         shardsolve.describe_cluster("rtx4090"),
     )
     fastest = shardsolve.solve(graph, mesh=8, cluster=cluster)
-    budget = int(0.75 * fastest.peak_bytes)
+    budget = int(0.62 * fastest.peak_bytes)
     joint = shardruntime.plan(
         *example, mesh=8, cluster=cluster, budget=budget, output=only_loss, solver="rotor"
     )

@@ -104,20 +104,9 @@ def test_wide_layers_with_a_small_batch_go_by_columns_then_rows():
 
 
 def test_tensor_parallelism_goes_on_the_axis_inside_a_node():
-    graph = meta_graph(
-        "llama",
-        layers=4,
-        width=8192,
-        hidden=28672,
-        heads=64,
-        kv_heads=8,
-        rows=4,
-        length=4096,
-        padded=False,
-    )
-    choices = heavy_choices(shardsolve.solve(graph, mesh=(4, 8), cluster=H100))[7:14]
-    assert {outer for outer, _ in choices} <= {"d0", "d1"}
-    assert {inner for _, inner in choices} == {"n", "k"}
+    graph = meta_graph("mlp", layers=4, width=8192, hidden=32768, rows=32768)
+    choices = heavy_choices(shardsolve.solve(graph, mesh=(4, 8), cluster=H100))
+    assert choices[2:6] == [["d0", "n"], ["d0", "k"]] * 2
 
 
 def test_a_fused_qkv_is_split_by_heads_and_no_activation_is_gathered():

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 import fxmeta
 from ckptsolve.chunking import charge_at_least, chunk_loss
 from ckptsolve.compiling import compile_stages
+from ckptsolve.dispatch import Dispatcher
 from ckptsolve.executor import Executor
 from ckptsolve.link import open_link
 from ckptsolve.module import PlannedModule
@@ -83,12 +84,12 @@ def fit(
     nbytes = None if budget is None else fxmeta.parse_bytes(budget)
     capture = partial(fxmeta.capture, output=output, leaves=leaves, precision=precision)
     settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir)
-    module = FittedModule(model, capture, settings)
+    fitter = _Fitter(model, capture, settings)
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(f"{name} is on the meta device; fit needs real weights")
     with torch.enable_grad():
-        module.create(*normalize_call(args, kwargs))
-    return module
+        fitter.create(*normalize_call(args, kwargs))
+    return PlannedModule(fitter)
 
 
 @dataclass
@@ -102,23 +103,18 @@ class _Settings:
     scratch_dir: str | os.PathLike[str] | None
 
 
-class FittedModule(PlannedModule):
-    """What `fit` returns."""
-
-    _capture: Callable[..., fx.GraphModule]
-    _settings: _Settings
-
-    def __init__(self, model: nn.Module, capture: Any, settings: _Settings) -> None:
+class _Fitter(Dispatcher):
+    def __init__(self, model: nn.Module, capture: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(model)
-        self.keep(_capture=capture, _settings=settings)
+        self._capture, self._settings = capture, settings
 
     def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
-        return self._capture(self.original, args, kwargs)
+        return self._capture(self.model, args, kwargs)
 
     def build(self, graph: fx.GraphModule) -> Executor:
         given, device = self._settings, graph.meta["signature"].device
         if given.budget is None:
-            given.budget = available_bytes(device, self.original)
+            given.budget = available_bytes(device, self.model)
         offloads = given.solver in ("auto", "pofo")
         plans: list[Plan] = []
         refusals: list[fxmeta.BudgetError] = []

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxmeta.errors import CaptureError
 from fxmeta.ops import op_name
 from fxmeta.specs import TensorSpec, arguments, fetch
 
@@ -23,23 +25,26 @@ class CapturedModule(fx.GraphModule):
     """A graph whose `forward` takes flat inputs, and whose call takes the model's arguments."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._called(super().__call__, args, kwargs)
+
+    def _called(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         signature = self.meta["signature"]
         sizes, tensors = signature.bind(args, kwargs)
         with torch.autocast(signature.device.type, enabled=False):  # The casts are nodes.
-            return signature.restore(super().__call__(sizes, *tensors))
+            return signature.restore(run(sizes, *tensors))
 
     def __str__(self) -> str:
         return "\n".join(map(_line, self.graph.nodes))
 
 
 class Listing(CapturedModule):
-    """A graph that only an executor runs. Generating its code would be much of a pass's time."""
+    """A graph with no generated code, which is interpreted if it is ever called."""
 
     def recompile(self) -> Any:
         """There is no code to bring up to date."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("This graph can't be called. Schedule it, and run the schedule.")
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._called(fx.Interpreter(self).run, args, kwargs)
 
 
 def _line(node: fx.Node) -> str:
@@ -65,8 +70,20 @@ def add_note(node: fx.Node, topic: str, text: str) -> None:
 def graph_module(
     graph: fx.Graph, attributes: Mapping[str, Tensor], meta: Mapping[str, Any], runs: bool = True
 ) -> fx.GraphModule:
-    """A module for `graph` that shares these parameters, buffers and constants."""
-    module = (CapturedModule if runs else Listing)(nn.Module(), fx.Graph())
+    """A module for `graph` that shares these parameters, buffers and constants.
+
+    Generating code is much of a pass's time, so it is left out unless the graph `runs` by itself.
+    """
+    # fx would paste a name with quotes into that code as it is.
+    is_plain = all(re.fullmatch(r"[\w.-]+", path) for path in attributes)
+    module = (CapturedModule if runs and is_plain else Listing)(nn.Module(), fx.Graph())
+    if taken := [
+        name for name in {path.split(".")[0] for path in attributes} if hasattr(module, name)
+    ]:
+        raise CaptureError(
+            f"The model has a part named {taken[0]!r}, which torch.fx reserves. To go on, rename it,"
+            " or wrap the model in a module of your own."
+        )
     for path, tensor in attributes.items():
         *parents, name = path.split(".")
         owner: nn.Module = module

@@ -48,6 +48,14 @@ class Value:
     def root(self) -> Value:
         return self.parent.root if self.parent else self
 
+    @property
+    def has_own_history(self) -> bool:
+        """A detached tensor shares its parent's values, but not what a write makes it depend on.
+
+        Every tensor from a factory such as `torch.zeros` reaches the model detached.
+        """
+        return self.op is aten.detach.default and self.example.requires_grad
+
 
 class Recorder:
     """Adds nodes to a graph, and knows which node each traced tensor stands for."""
@@ -98,7 +106,9 @@ class Recorder:
             if value.op is None:
                 self.refuse("writes in place to a tensor that a custom function or leaf returned")
             args = (self.read(value.parent), *value.args)
-            if value.index is None:
+            if value.has_own_history:
+                value.node = self.emit(ops.overwrite, (value.node, args[0]), {}, value.example)
+            elif value.index is None:
                 value.node = self.emit(value.op, args, value.kwargs, value.example)
             else:
                 pieces = value.op(value.parent.example, *_examples(value.args), **value.kwargs)
@@ -113,7 +123,10 @@ class Recorder:
         if tensor.requires_grad and not torch.is_grad_enabled():
             new = self.emit(ops.overwrite, (self.read(value), new), {}, tensor)
         while value.parent:
-            new, value = self._scatter(value, value.parent, new), value.parent
+            held, new = new, self._scatter(value, value.parent, new)
+            if value.has_own_history:
+                value.node, value.writes = held, value.root.writes + 1
+            value = value.parent
         value.node = new
         value.writes += 1
 

@@ -4,7 +4,7 @@ from shardruntime.buckets import Overlap, plan_overlap
 from shardruntime.calibration import calibrate
 from shardruntime.comm_apply import apply_sharding
 from shardruntime.comm_metainfo import annotate_communication
-from shardruntime.module import assemble
+from shardruntime.dispatch import assemble
 from shardruntime.parallelizing import parallelize
 from shardruntime.planning import plan
 from shardruntime.plans import Plan

@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import fxmeta
+from ckptsolve.module import PlannedModule
 from fxmeta import Cost
 from fxmeta.devices import available_bytes
 from fxmeta.graphs import is_constant
@@ -25,10 +26,10 @@ from fxmeta.units import format_bytes
 from shardruntime.buckets import restore_overlap
 from shardruntime.calibration import calibrated, guess_cluster
 from shardruntime.candidates import Candidate, Request
+from shardruntime.dispatch import RankDispatcher
 from shardruntime.fingerprint import difference, fingerprint
 from shardruntime.lowering import whole_graph
 from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
-from shardruntime.module import ParallelModule
 from shardruntime.peers import Peers, checksum
 from shardruntime.planner import refusal
 from shardruntime.planning import as_plan, check_options, make_plan, precision_name, restored
@@ -149,12 +150,12 @@ def parallelize(
         device=peers.device,
     )
     factory = _Factory(model, peers, request, capture, saved, is_shaped=mesh is not None)
-    module = ParallelModule(model, peers, batch, factory)
+    dispatcher = RankDispatcher(model, peers, batch, factory)
     with torch.enable_grad():
-        program = module.plan_for(*peers.together(lambda: normalize_call(args, kwargs)))
+        program = dispatcher.plan_for(*peers.together(lambda: normalize_call(args, kwargs)))
     prepare(model, program.graph.meta["sharding"], factory.peers.mesh, init=init)
-    module.settle(factory.peers)
-    return module
+    dispatcher.settle(factory.peers)
+    return PlannedModule(dispatcher)
 
 
 def _cluster(world: DeviceMesh, is_free: bool, links: Cluster | None, measure: bool) -> Cluster:

@@ -33,7 +33,7 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
     module: Any = parallelize(model, args, kwargs, **options)
     plan, device = module.plan, next(module.parameters()).device
     # Sharded dropout draws other masks than one process does.
-    draws = module.entries[0].variant.draws
+    draws = module._dispatcher.entries[0].variant.draws
     loss = _loss(module.train(not draws)(*args, **kwargs))
     loss.backward()
     losses: list[Any] = [None] * dist.get_world_size()

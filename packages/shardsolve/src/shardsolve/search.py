@@ -31,7 +31,7 @@ from shardsolve.sharding import Sharding, boundary_layouts
 DEFAULT_GAP = 0.002
 PRESET_SECONDS = 30.0
 # Programs by the conversions in them: those that take a blink, and the largest that is solved whole.
-QUICK_PAIRS, MOST_PAIRS = 3_000, 100_000
+QUICK_PAIRS, MOST_PAIRS = 3_000, 20_000
 
 
 class Search:

@@ -1,4 +1,4 @@
-"""The module that trains across ranks."""
+"""Runs a model's calls across ranks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import ckptsolve
-from ckptsolve.module import Entry, PlannedModule
+from ckptsolve.dispatch import Dispatcher, Entry
+from ckptsolve.module import PlannedModule
 from fxmeta.sizes import Sizes
 from shardruntime.batches import ADVICE, WholeBatch
 from shardruntime.buckets import Overlap
@@ -49,9 +50,9 @@ def assemble(
     peers = Peers(mesh)
     facts = {"the graph": str(graph), "the schedule": schedule.to_dict(), "the buckets": buckets}
     peers.agree(facts, "Plan from descriptions, or plan on one rank and send the result.")
-    module = ParallelModule(model, peers, graph.meta["sharding"].batch, _Fixed())
-    module.adopt(graph, Program(schedule, buckets, overlap or schedule))
-    return module
+    dispatcher = RankDispatcher(model, peers, graph.meta["sharding"].batch, _Fixed())
+    dispatcher.adopt(graph, Program(schedule, buckets, overlap or schedule))
+    return PlannedModule(dispatcher)
 
 
 class _Fixed:
@@ -64,20 +65,16 @@ class _Fixed:
     build = capture
 
 
-class ParallelModule(PlannedModule):
-    """What `parallelize` returns. Every rank calls it in the same way."""
-
-    _peers: Peers
-    _is_local: bool
-    _factory: Factory
-    _has_rows: dict[str, bool]
+class RankDispatcher(Dispatcher):
+    """Every rank makes the same calls, and so has the same variants."""
 
     def __init__(self, model: nn.Module, peers: Peers, batch: str, factory: Factory) -> None:
         super().__init__(model)
-        self.keep(_peers=peers, _is_local=batch == "local", _factory=factory, _has_rows={})
+        self._peers, self._is_local, self._factory = peers, batch == "local", factory
+        self._has_rows: dict[str, bool] = {}
 
     def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
-        return self._factory.capture(self.original, args, kwargs)
+        return self._factory.capture(self.model, args, kwargs)
 
     def capture_widely(self, args: Any, kwargs: Any) -> fx.GraphModule:
         widely: Callable[..., fx.GraphModule] = super().capture_widely
@@ -131,7 +128,7 @@ class ParallelModule(PlannedModule):
         # The generator moves on only if a variant draws, as it would for the model itself.
         with torch.random.fork_rng([]):
             seed = _draw_seed()
-        return mine.among(self._peers, (self.original.training, torch.is_grad_enabled()), seed)
+        return mine.among(self._peers, (self.model.training, torch.is_grad_enabled()), seed)
 
     def _call_with_own_rows(self, args: Any, kwargs: Any) -> Any:
         peers, batch = self._peers, self._whole_batch(args, kwargs)

@@ -1,0 +1,77 @@
+"""Time against measured peak on one device: `checkpointing.py [plot.svg]`."""
+
+import sys
+from functools import partial
+
+import torch
+from measuring import MIB, build, only_loss, side_by_side, trainer, with_peak
+
+import ckptsolve
+import fxmeta
+
+CASE = "gpt2-long"
+SHARES = {"rotor": (0.5, 0.25, 0.12, 0.06), "pofo": (0.25, 0.12), "chen": (0.25,)}
+
+
+def fitted(solver, budget):
+    example = build(CASE)
+    module = ckptsolve.fit(*example, budget=budget, solver=solver, output=only_loss)
+    print(
+        f"{solver} at {budget / MIB:.0f} MiB offloads {module.plan.offloaded_bytes / MIB:.0f} MiB"
+    )
+    return trainer(example, module)
+
+
+def hugging_face():
+    example = build(CASE)
+    example.model.gradient_checkpointing_enable()
+    return trainer(example)
+
+
+def memory_budget(share):
+    example = build(CASE)
+    torch.compiler.reset()
+    torch._functorch.config.activation_memory_budget = share
+    return trainer(example, torch.compile(example.model, backend="aot_eager"))
+
+
+def plot(points, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for name in dict.fromkeys(name for name, _, _ in points):
+        axes.plot(*zip(*((p, r) for n, p, r in points if n == name), strict=True), "o-", label=name)
+    axes.set(xlabel="measured peak, MiB", ylabel="step time over plain PyTorch's", xlim=0)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    steps, peaks = {}, {}
+    steps["plain", 0], peaks["plain", 0] = with_peak(lambda: trainer(build(CASE)))
+    state = 4 * sum(p.nbytes for p in build(CASE).model.parameters())
+    makers = {("Hugging Face", 0): hugging_face}
+    for solver, shares in SHARES.items():
+        for share in shares:
+            budget = int(state + share * (peaks["plain", 0] - state))
+            makers[solver, share] = partial(fitted, solver, budget)
+    makers["activation_memory_budget", 0.25] = partial(memory_budget, 0.25)
+    for key, make in makers.items():
+        try:
+            steps[key], peaks[key] = with_peak(make)
+        except fxmeta.BudgetError as error:
+            print(f"{key[0]} needs {error.minimum_bytes / MIB:.0f} MiB")
+    points = []
+    for key, (_, ratio) in side_by_side(steps, rounds=5).items():
+        less = (peaks["plain", 0] - state) / (peaks[key] - state)
+        print(
+            f"{key[0]:25} {peaks[key] / MIB:5.0f} MiB  {less:4.1f}x less activation memory  {ratio:.2f}x the time"
+        )
+        points.append((key[0], peaks[key] / MIB, ratio))
+    if len(sys.argv) > 1:
+        plot(points, sys.argv[1])
+
+
+if __name__ == "__main__":
+    main()

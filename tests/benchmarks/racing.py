@@ -1,0 +1,76 @@
+"""`parallelize` against plans written by hand, on every GPU or else on two CPU ranks."""
+
+import torch
+import torch.distributed as dist
+from measuring import MIB, build, only_loss, side_by_side, trainer, with_peak
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import shardruntime
+from shardruntime.launching import on_ranks
+from shardruntime.meshes import join_world, open_mesh
+from support.parity import sliced
+
+BUDGET_SHARES = (2.0, 1.4, 1.0, 0.7)
+
+
+def layers(model):
+    return [layer for m in model.modules() if isinstance(m, torch.nn.ModuleList) for layer in m]
+
+
+def own_rows(example):
+    rows = len(example.kwargs["input_ids"]) // dist.get_world_size()
+    return sliced(example, slice(rows * dist.get_rank(), rows * (dist.get_rank() + 1)))
+
+
+def ours(name, budget=None):
+    example = build(name)
+    return trainer(example, shardruntime.parallelize(*example, budget=budget, output=only_loss))
+
+
+def ddp(name):
+    example = build(name)
+    return trainer(own_rows(example), torch.nn.parallel.DistributedDataParallel(example.model))
+
+
+def fsdp2(name, checkpointing=False):
+    example = build(name)
+    if checkpointing:
+        example.model.gradient_checkpointing_enable()
+    for module in (*layers(example.model), example.model):
+        fully_shard(module, mesh=open_mesh(join_world()))
+    return trainer(own_rows(example))
+
+
+def tensor_parallel(name):
+    example = build(name)
+    styles = {f"*.{part}_proj": ColwiseParallel() for part in ("q", "k", "v", "gate", "up")}
+    styles |= {f"*.{part}_proj": RowwiseParallel() for part in ("o", "down")}
+    for layer in layers(example.model):
+        parallelize_module(layer, open_mesh(join_world()), styles)
+    return trainer(example)
+
+
+def race():
+    lines = []
+    for name, rivals in (
+        ("llama-wide", (ddp, fsdp2, tensor_parallel)),
+        ("gpt2-long", (ddp, fsdp2)),
+    ):
+        times = side_by_side({make.__name__: make(name) for make in (ours, *rivals)})
+        ratios = ", ".join(f"{1 / times[r.__name__][1]:.2f}x {r.__name__}" for r in rivals)
+        lines.append(f"{name}: {times['ours'][0]:.2f} s a step, which is {ratios}")
+    step, peak = with_peak(lambda: fsdp2("gpt2-long", checkpointing=True))
+    steps, peaks = {"FSDP2 with checkpointing": step}, [peak]
+    for share in BUDGET_SHARES:
+        steps[f"budget {share:g}x"], found = with_peak(
+            lambda s=share: ours("gpt2-long", int(s * peak))
+        )
+        peaks.append(found)
+    for (name, (_, ratio)), found in zip(side_by_side(steps, 5).items(), peaks, strict=True):
+        lines.append(f"gpt2-long, {name}: peak {found / MIB:.0f} MiB, {ratio:.2f}x the time")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(on_ranks(torch.cuda.device_count() or 2, race))

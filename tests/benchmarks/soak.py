@@ -1,0 +1,54 @@
+"""500 steps with changing lengths, dropout, recomputation and evaluation. Fails if memory grows."""
+
+import gc
+import sys
+from pathlib import Path
+
+import torch
+from measuring import MIB, models
+
+import fxmeta
+import shardruntime
+from shardruntime.launching import on_ranks
+from support.parity import sliced, train
+
+STEPS, ALLOWED_RESIDENT_GROWTH = 500, 4 * MIB
+
+
+def held():
+    """Bytes in tensors, Python objects, and resident bytes (Linux)."""
+    tensors = fxmeta.measure_peak(lambda: None)
+    return (
+        tensors,
+        len(gc.get_objects()),
+        int(Path("/proc/self/statm").read_text().split()[1]) * 4096,
+    )
+
+
+def soak():
+    example = models.gpt2(layers=3, length=48, rows=8, dropout=0.1)
+    budget = int(0.3 * fxmeta.profile(*example).peak_bytes)
+    module = shardruntime.parallelize(
+        *example, budget=budget, batch="local", strategy="fsdp", output=lambda out: out.loss
+    )
+    optimizer, marks = torch.optim.AdamW(module.parameters()), []
+    for step in range(1, STEPS + 1):
+        train(module.train(), sliced(example, length=48 - step % 10), optimizer)
+        if step % 25 == 0:
+            with torch.no_grad():
+                example.loss(module.eval())
+        if step % 100 == 0:
+            marks.append(held())
+    return marks
+
+
+if __name__ == "__main__":
+    marks = on_ranks(torch.cuda.device_count() or 2, soak)
+    for index, (tensors, objects, resident) in enumerate(marks, 1):
+        print(
+            f"step {100 * index}: {tensors} bytes in tensors, {objects} objects, {resident / MIB:.1f} MiB resident"
+        )
+    tensors, objects, resident = (
+        last - first for first, last in zip(marks[1], marks[-1], strict=True)
+    )
+    sys.exit(tensors > 0 or objects > 50 or resident > ALLOWED_RESIDENT_GROWTH)

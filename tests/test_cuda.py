@@ -1,0 +1,74 @@
+"""Parity, budget and offloading on real GPUs: `hatch run cuda`."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckptsolve
+import fxmeta
+import shardruntime
+from support.models import BUILDERS, Example
+from support.parity import assert_same_gradients, assert_same_step, in_float64, sliced, train
+from support.ranks import on_ranks
+
+pytestmark = pytest.mark.cuda
+LARGE = dict(layers=8, width=512, heads=8, rows=32, length=512, vocab=8192)
+
+
+def on_gpu(example):
+    kwargs = {name: value.cuda() for name, value in example.kwargs.items()}
+    return Example(example.model.cuda(), tuple(x.cuda() for x in example.args), kwargs)
+
+
+def peak_of(module, example):
+    optimizer = torch.optim.AdamW(module.parameters())
+    return fxmeta.measure_peak(lambda: train(module, example, optimizer), "cuda")
+
+
+def test_the_profile_is_the_real_peak():
+    example = on_gpu(BUILDERS["gpt2"](**LARGE, use_cache=False))
+    predicted = fxmeta.profile(*example, measure=True, output=lambda out: out.loss).peak_bytes
+    assert predicted == pytest.approx(peak_of(example.model, example), rel=0.03)
+
+
+@pytest.mark.parametrize("solver", ["rotor", "pofo"])
+def test_one_gpu_keeps_the_budget_and_dropouts_masks(solver):
+    example = on_gpu(BUILDERS["gpt2"](**LARGE, dropout=0.1))
+    budget = int(0.3 * fxmeta.profile(*example).peak_bytes)
+    module = ckptsolve.fit(*example, budget=budget, solver=solver, output=lambda out: out.loss)
+    assert (module.plan.offloaded_bytes > 0) == (solver == "pofo")
+    assert peak_of(module, example) <= budget
+    plain = copy.deepcopy(example.model)
+    for side in (module, plain):
+        torch.manual_seed(1)
+        example.loss(side).backward()
+    assert_same_gradients(module, plain)
+
+
+@pytest.mark.cuda(2)
+@pytest.mark.parametrize("strategy", ["data", "fsdp", "tensor"])
+@pytest.mark.parametrize("name", ["llama", "resnet"])
+@on_ranks(2, "nccl")
+def test_parity_on_two_gpus(name, strategy):
+    example = on_gpu(in_float64(BUILDERS[name](rows=6)))
+    plain, first = copy.deepcopy(example.model), 3 * dist.get_rank()
+    own = sliced(example, slice(first, first + 3))
+    module = shardruntime.parallelize(*own, batch="local", strategy=strategy)
+    assert_same_step(module, plain, example, own)
+
+
+@pytest.mark.cuda(2)
+@pytest.mark.parametrize("solver", ["rotor", "pofo"])
+@on_ranks(2, "nccl")
+def test_the_budget_on_two_gpus(solver):
+    example = BUILDERS["gpt2"](**LARGE)
+    plain = copy.deepcopy(example.model)
+    budget = int(0.15 * fxmeta.profile(*example, device="h100").peak_bytes)
+    module = shardruntime.parallelize(
+        *example, budget=budget, solver=solver, output=lambda out: out.loss
+    )
+    assert peak_of(module, example) <= budget
+    plain.cuda().load_state_dict({name: t.full_tensor() for name, t in module.state_dict().items()})
+    assert_same_step(module, plain, on_gpu(Example(plain, (), example.kwargs)))

@@ -1,0 +1,77 @@
+"""Every example in the manual runs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import models
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+)
+ON_RANKS, TESTED_BELOW = {"train.py", "passes.py"}, {"demo.py", "finetune.py"}
+
+
+def run(name, *arguments, launcher=()):
+    command = [sys.executable, *launcher, EXAMPLES / name, *map(str, arguments)]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    on_cpu.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=on_cpu)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - TESTED_BELOW))
+def test_an_example_runs(name):
+    assert run(name, launcher=TORCHRUN * (name in ON_RANKS)).strip()
+
+
+def test_the_demo_keeps_its_budget_and_one_processs_losses():
+    printed = run("demo.py")
+    ddp = float(re.search(r"peaks at ([\d.]+)", printed)[1])
+    budget, _, measured = map(
+        float, re.search(r"Budget (\S+) .* predicted (\S+) .* measured (\S+)", printed).groups()
+    )
+    assert measured <= budget < ddp
+    ours, alone = zip(
+        *re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE), strict=True
+    )
+    assert list(map(float, ours)) == pytest.approx(list(map(float, alone)), abs=2e-3)
+    assert float(ours[-1]) < 0.8 * float(ours[0])
+
+
+def test_fine_tuning_stops_resumes_and_saves(tmp_path):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "is": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "base")
+    (base := models.llama(layers=1, tie_word_embeddings=True).model).save_pretrained(
+        tmp_path / "base"
+    )
+    for steps in (1, 2):
+        printed = run(
+            "finetune.py",
+            tmp_path,
+            "--model",
+            tmp_path / "base",
+            "--steps",
+            steps,
+            launcher=TORCHRUN,
+        )
+        assert re.findall(r"step (\d): loss", printed) == [str(steps - 1)]
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    # Each of AdamW's first steps moves a weight by about the learning rate.
+    moved = (tuned.lm_head.weight - base.lm_head.weight).abs().max()
+    assert torch.isclose(moved, torch.tensor(2 * 5e-5), rtol=0.1)
