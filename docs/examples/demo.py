@@ -67,9 +67,8 @@ def main(device):
     say(model.plan)
     losses, peak = train(model, data)
     say(f"\nDistributedDataParallel peaks at {peaks[0] / MIB:.1f} MiB a rank.")
-    say(
-        f"Budget {budget / MIB:.1f} MiB: predicted {model.plan.peak_bytes / MIB:.1f} MiB, measured {peak / MIB:.1f} MiB."
-    )
+    figures = (nbytes / MIB for nbytes in (budget, model.plan.peak_bytes, peak))
+    say("Budget {:.1f} MiB: predicted {:.1f} MiB, measured {:.1f} MiB.".format(*figures))
 
     if rank == 0:
         say(f"\nstep  {ranks} ranks  one process")

@@ -66,7 +66,8 @@ def main():
     for key, (_, ratio) in side_by_side(steps, rounds=5).items():
         less = (peaks["plain", 0] - state) / (peaks[key] - state)
         print(
-            f"{key[0]:25} {peaks[key] / MIB:5.0f} MiB  {less:4.1f}x less activation memory  {ratio:.2f}x the time"
+            f"{key[0]:25} {peaks[key] / MIB:5.0f} MiB  "
+            f"{less:4.1f}x less activation memory  {ratio:.2f}x the time"
         )
         points.append((key[0], peaks[key] / MIB, ratio))
     if len(sys.argv) > 1:

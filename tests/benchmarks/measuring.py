@@ -62,7 +62,8 @@ def llama_on_meta(size, rows, layers=None):
     depth, width, hidden, heads = {"8B": (32, 4096, 14336, 32), "70B": (80, 8192, 28672, 64)}[size]
     with torch.device("meta"):
         example = models.llama(
-            layers=layers or depth, width=width, hidden=hidden, heads=heads, kv_heads=8, vocab=128256,
+            layers=layers or depth, width=width, hidden=hidden, heads=heads, kv_heads=8,
+            vocab=128256,
             rows=rows, length=4096, padded=False,
         )  # fmt: skip
     example.model.bfloat16()

@@ -46,7 +46,8 @@ if __name__ == "__main__":
     marks = on_ranks(torch.cuda.device_count() or 2, soak)
     for index, (tensors, objects, resident) in enumerate(marks, 1):
         print(
-            f"step {100 * index}: {tensors} bytes in tensors, {objects} objects, {resident / MIB:.1f} MiB resident"
+            f"step {100 * index}: {tensors} bytes in tensors, {objects} objects, "
+            f"{resident / MIB:.1f} MiB resident"
         )
     tensors, objects, resident = (
         last - first for first, last in zip(marks[1], marks[-1], strict=True)

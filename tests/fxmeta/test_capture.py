@@ -304,7 +304,8 @@ VIEWS = [
 ]  # fmt: skip
 MAKERS = [
     torch.zeros_like, lambda t: torch.ones(4, 4), lambda t: t.new_zeros(4, 4), lambda t: t * 2,
-    torch.clone, lambda t: torch.tensor([[1.0, 2, 3, 4]] * 4), lambda t: F.linear(t.clone(), torch.eye(4)),
+    torch.clone, lambda t: torch.tensor([[1.0, 2, 3, 4]] * 4),
+    lambda t: F.linear(t.clone(), torch.eye(4)),
 ]  # fmt: skip
 WRITES = [
     lambda t, v: t.add_(v), lambda t, v: t.copy_(v), lambda t, v: t.mul_(3),

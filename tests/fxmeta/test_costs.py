@@ -41,7 +41,9 @@ FAMILIES = {
     "group norm": (nn.GroupNorm(2, 8), IMAGE),
     "rms norm": (nn.RMSNorm(48), ROWS),
     "attention": (Apply(lambda x: F.scaled_dot_product_attention(x, x, x)), HEADS),
-    "attention with dropout": (Apply(lambda x: F.scaled_dot_product_attention(x, x, x, None, 0.5)), HEADS),
+    "attention with dropout": (
+        Apply(lambda x: F.scaled_dot_product_attention(x, x, x, None, 0.5)), HEADS,
+    ),
     "embedding": (nn.Embedding(100, 16), torch.randint(100, (4, 9))),
     "activation": (nn.GELU(), ROWS),
     "dropout": (nn.Dropout(), ROWS),

@@ -73,7 +73,8 @@ def test_a_mistake_takes_one_line(model, capsys, arguments, status, message):
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
 def test_the_report_in_a_browser(tmp_path, capsys):
     fixture = os.path.join(os.path.dirname(__file__), "plans", "version-1.json")
-    assert run(capsys, "show", fixture, "--report", page := tmp_path / "plan.html")[0] == 0
+    page = tmp_path / "plan.html"
+    assert run(capsys, "show", fixture, "--report", page)[0] == 0
     flags = (
         "--headless",
         "--no-sandbox",

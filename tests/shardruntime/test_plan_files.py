@@ -25,7 +25,7 @@ def saved():
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
 @on_ranks(2)
 def test_a_stored_plan_of_each_version_runs_with_no_search(name):
-    """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` under a tight budget."""
+    """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory."""
     example, plain = pair("mlp", layers=6, rows=256)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shardsolve.search, "solve_ilp", None)

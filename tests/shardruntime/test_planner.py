@@ -53,7 +53,7 @@ def test_more_memory_is_never_slower_and_the_least_budget_succeeds(example):
 
 
 def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
-    """Short of memory, sharding alone pays in slow collectives for what recomputing gets cheaply."""
+    """Short of memory, sharding alone pays in collectives for what recomputing gets cheaply."""
     example = meta_llama(
         layers=4, width=2048, heads=16, kv_heads=8, vocab=8192, rows=8, length=2048
     )

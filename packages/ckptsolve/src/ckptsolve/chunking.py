@@ -33,7 +33,7 @@ def chunk_loss(graph: fx.GraphModule) -> fx.GraphModule:
     Returns:
         A copy that needs annotating, or the graph itself if it has no such pair.
     """
-    losses = {"op": "call_function", "target": aten.cross_entropy_loss.default}
+    losses: dict[str, Any] = {"op": "call_function", "target": aten.cross_entropy_loss.default}
     if not any(map(_path_to_logits, graph.graph.find_nodes(**losses))):
         return graph
     result = copy_graph(graph)
@@ -96,9 +96,10 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
     op = ChunkedLoss(math.ceil(call["self"].meta["spec"].shape[0] / chunks), steps, *options)
     rows = layer["input"]
     # The rows go through the logits' slices and reshapes, with another last dimension.
+    node: Any
     for node in path[1:]:
         if not _is_elementwise(node):
-            sizes = [[*node.args[1][:-1], width]] if node.target is aten.reshape.default else None  # type: ignore[index]
+            sizes = [[*node.args[1][:-1], width]] if node.target is aten.reshape.default else None
             node.args = (rows, *(sizes or node.args[1:]))
             node.meta = {key: node.meta.get(key, "") for key in ("module", "source")}
             rows = node

@@ -1,8 +1,8 @@
 """The pass that hands each stage's runs of light ops to `torch.compile`.
 
 Matrix products, convolutions and attention stay nodes of their own. They gain little from fusion,
-and a schedule can then still keep their results and redo only what is cheap. Random ops stay too, so
-that masks are eager's.
+and a schedule can then still keep their results and redo only what is cheap. Random ops stay too,
+so that masks are eager's.
 """
 
 from __future__ import annotations

@@ -149,7 +149,7 @@ class Dispatcher:
         return None
 
     def covers(self, entry: Entry, args: Any, kwargs: Any) -> Match | None:
-        """A variant's inputs for a call, if its graph is right for it, with or without its guards."""
+        """A variant's inputs for a call, if its graph is right for it, guards or no guards."""
         if match := entry.bind(args, kwargs):
             return match
         if match := entry.bind(args, kwargs, guarded=False):

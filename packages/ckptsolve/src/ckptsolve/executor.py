@@ -8,7 +8,7 @@ over those gradients, so that they reach `.grad` as backward proceeds.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -321,7 +321,7 @@ class _Call:
             record.drop(node, arguments, result, lasting)
 
         if stage in offloaded:
-            record.foreign.update(filter(_is_given, map(storage_of, inputs)))
+            record.foreign.update(_storages(inputs))
         saving: AbstractContextManager[Any] = nullcontext()
         if drops or stage in offloaded or stage - 1 in offloaded:
             saving = record.saving()
@@ -334,7 +334,7 @@ class _Call:
             record.add_root(node, outputs[node], self.gradients)
         if stage in offloaded:
             side = (value for n, value in outputs.items() if segment.side.intersection(storages[n]))
-            record.foreign.update(filter(_is_given, map(storage_of, side)))
+            record.foreign.update(_storages(side))
         return outputs
 
     def _backward(self, record: Record) -> None:
@@ -369,5 +369,5 @@ def _is_resident(held: Any) -> bool:
     return isinstance(held, Slot) and held.tensor is not None
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None
+def _storages(values: Iterable[Any]) -> list[torch.UntypedStorage]:
+    return [storage for storage in map(storage_of, values) if storage is not None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -21,8 +22,10 @@ class Draws:
 
     @contextmanager
     def __call__(self, node: fx.Node) -> Iterator[None]:
-        """The first time, note the states. Later, go back to them and then return to the present."""
-        given = [g for g in (*node.args, *node.kwargs.values()) if isinstance(g, torch.Generator)]
+        """The first time, note the states. Later, go back to them, then return to the present."""
+        given: list[Any] = [
+            g for g in (*node.args, *node.kwargs.values()) if isinstance(g, torch.Generator)
+        ]
         now = [(generator, generator.get_state()) for generator in given or self._defaults]
         then = self._states.setdefault(node, now)
         if then is now:

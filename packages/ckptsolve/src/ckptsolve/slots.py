@@ -54,9 +54,9 @@ class Slot:
             raise RuntimeError("A tensor that was dropped in forward was not recomputed")
         if _torch.version(self.tensor) != self.version:
             raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified "
-                "by an inplace operation since forward. It is a weight, an input or an output of "
-                "the model: change it after backward, or change a clone."
+                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been "
+                "modified by an inplace operation since forward. It is a weight, an input or an "
+                "output of the model: change it after backward, or change a clone."
             )
         return self.tensor
 

@@ -142,7 +142,7 @@ class Stages:
         for index, segment in enumerate(self.segments):
             nodes, position = segment.nodes, {node: i for i, node in enumerate(segment.nodes)}
             shared = [n for n in segment.inputs if self.gradient_stages.get(n, (0, 0))[1] > index]
-            fixed = given and tuple(frozenset(map(position.get, way)) for way in given[index])
+            fixed = tuple(frozenset(map(position.get, w)) for w in given[index]) if given else None
             key = _outline(segment), tuple(map(segment.inputs.index, shared)), fixed
             if key not in known:
                 choices = given[index] if given else redo_choices(segment)

@@ -184,23 +184,25 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
                 tracer.modules.append((name.rpartition(".")[0], "module"))
                 tracer.refuse(f"changes the shape or dtype of the buffer {name!r}")
             updates[roots[id(old)]] = recorder.argument(tracer.adopt(new))
-    for node, new in updates.items():
+    for node, last in updates.items():
         example = node.meta["example"]
         is_cast = node in tracer.stored_dtypes
         if isinstance(example, nn.Parameter) or example.requires_grad or is_cast:
             owner = str(node.target).rpartition(".")[0] if node.op == "get_attr" else ""
             tracer.modules.append((owner, "module"))
             tracer.refuse(f"writes in place to {node.target}", "write to a clone of it")
-        write = recorder.emit(ops.write_back, (node, new), {}, None)
+        write = recorder.emit(ops.write_back, (node, last), {}, None)
         readers = [user for user in node.users if user is not write]
         if readers:
-            old = recorder.emit(ops.snapshot, (node,), {}, example)
+            snapshot = recorder.emit(ops.snapshot, (node,), {}, example)
             for reader in readers:
-                reader.replace_input_with(node, old)
+                reader.replace_input_with(node, snapshot)
             first = min(readers)
-            old.meta.update(module=first.meta["module"], source=first.meta["source"], once=True)
-            first.prepend(old)
-        write.meta.update(once=True, module=new.meta.get("module", ""))
+            snapshot.meta.update(
+                module=first.meta["module"], source=first.meta["source"], once=True
+            )
+            first.prepend(snapshot)
+        write.meta.update(once=True, module=last.meta.get("module", ""))
     for write in graph.find_nodes(op="call_function", target=ops.write_back):
         # After the last snapshot of any buffer it reads or writes.
         snapshots = [u for n in write.all_input_nodes for u in n.users if u.target is ops.snapshot]
@@ -268,7 +270,7 @@ class _Symbols:
                 for user in list(node.users):
                     user.args, user.kwargs = fx.node.map_arg(
                         (user.args, user.kwargs),
-                        lambda n, node=node: n.meta["spec"] if n is node else n,
+                        lambda n: n.meta["spec"] if n is node else n,  # noqa: B023
                     )
 
     def _spec(self, example: Any) -> Any:

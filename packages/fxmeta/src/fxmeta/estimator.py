@@ -54,7 +54,7 @@ def op_cost(
     cost, spec = _estimated(call, device)
     if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
         cost = _measured(call, device, measure_on, torch.get_num_threads()) or cost
-    op = call.op
+    op: Any = call.op
     while _overrides and op is not None:
         for key in (op, getattr(op, "overloadpacket", None), type(op)):
             if key in _overrides:

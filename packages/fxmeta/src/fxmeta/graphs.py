@@ -81,8 +81,8 @@ def graph_module(
         name for name in {path.split(".")[0] for path in attributes} if hasattr(module, name)
     ]:
         raise CaptureError(
-            f"The model has a part named {taken[0]!r}, which torch.fx reserves. To go on, rename it,"
-            " or wrap the model in a module of your own."
+            f"The model has a part named {taken[0]!r}, which torch.fx reserves. To go on, rename "
+            "it, or wrap the model in a module of your own."
         )
     for path, tensor in attributes.items():
         *parents, name = path.split(".")

@@ -173,7 +173,9 @@ class _Trial(_torch.TorchDispatchMode):
         except CaptureError:
             raise
         except Exception:  # It only takes the example's sizes, so the graph does too.
-            second, symbolic = first, [int(d) for d in symbolic][:0]
+            for dim in symbolic:
+                int(dim)
+            second, symbolic = first, []
         candidates = symbolic + [a * b for i, a in enumerate(symbolic) for b in symbolic[:i]]
 
         def size(one: int, two: int) -> Any:

@@ -66,7 +66,8 @@ class OpCall:
 
         args = frozen(node.args)
         kwargs = tuple((name, frozen(value)) for name, value in node.kwargs.items())
-        return cls(op or node.target, args, kwargs, tuple(inputs.values()), tuple(numbers))
+        op = op or node.target
+        return cls(op, args, kwargs, tuple(inputs.values()), tuple(numbers))
 
     def run(self, tensors: list[Tensor], device: torch.device) -> Any:
         def thawed(value: Any) -> Any:
@@ -128,7 +129,8 @@ def _gradient_spec(output: Tensor) -> TensorSpec:
 def _allocations(tensors: list[Any], given: list[Any], device: Device) -> list[Any]:
     """For each tensor, the given one whose storage it shares, or else its new bytes."""
     owners = {storage_id(t): i for i, t in enumerate(given) if t is not None}
-    seen, found = set(), []
+    seen: set[int] = set()
+    found: list[Allocation | None] = []
     for tensor in tensors:
         if tensor is None:
             found.append(None)

@@ -106,8 +106,8 @@ class Profile:
         return "\n".join([
             *lines,
             "",
-            f"Predicted for {self.device.name}: {format_seconds(self.seconds)} a step, and a peak of "
-            f"{format_bytes(self.peak_bytes)} in {self.timeline.peak_phase}, which {fits} its "
+            f"Predicted for {self.device.name}: {format_seconds(self.seconds)} a step, and a peak "
+            f"of {format_bytes(self.peak_bytes)} in {self.timeline.peak_phase}, which {fits} its "
             f"{format_bytes(self.device.memory_bytes)}.",
             f"At the peak: {parts}.",
         ])  # fmt: skip

@@ -98,8 +98,10 @@ class Recorder:
         self, tensor: Tensor, node: fx.Node, parent: Value, call: fx.Node | None, index: int | None
     ) -> None:
         """Make `tensor` a view of `parent`; `call` is `None` if it can't be derived again."""
-        how = (call.target, call.args[1:], dict(call.kwargs)) if call else (None, (), {})
-        self.values[id(tensor)] = Value(node, tensor, parent, *how, index, parent.root.writes)
+        value = Value(node, tensor, parent, index=index, writes=parent.root.writes)
+        if call:
+            value.op, value.args, value.kwargs = call.target, call.args[1:], dict(call.kwargs)
+        self.values[id(tensor)] = value
 
     def read(self, value: Value) -> fx.Node:
         if value.parent and value.writes != value.root.writes:
@@ -132,7 +134,8 @@ class Recorder:
 
     def _scatter(self, view: Value, parent: Value, new: fx.Node) -> fx.Node:
         """The parent's value once its view holds `new`."""
-        kind, like = getattr(view.op, "overloadpacket", None), parent.example
+        kind: Any = getattr(view.op, "overloadpacket", None)
+        like = parent.example
         if kind is None:
             self.refuse("writes in place to a tensor that a custom function or leaf returned")
         if kind in (aten.as_strided, aten.view, aten.view_as_real, aten.view_as_complex):

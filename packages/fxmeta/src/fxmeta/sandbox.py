@@ -21,7 +21,7 @@ Leaves = Sequence[str | type[nn.Module]]
 
 def find_leaves(model: nn.Module, leaves: Leaves) -> dict[str, nn.Module]:
     """The submodules that `leaves` names, by path, pattern or class."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for leaf in [leaves] if isinstance(leaves, str | type) else leaves:
         matches = {
             path: module

@@ -206,7 +206,7 @@ def leaf_names(structure: Any) -> list[str]:
     """`args[0]`, `input_ids` and so on, for the leaves of a call."""
     positional, keywords = structure.children()
     labels = [f"args[{i}]" for i in range(positional.num_children)] + list(keywords.context)
-    names = []
+    names: list[str] = []
     for label, child in zip(labels, [*positional.children(), *keywords.children()], strict=True):
         names += [label] if child.is_leaf() else [f"{label}[{i}]" for i in range(child.num_leaves)]
     return names

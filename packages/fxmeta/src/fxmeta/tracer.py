@@ -193,7 +193,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.record_call(op, args, kwargs, result, _draws(op, args, kwargs), written)
         return result
 
-    def inputs(self, args: Any, kwargs: Any) -> Any:
+    def inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Arguments as nodes, detached where the model has turned gradients off."""
 
         def node(tensor: Tensor) -> Any:

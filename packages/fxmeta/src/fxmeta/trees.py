@@ -35,7 +35,7 @@ pytree.register_pytree_node(
 
 
 def _opened(leaf: Any, depth: int = 0) -> Any:
-    plain = hasattr(leaf, "__dict__") and type(leaf).__new__ is object.__new__
+    plain = hasattr(leaf, "__dict__") and type(leaf).__new__ is object.__new__  # type: ignore[comparison-overlap]
     closed = isinstance(leaf, (Tensor, enum.Enum, ModuleType, *SYMBOLIC)) or callable(leaf)
     if closed or not plain or depth > MAX_DEPTH:
         return leaf

@@ -37,7 +37,7 @@ class Bucket(NamedTuple):
 
     Attributes:
         backward: Whether it reduces gradients, as opposed to gathering values.
-        start: The schedule's position before which a gather starts, or after which a reduction does.
+        start: The step before which a gather starts, or after which a reduction does.
         finish: Likewise, where it is waited for.
         nodes: The names of the conversions.
     """
@@ -133,7 +133,7 @@ class _Placer:
         self.buckets: list[tuple[Bucket, float]] = []
 
     def alike(self, backward: bool) -> Iterator[list[_Use]]:
-        """Uses that may share a bucket, in order. Nothing is in flight while the caller has control."""
+        """Uses that may share a bucket, in order. None stays in flight past the forward call."""
         groups: dict[Any, list[_Use]] = {}
         uses = itertools.chain(*self.uses[backward].values())
         for use in sorted(uses, key=lambda use: use.position):
@@ -250,7 +250,8 @@ class _Placer:
             events[bucket.start + bucket.backward].append((False, index))
             events[bucket.finish + bucket.backward].append((True, index))
         delay = link_free = 0.0
-        starts, flights = [], {}
+        starts: list[float] = []
+        flights: dict[int, tuple[float, float]] = {}
         for position, time in enumerate(self.times):
             for is_wait, index in sorted(events[position]):
                 if is_wait:

@@ -138,10 +138,10 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    example = model_from_options(options)
+    model, args, kwargs = model_from_options(options)
     where = {"mesh": options.mesh, "devices": options.devices, "cluster": options.cluster}
     with contextlib.redirect_stdout(sys.stderr):
-        made = plan(*example, **where, **_settings(options))
+        made = plan(model, args, kwargs, **where, **_settings(options))
     if options.output:
         made.save(options.output)
     _present(made, options)

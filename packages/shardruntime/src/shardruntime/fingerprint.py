@@ -39,7 +39,7 @@ def difference(planned: Mapping[str, Any], found: Mapping[str, Any]) -> str | No
     """Why a plan with the first fingerprint doesn't suit the second."""
     if planned["weights"] != found["weights"]:
         return (
-            f"it is for another model ({planned['name']} with {planned['parameters']:,} parameters)."
+            f"it is for another model ({planned['name']}, {planned['parameters']:,} parameters)."
             f" This {found['name']} has {found['parameters']:,}, and their names, shapes, dtypes or"
             " requires_grad differ"
         )

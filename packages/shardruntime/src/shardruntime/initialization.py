@@ -26,7 +26,8 @@ def initialized_shards(
     model: nn.Module, init: Callable[[nn.Module], object], shards: Shards
 ) -> dict[Tensor, Tensor]:
     """This rank's values for every parameter and buffer. The model is left as it was."""
-    peers, modules = shards.peers, []
+    peers = shards.peers
+    modules: list[nn.Module] = []
     model.apply(modules.append)
     made: dict[Tensor, Tensor] = {}
     buffers = {buffer: blank(buffer, peers.device) for buffer in model.buffers()}

@@ -193,7 +193,7 @@ class _Parcel(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, leg: Leg, frame: Frame) -> _Parcel:
-        old, new = (cutting and cutting.pieces(frame) for cutting in (leg.old, leg.new))
+        old, new = (cutting.pieces(frame) if cutting else None for cutting in (leg.old, leg.new))
         shape = widest = list(x.shape)
         if old:
             shape, widest = old.shape(shape, sum(old.sizes)), old.shape(widest, max(old.sizes))

@@ -66,10 +66,10 @@ def parallelize(
 ) -> nn.Module:
     """Make a model train across ranks within a memory budget, as fast as it can.
 
-    Call it on every rank. Rank 0 plans, and all ranks start from its weights. The model's parameters
-    become `DTensor`s. The result is called like the model, gives the numbers of one process on the
-    whole batch, and has the predictions in `.plan`. If it raises, it does so on every rank, and the
-    model is as it was.
+    Call it on every rank. Rank 0 plans, and all ranks start from its weights. The model's
+    parameters become `DTensor`s. The result is called like the model, gives the numbers of one
+    process on the whole batch, and has the predictions in `.plan`. If it raises, it does so on
+    every rank, and the model is as it was.
 
     Example:
         ```python
@@ -131,13 +131,15 @@ def parallelize(
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
-    described = _cluster(world, mesh is None, links or (saved and saved.cluster), measure)
+    described = _cluster(world, mesh is None, links or (saved.cluster if saved else None), measure)
     free = _free_budget(peers, model, described)
     given = [n for n in peers.gather(nbytes) if n is not None]
+    shape = shape_of(mesh) or (saved.mesh if saved else None)
     request = Request(
-        tuple(mesh_shapes(shape_of(mesh) or (saved and saved.mesh), world.size(), described, pins)),
+        tuple(mesh_shapes(shape, world.size(), described, pins)),
         described, min(given) if given else saved.budget if saved else free, strategy, batch,
-        optimizer, accumulate, pins, solver, measure, compile, precision_name(precision), time_limit,
+        optimizer, accumulate, pins, solver, measure, compile, precision_name(precision),
+        time_limit,
     )  # fmt: skip
     if saved:
         request = _request_for(saved, request, world.size())
@@ -180,7 +182,7 @@ def _free_budget(peers: Peers, model: nn.Module, cluster: Cluster) -> int:
 
 
 def _request_for(saved: Plan, request: Request, ranks: int) -> Request:
-    """A saved plan brings its own settings. Those that the call gives too must not contradict it."""
+    """A saved plan brings its own settings. Those that the call gives too must agree."""
     conflicts = {
         f"the mesh {saved.mesh}, and this job has {ranks} rank(s) as {request.meshes[0]}": (
             request.meshes != (saved.mesh,) or torch.Size(saved.mesh).numel() != ranks

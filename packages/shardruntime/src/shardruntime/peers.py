@@ -120,7 +120,7 @@ def number_for(value: Any) -> int:
 def checksum(tensor: Tensor) -> str:
     """A short text for a tensor's shape and values."""
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{list(tensor.shape)} with checksum {hashlib.sha256(data).hexdigest()[:12]}"
+    return f"{list(tensor.shape)} with checksum {hashlib.sha256(data.data).hexdigest()[:12]}"
 
 
 def portable(error: Exception) -> Exception:

@@ -2,7 +2,7 @@
 
 `shardsolve` gives shardings from the fastest to the smallest, and the presets'. Each is turned into
 its per-rank graph, where recomputing a stage repeats its collectives, and scheduled for the budget.
-The fastest wins. The shardings don't depend on the budget, so more memory never gives a slower plan.
+The fastest wins. The shardings don't depend on the budget, so more memory is never slower.
 """
 
 from __future__ import annotations
@@ -166,8 +166,8 @@ def refusal(candidates: list[Candidate], request: Request) -> BudgetError:
     if request.is_later:
         pinned = " for this call, which is larger than the example or in another mode,"
     return BudgetError(
-        f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. The "
-        f"smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "
+        f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
+        f"The smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "
         f"({minimum} bytes): {room}.",
         minimum,
     )

@@ -114,7 +114,7 @@ def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> 
 def precision_name(precision: Precision) -> str | None:
     """How a plan names a precision."""
     dtype = parse_precision(precision)
-    return dtype and str(dtype).removeprefix("torch.")
+    return str(dtype).removeprefix("torch.") if dtype else None
 
 
 @rare_full_collections()

@@ -126,7 +126,8 @@ class Plan:
             )
         try:
             cluster = Cluster.from_dict(content["cluster"])
-            return cls(**content | {"mesh": tuple(content["mesh"]), "cluster": cluster})
+            content.update(mesh=tuple(content["mesh"]), cluster=cluster)
+            return cls(**content)
         except (KeyError, TypeError) as error:
             raise ValueError(f"the plan is malformed: {error}") from None
 

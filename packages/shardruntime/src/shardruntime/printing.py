@@ -36,8 +36,9 @@ def headline(plan: Plan) -> list[str]:
     fixed = ", ".join(f"{name} {format_bytes(n)}" for name, n in facts["memory"].items())
     lines = [
         f"{plan.model['name']} on {' x '.join(map(str, plan.mesh))} "
-        f"{plan.cluster.device.name} devices, {plan.batch} batch, {format_bytes(plan.budget)} a device.",
-        f"Predicted: {format_seconds(plan.seconds)} a step, and a peak of {format_bytes(plan.peak_bytes)}.",
+        f"{plan.cluster.device.name} devices of {format_bytes(plan.budget)}, {plan.batch} batch.",
+        f"Predicted: {format_seconds(plan.seconds)} a step, "
+        f"and a peak of {format_bytes(plan.peak_bytes)}.",
         f"Each device holds {fixed}.",
         f"It recomputes for {format_seconds(facts['recomputed_seconds'])} and offloads "
         f"{format_bytes(facts['offloaded_bytes'])}"

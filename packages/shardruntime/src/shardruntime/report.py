@@ -26,6 +26,7 @@ COLOURS = {
     "offload": "#56b4e9",
     "prefetch": "#b5a642",
 }
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; }
@@ -46,7 +47,7 @@ def plan_page(plan: Plan) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>",
         *(f"<p>{escape(line)}</p>" for line in headline(plan)),
         "<h2>One step on one device, as predicted</h2>",
@@ -56,7 +57,7 @@ def plan_page(plan: Plan) -> str:
         f'<p class="note">{escape(LEGEND)}</p>',
         "<h2>Time against budget, as predicted</h2>",
         _tradeoff(plan),
-        '<p class="note">The line is this sharding with more or less recomputation. A plan made for '
+        '<p class="note">The line is this sharding with more or less recomputation. A plan for '
         "another budget may also shard, chunk or offload differently.</p>",
         _table(comparison_rows(plan)),
     ]
@@ -144,7 +145,8 @@ def _timeline(plan: Plan) -> str:
             tip = escape(f"{kind} {label}: {format_seconds(stop - start)}")
             parts.append(
                 f'<rect x="{x(start)}" y="{top}" width="{max(0.4, x(stop) - x(start)):.2f}" '
-                f'height="{LANE - 6}" fill="{COLOURS.get(kind, "gray")}"><title>{tip}</title></rect>'
+                f'height="{LANE - 6}" fill="{COLOURS.get(kind, "gray")}">'
+                f"<title>{tip}</title></rect>"
             )
     kinds = {row[2] for rows in lanes.values() for row in rows}
     keys = (

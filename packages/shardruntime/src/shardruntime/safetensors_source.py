@@ -97,7 +97,7 @@ def _fill_unsaved_buffers(model: nn.Module, made: dict[Tensor, Tensor]) -> None:
         parts = path.split(".")
         owners = [model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
         # Hugging Face models keep the init of all their parts in one method.
-        init = next((m._init_weights for m in owners if hasattr(m, "_init_weights")), None)
+        init: Any = next((m._init_weights for m in owners if hasattr(m, "_init_weights")), None)
         with slots.holding(values | {b: made[b] for b in unsaved}), torch.no_grad():
             if init is not None:
                 init(module)

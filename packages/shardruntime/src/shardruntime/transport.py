@@ -59,7 +59,7 @@ class GroupTransport(Transport):
 
 
 class PairwiseTransport(GroupTransport):
-    """Sends and receives in place of gloo's collectives, which take two to three times the memory."""
+    """Sends and receives in place of gloo's collectives, which take 2 to 3 times the memory."""
 
     def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
         wait = self._swap([mine] * len(rows), rows.unbind(), axis)

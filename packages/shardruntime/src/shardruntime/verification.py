@@ -79,7 +79,8 @@ def verdict_text(found: dict[str, Any]) -> str:
         f"  loss       off by {found['loss_error']:.1e}",
         f"  gradients  off by {found['gradient_error']:.1e}, most in {found['worst_parameter']!r}",
         f"Peak: {format_bytes(found['peak_bytes'])} measured, "
-        f"{format_bytes(found['predicted_peak_bytes'])} predicted, {format_bytes(found['budget'])} allowed.",
+        f"{format_bytes(found['predicted_peak_bytes'])} predicted, "
+        f"{format_bytes(found['budget'])} allowed.",
         f"Step: {format_seconds(found['seconds'])} measured, "
         f"{format_seconds(found['predicted_seconds'])} predicted.",
         "OK" if found["ok"] else "FAILED",

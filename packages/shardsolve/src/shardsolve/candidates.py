@@ -67,7 +67,7 @@ def cast_parameter(node: fx.Node) -> fx.Node | None:
     if getattr(node.target, "overloadpacket", None) not in CASTS or len(node.all_input_nodes) != 1:
         return None
     source, graph = node.all_input_nodes[0], node.graph.owning_module
-    if not is_parameter(graph, source):
+    if graph is None or not is_parameter(graph, source):
         return None
     before, after = source.meta["spec"], node.meta["spec"]
     alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)

@@ -137,7 +137,7 @@ def _run(
         result = target(*substitute(args, lookup), **keywords)
     outputs = _tensors(result)
     if roots := [(y, seed(i, y)) for i, y in enumerate(outputs) if y.requires_grad]:
-        torch.autograd.backward(*zip(*roots, strict=True))
+        torch.autograd.backward([y for y, _ in roots], [gradient for _, gradient in roots])
     return [y.detach() for y in outputs], [x.grad for x in inputs]
 
 

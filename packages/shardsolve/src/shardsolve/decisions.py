@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -92,7 +93,7 @@ class Decisions:
 
 def stored_layouts(shape: tuple[int, ...], mesh: Mesh) -> list[Layout]:
     """Plain layouts that leave no rank empty, on the first two dimensions that can be cut."""
-    cuts: list[Placement] = [Split(d) for d, n in enumerate(shape) if n > 1][:2]
+    cuts: Sequence[Placement] = [Split(d) for d, n in enumerate(shape) if n > 1][:2]
 
     def fills_every_rank(layout: Layout) -> bool:
         for split, axes in split_axes(layout).items():

@@ -32,7 +32,8 @@ _logs: list[list[Message]] = []
 @contextmanager
 def logged_messages() -> Iterator[list[Message]]:
     """Collects what is sent through plain `Transport`s inside the block."""
-    _logs.append(log := [])
+    log: list[Message] = []
+    _logs.append(log)
     try:
         yield log
     finally:

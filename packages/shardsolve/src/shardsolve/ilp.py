@@ -2,8 +2,8 @@
 
 Variables:
     x[d, o]      1 if decision d takes option o (`_Program.choose`).
-    y[r, a, b]   1 if a value has layout a and its reader r wants b. It is tied to x by its marginals,
-                 sum_b y = [value has a] and sum_a y = [r wants b], and needs no integrality (`pair`).
+    y[r, a, b]   1 if a value has layout a and its reader r wants b. Its marginals tie it to x,
+                 sum_b y = [value has a] and sum_a y = [r wants b], so it needn't be whole (`pair`).
     z[a, b]      for a value with several readers, at least each y[r, a, b]: readers that want the
                  same layout share one conversion (`convert`).
     transient    at least what any one op or conversion needs while it runs (`note`).
@@ -13,6 +13,7 @@ Variables:
                  the limit (`solve_ilp`).
 
 Minimise the seconds of the chosen options and conversions, plus `exposed`, plus `price * peak`.
+Options and pairs that can't be part of a better plan get no variable (`pruning.py`).
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ def resolve_pins(
     pins: Pins | None, shapes: Mapping[str, tuple[int, ...]], mesh: Mesh
 ) -> dict[str, Layout]:
     """Each pinned parameter's layout. Later patterns win."""
-    pinned = {}
+    pinned: dict[str, Layout] = {}
     for pattern, text in (pins or {}).items():
         try:
             layout = parse_layout(text, mesh)
@@ -62,7 +62,8 @@ def resolve_pins(
         }
         if layout not in fitted.values():
             raise ValueError(
-                f"pins: nothing that {pattern!r} matches has the dimensions for {format_layout(layout)}"
+                f"pins: nothing that {pattern!r} matches has the dimensions for "
+                f"{format_layout(layout)}"
             )
         pinned |= fitted
     return pinned

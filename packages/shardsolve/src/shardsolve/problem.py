@@ -150,7 +150,8 @@ def _kept_values(
     sites: dict[fx.Node, Site], whole: dict[fx.Node, Cost], outputs: Mapping[fx.Node, Any]
 ) -> tuple[set[Value], set[tuple[fx.Node, int]]]:
     """The values, and the arguments, whose storage backward needs, directly or through a view."""
-    values, arguments = {value_of(node) for node in outputs}, set()
+    values = {value_of(node) for node in outputs}
+    arguments: set[tuple[fx.Node, int]] = set()
     for node, site in reversed(sites.items()):
         cost, inputs = whole[node], tensor_inputs(node)
         values.update((node, i) for i in cost.saved_outputs)

@@ -31,7 +31,7 @@ class Move:
     """A change of placement on one axis.
 
     Attributes:
-        kind: A collective, or `"slice"`, `"pad"` (with zeros) or `"mask"` (zeros on all ranks but one).
+        kind: A collective, `"slice"`, `"pad"` (with zeros) or `"mask"` (zeros on all but one rank).
         axis: The mesh axis.
         before: The layout before.
         after: The layout after.

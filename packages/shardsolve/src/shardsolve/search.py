@@ -30,7 +30,7 @@ from shardsolve.sharding import Sharding, boundary_layouts
 
 DEFAULT_GAP = 0.002
 PRESET_SECONDS = 30.0
-# Programs by the conversions in them: those that take a blink, and the largest that is solved whole.
+# Programs by the conversions in them: one that takes a blink, and the largest to solve whole.
 QUICK_PAIRS, MOST_PAIRS = 3_000, 20_000
 
 
@@ -180,6 +180,7 @@ class Search:
         storage = {
             str(n.target): port.layouts[picks[port.decision]]
             for n, port in self.decisions.parameters.items()
+            if port.decision
         }
 
         def layout(name: str) -> Layout:

@@ -85,7 +85,7 @@ class Sharding:
             f"Mesh {self.mesh}, estimated: {format_seconds(self.seconds)} a step, and a peak of "
             f"{format_bytes(self.peak_bytes)}; within {self.gap:.1%} of the optimum.",
             *(
-                f"{name:{width}}  {layout}" + ", gathered again" * again + f"  ({n} times)" * (n > 1)
+                f"{name:{width}}  {layout}" + ", gathered again" * again + f" ({n}x)" * (n > 1)
                 for (name, layout, again), n in counts.items()
             ),
             *[f"Without a rule, and so run whole: {', '.join(self.unruled)}"] * bool(self.unruled),
@@ -145,7 +145,8 @@ class Sharding:
         inputs, outputs = boundary_layouts(graph, sites, mesh, data["batch"])
         return cls(
             mesh, data["batch"], strategies, stored, frozenset(data["regathered"]),
-            {node.name: x for node, x in inputs.items()}, {node.name: x for node, x in outputs.items()},
+            {node.name: x for node, x in inputs.items()},
+            {node.name: x for node, x in outputs.items()},
             float(data["seconds"]), int(data["peak_bytes"]), float(data["gap"]),
         )  # fmt: skip
 

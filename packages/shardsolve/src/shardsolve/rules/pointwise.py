@@ -16,8 +16,10 @@ CASTS = (aten.to, _torch.TO_COPY, aten.type_as)
 UNTAGGED = (
     aten.__and__, aten.__or__, aten.__xor__, aten.alpha_dropout, aten.bernoulli, aten.bernoulli_,
     aten.detach, aten.dropout, aten.empty_like, aten.exponential_, aten.fill, aten.floor_divide,
-    aten.full_like, aten.hardswish, aten.isclose, aten.log_sigmoid, aten.masked_fill, aten.max.other,
-    aten.min.other, aten.native_dropout, aten.normal_, aten.ones_like, aten.rand_like, aten.randn_like,
+    aten.full_like, aten.hardswish, aten.isclose, aten.log_sigmoid, aten.masked_fill,
+    aten.max.other,
+    aten.min.other, aten.native_dropout, aten.normal_, aten.ones_like, aten.rand_like,
+    aten.randn_like,
     aten.relu6, aten.rsub, aten.uniform_, aten.where, aten.zero, aten.zeros_like, aten.gelu,
     aten.silu, aten.mish, aten.elu, aten.leaky_relu, aten.softplus, aten.hardtanh, aten.hardsigmoid,
     aten.real, aten.imag, aten.polar, aten.complex,

@@ -96,7 +96,7 @@ def _softmax(shard: Shard, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 
 class _Softmax(torch.autograd.Function):
-    """Softmax or its logarithm over the factor `c`, keeping only the result as the plain op does."""
+    """Softmax or its logarithm over the factor `c`, keeping only the result, like the op."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, shard: Shard, log: bool) -> Tensor:
