@@ -4,10 +4,11 @@ import sys
 from functools import partial
 
 import torch
-from measuring import MIB, build, only_loss, side_by_side, trainer, with_peak
+from measuring import MIB, build, side_by_side, trainer, with_peak
 
 import ckptsolve
 import fxmeta
+from support.models import only_loss
 
 CASE = "gpt2-long"
 SHARES = {"rotor": (0.5, 0.25, 0.12, 0.06), "pofo": (0.25, 0.12), "chen": (0.25,)}

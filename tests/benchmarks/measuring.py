@@ -45,29 +45,12 @@ if not ON_CUDA:
         mallopt(mmap_threshold, 32 * MIB)
 
 
-def only_loss(output):
-    return getattr(output, "loss", output)
-
-
 def build(name):
     example, device = CASES[name](), "cuda" if ON_CUDA else "cpu"
     kwargs = {key: value.to(device) for key, value in example.kwargs.items()}
     return models.Example(
         example.model.to(device), tuple(x.to(device) for x in example.args), kwargs
     )
-
-
-def llama_on_meta(size, rows, layers=None):
-    """Llama 3's 8B or 70B in bfloat16, with rows of 4,096 tokens."""
-    depth, width, hidden, heads = {"8B": (32, 4096, 14336, 32), "70B": (80, 8192, 28672, 64)}[size]
-    with torch.device("meta"):
-        example = models.llama(
-            layers=layers or depth, width=width, hidden=hidden, heads=heads, kv_heads=8,
-            vocab=128256,
-            rows=rows, length=4096, padded=False,
-        )  # fmt: skip
-    example.model.bfloat16()
-    return example
 
 
 def trainer(example, module=None):

@@ -4,10 +4,11 @@ import os
 import tempfile
 import time
 
-from measuring import llama_on_meta, only_loss
+import measuring  # noqa: F401
 
 import shardruntime
 from shardruntime.printing import comparison_rows
+from support.models import llama_3, only_loss
 
 JOBS = [("8B", (8,)), ("8B", (8, 8)), ("8B", (64, 8)), ("70B", (4, 8)), ("70B", (64, 8))]
 
@@ -21,14 +22,14 @@ def timed_plan(example, mesh):
 def main():
     for size, mesh in JOBS:
         devices = mesh[0] * (mesh[1] if len(mesh) > 1 else 1)
-        plan, seconds = timed_plan(llama_on_meta(size, rows=devices), mesh)
+        plan, seconds = timed_plan(llama_3(size, rows=devices), mesh)
         rows = "; ".join(" ".join(row) for row in comparison_rows(plan)[1:])
         print(
             f"Llama-{size} on {devices} GPUs, planned in {seconds:.0f} s. Predicted: {rows}",
             flush=True,
         )
     for layers in (8, 80):
-        _, seconds = timed_plan(llama_on_meta("8B", rows=64, layers=layers), (8, 8))
+        _, seconds = timed_plan(llama_3("8B", rows=64, layers=layers), (8, 8))
         print(f"{layers} layers of Llama-8B on 64 GPUs: planned in {seconds:.0f} s")
 
 

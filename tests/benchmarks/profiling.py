@@ -3,13 +3,14 @@
 import resource
 import time
 
-from measuring import CASES, MIB, build, llama_on_meta, only_loss, side_by_side, trainer, with_peak
+from measuring import CASES, MIB, build, side_by_side, trainer, with_peak
 
 import fxmeta
+from support.models import llama_3, only_loss
 
 
 def main():
-    example, start = llama_on_meta("70B", rows=1), time.perf_counter()
+    example, start = llama_3("70B", rows=1), time.perf_counter()
     fxmeta.profile(*example, device="h100")
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"Llama-70B on meta: {time.perf_counter() - start:.0f} s, {memory:.2f} GiB")

@@ -2,13 +2,14 @@
 
 import torch
 import torch.distributed as dist
-from measuring import MIB, build, only_loss, side_by_side, trainer, with_peak
+from measuring import MIB, build, side_by_side, trainer, with_peak
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardruntime
 from shardruntime.launching import on_ranks
 from shardruntime.meshes import join_world, open_mesh
+from support.models import only_loss
 from support.parity import sliced
 
 BUDGET_SHARES = (2.0, 1.4, 1.0, 0.7)

@@ -15,7 +15,7 @@ from ckptsolve import fitting
 from ckptsolve.executor import Executor
 from ckptsolve.file_link import FileLink
 from ckptsolve.plan import restore
-from support.models import BUILDERS, Example
+from support.models import BUILDERS, Example, only_loss
 from support.parity import (
     assert_close,
     assert_same_gradients,
@@ -25,8 +25,6 @@ from support.parity import (
     sliced,
     train,
 )
-
-only_loss = lambda output: getattr(output, "loss", output)
 
 
 def least_budget(example, **options):

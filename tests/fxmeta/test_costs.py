@@ -10,7 +10,7 @@ from torch import nn
 import fxmeta
 from fxmeta import estimator, probing
 from fxmeta.peak import Rise
-from support.models import BUILDERS
+from support.models import BUILDERS, only_loss
 
 
 class Apply(nn.Module):
@@ -107,9 +107,8 @@ def test_resnet50_has_its_known_work():
 def test_the_peak_is_within_three_percent(name, sizes, accumulate):
     others = fxmeta.measure_peak(lambda: None)
     example = BUILDERS[name](**sizes)
-    loss = lambda output: getattr(output, "loss", output)
     predicted = fxmeta.profile(
-        *example, measure=True, accumulate=accumulate, output=loss
+        *example, measure=True, accumulate=accumulate, output=only_loss
     ).peak_bytes
     optimizer = torch.optim.AdamW(example.model.parameters())
 

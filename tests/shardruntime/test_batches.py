@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fxmeta
-import shardruntime
 from support.models import Example
 from support.parity import (
     assert_close,
@@ -19,11 +18,7 @@ from support.parity import (
     pair,
     sliced,
 )
-from support.ranks import on_ranks
-
-
-def parallel(example, **options):
-    return shardruntime.parallelize(*example, **{"mesh": 2, "measure": False} | options)
+from support.ranks import on_ranks, parallel
 
 
 def own_rows(example, counts, length=None):
@@ -75,7 +70,7 @@ def test_local_batches_may_differ_in_length(name, strategy):
 def test_the_example_itself_may_differ_in_length():
     example, plain = pair("bert", rows=4, length=16)
     own = own_rows(example, (2, 2), 12 if dist.get_rank() else None)
-    module = parallel(own, batch="local")
+    module = parallel(own, batch="local", strategy="auto")
     assert_same_step(module, plain, example, own)
     assert_same_step(module, plain, example, own_rows(example, (2, 2)))
     assert len(module._dispatcher.entries) == 1

@@ -16,21 +16,12 @@ from shardruntime import planning
 from shardruntime.ops import StepFrame
 from shardruntime.program import Program
 from shardruntime.transport import GroupTransport
-from support.models import BUILDERS
-
-only_loss = lambda output: output.loss
-
-
-def meta_llama(**sizes):
-    with torch.device("meta"):
-        example = BUILDERS["llama"](padded=False, **sizes)
-    example.model.bfloat16()
-    return example
+from support.models import BUILDERS, llama_3, only_loss
 
 
 @pytest.fixture(scope="module")
 def example():
-    return meta_llama(layers=4, width=4096, heads=32, kv_heads=8, vocab=8192, rows=16, length=4096)
+    return llama_3("8B", layers=4, vocab=8192, rows=16)
 
 
 def plan(example, budget, **options):
@@ -54,8 +45,8 @@ def test_more_memory_is_never_slower_and_the_least_budget_succeeds(example):
 
 def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
     """Short of memory, sharding alone pays in collectives for what recomputing gets cheaply."""
-    example = meta_llama(
-        layers=4, width=2048, heads=16, kv_heads=8, vocab=8192, rows=8, length=2048
+    example = llama_3(
+        "8B", layers=4, width=2048, hidden=6144, heads=16, vocab=8192, rows=8, length=2048
     )
     graph, cluster = (
         fxmeta.capture(*example, output=only_loss),
@@ -128,16 +119,7 @@ class Logging(GroupTransport):
 
 
 def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
-    example = meta_llama(
-        layers=32,
-        width=4096,
-        hidden=14336,
-        heads=32,
-        kv_heads=8,
-        vocab=128256,
-        rows=64,
-        length=4096,
-    )
+    example = llama_3("8B", rows=64)
     made = shardruntime.plan(
         *example, mesh=(8, 8), cluster="h100", budget="70GiB", output=only_loss
     )

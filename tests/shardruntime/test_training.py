@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 
 import fxmeta
-import shardruntime
 from support.models import BUILDERS, Example
 from support.parity import (
     assert_close,
@@ -21,12 +20,7 @@ from support.parity import (
     train,
     whole,
 )
-from support.ranks import on_ranks
-
-
-def parallel(example, **options):
-    defaults = {"mesh": 2, "measure": False, "strategy": "fsdp"}
-    return shardruntime.parallelize(*example, **defaults | options)
+from support.ranks import on_ranks, parallel
 
 
 def least_budget(example, **options):

@@ -16,15 +16,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import fxmeta
-import shardruntime
 from support.models import BUILDERS, Example
 from support.parity import assert_close, assert_same_state, assert_same_step, pair, train
-from support.ranks import on_ranks
-
-
-def parallel(example, **options):
-    defaults = {"mesh": 2, "measure": False, "strategy": "fsdp"}
-    return shardruntime.parallelize(*example, **defaults | options)
+from support.ranks import on_ranks, parallel
 
 
 def on_meta(name, **sizes):

@@ -14,19 +14,13 @@ from shardsolve.goals import Goal
 from shardsolve.layouts import P, R, Split, format_layout
 from shardsolve.routes import route
 from shardsolve.search import Search
-from support.models import BUILDERS
+from support.models import llama_3, on_meta, only_loss
 
 H100 = shardsolve.describe_cluster("h100")
 
 
-def meta_graph(name, dtype=torch.bfloat16, **sizes):
-    with torch.device("meta"):
-        example = BUILDERS[name](**sizes)
-    example.model.to(dtype)
-    args = [x.to(dtype) for x in example.args]
-    return fxmeta.capture(
-        example.model, args, example.kwargs, output=lambda out: getattr(out, "loss", out)
-    )
+def meta_graph(name, **sizes):
+    return fxmeta.capture(*on_meta(name, **sizes), output=only_loss)
 
 
 class Fork(nn.Module):
@@ -77,16 +71,8 @@ def test_a_small_model_with_a_large_batch_splits_the_batch():
 
 
 def test_wide_layers_with_a_small_batch_go_by_columns_then_rows():
-    graph = meta_graph(
-        "llama",
-        layers=4,
-        width=8192,
-        hidden=28672,
-        heads=64,
-        kv_heads=8,
-        rows=2,
-        length=128,
-        padded=False,
+    graph = fxmeta.capture(
+        *llama_3("70B", layers=4, vocab=96, rows=2, length=128), output=only_loss
     )
     sharding = shardsolve.solve(graph, mesh=8, cluster=H100)
     assert heavy_choices(sharding)[7:14] == [["n"], ["n"], ["n"], ["k"], ["n"], ["n"], ["k"]]

@@ -233,3 +233,23 @@ BUILDERS = {
     build.__name__: build
     for build in (mlp, gpt2, llama, bert, t5, vit, resnet, resnet50, mixtral, unet)
 }
+
+
+def on_meta(name, **sizes):
+    """An example in bfloat16 that takes no memory."""
+    with torch.device("meta"):
+        example = BUILDERS[name](**sizes)
+    return Example(
+        example.model.bfloat16(), tuple(x.bfloat16() for x in example.args), example.kwargs
+    )
+
+
+def llama_3(size, **changes):
+    """The sizes of Llama 3's 8B or 70B on `meta`, with rows of 4,096 tokens."""
+    layers, width, hidden, heads = {"8B": (32, 4096, 14336, 32), "70B": (80, 8192, 28672, 64)}[size]
+    sizes = dict(layers=layers, width=width, hidden=hidden, heads=heads, kv_heads=8, vocab=128256)
+    return on_meta("llama", **sizes | dict(length=4096, padded=False) | changes)
+
+
+def only_loss(output):
+    return getattr(output, "loss", output)

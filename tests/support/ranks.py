@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+import shardruntime
+
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_TIMEOUT_SECONDS = 600
 _pools = {}
@@ -35,6 +37,12 @@ def on_ranks(count, backend="gloo"):
         return test
 
     return decorate
+
+
+def parallel(example, **options):
+    """`parallelize` as most tests want it: sharded weights on two ranks, and nothing measured."""
+    defaults = {"mesh": 2, "measure": False, "strategy": "fsdp"}
+    return shardruntime.parallelize(*example, **defaults | options)
 
 
 class Pool:

@@ -54,8 +54,6 @@ aten = torch.ops.aten
 SCALAR_READS = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
-CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
-CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 GROUPED_MM = aten._grouped_mm
@@ -152,10 +150,6 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
@@ -176,10 +170,6 @@ def new_size(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
 def expression(value: Any) -> Any:
     """The sympy expression of a symbolic number, with what is known by now substituted."""
     return value.node.expr
-
-
-def original_symbol(value: torch.SymInt) -> sympy.Symbol:
-    return value.node._expr
 
 
 def example_value(value: Any) -> Any:

@@ -56,6 +56,8 @@ def optimizer_cost(
     seconds = sum(alone[weight].seconds for weight in listed)
     if all_at_once:
         scratch = sum(alone[weight].scratch_bytes for weight in listed)
+        launches = _step(factory, (((1,), listed[0][1]),), device)[0].seconds
+        seconds -= launches * (len(listed) - 1)
     if measure_on is not None:
         per_weight, per_element = _timed(factory, listed[0][1], measure_on)
         seconds = sum(per_weight + per_element * torch.Size(shape).numel() for shape, _ in listed)

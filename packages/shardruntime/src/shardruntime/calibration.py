@@ -59,7 +59,7 @@ def guess_cluster(peers: Peers) -> Cluster:
 def calibrated(mesh: DeviceMesh) -> Cluster:
     """`calibrate`, remembered on disk for these machines and this mesh."""
     peers = Peers(mesh)
-    backend = str(dist.get_backend(mesh.get_group(0)))
+    backend = dist.get_backend_config(mesh.get_group(0))
     about = machine_name(peers.device), torch.get_num_threads(), backend, tuple(mesh.shape)
     key = repr((about, peers.gather(platform.node())))
     data = peers.broadcast(cache.load("clusters", key) if peers.is_leader else None)

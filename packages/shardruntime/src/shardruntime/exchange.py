@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor, fx
 
 from shardruntime.buckets import Bucket
-from shardruntime.moves import Journey, finish
+from shardruntime.moves import Journey, abandon, finish
 from shardruntime.ops import Convert, carry_gradients, carry_values
 from shardsolve.frames import Frame
 
@@ -49,8 +48,7 @@ class Exchange:
         self.gradients: dict[str, Tensor] = {}
         self.flying: dict[int, tuple[Sequence[str], Journey]] = {}
         while timetable.abandoned:
-            with suppress(RuntimeError), torch.no_grad():
-                next(timetable.abandoned.pop(), None)
+            abandon(timetable.abandoned.pop())
 
     def take_value(self, node: str) -> Tensor | None:
         """A weight that was gathered ahead for this node."""

@@ -35,7 +35,7 @@ def join_world(on: torch.device | None = None) -> str:
     """
     is_on_cuda = on is not None and on.type == "cuda"
     if dist.is_initialized():
-        kind = "cuda" if is_on_cuda or "nccl" in str(dist.get_backend()) else "cpu"
+        kind = "cuda" if is_on_cuda or "nccl" in dist.get_backend_config() else "cpu"
     else:
         kind = "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cuda":

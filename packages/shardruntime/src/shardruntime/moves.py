@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from fxmeta.sizes import Dim
 from shardsolve.cluster import COLLECTIVES
-from shardsolve.frames import Cut, Frame
+from shardsolve.frames import Cut, Frame, Wait
 from shardsolve.layouts import Layout, Split, precedes, split_axes
 from shardsolve.routes import Route
 
@@ -114,6 +115,25 @@ def finish(journey: Journey) -> list[Tensor]:
         return end.value  # type: ignore[no-any-return]
 
 
+class _Abandoned(Exception):
+    pass
+
+
+def abandon(journey: Journey) -> None:
+    """Wait for a journey's collective, whose buffers must outlive it, and start no other."""
+    with suppress(_Abandoned, RuntimeError), torch.no_grad():
+        journey.throw(_Abandoned())
+
+
+def _in_flight(wait: Wait) -> Generator[None]:
+    try:
+        yield
+    except _Abandoned:
+        wait()
+        raise
+    wait()
+
+
 def travel(tensors: list[Tensor], trips: Sequence[Trip], frame: Frame, view: bool) -> Journey:
     """Convert tensors of one dtype. The list is overwritten, so that each input is freed early.
 
@@ -178,9 +198,7 @@ def _all_reduce(tensors: list[Tensor], axis: int, frame: Frame, is_own: bool) ->
     else:
         # Autograd may have handed the same gradient to another node too.
         flat = tensors[0] = tensors[0].clone(memory_format=torch.contiguous_format)
-    wait = frame.transport.all_reduce(flat, axis)
-    yield
-    wait()
+    yield from _in_flight(frame.transport.all_reduce(flat, axis))
 
 
 class _Parcel(NamedTuple):
@@ -219,10 +237,8 @@ def _redistribute(tensors: list[Tensor], legs: list[Leg], frame: Frame) -> Gener
         sent = received.new_empty((ranks, sum(widths)))
         _pack(tensors, parcels, sent)
     tensors.clear()
-    wait = getattr(transport, kind)(received, sent, axis)
-    yield
-    wait()
-    del sent, wait
+    yield from _in_flight(getattr(transport, kind)(received, sent, axis))
+    del sent
     for parcel, part in zip(parcels, received.split(widths, -1), strict=True):
         if parcel.old is None:
             tensors.append(part[: math.prod(parcel.shape)].view(parcel.shape))

@@ -80,7 +80,7 @@ def block_rows(blocks: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 def _counts(counts: Mapping[str, int]) -> str:
     ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return " ".join(f"{n}x" * (n > 1) + SHORT.get(name, name) for name, n in ordered)
+    return "; ".join(f"{n}x" * (n > 1) + SHORT.get(name, name) for name, n in ordered)
 
 
 def _ranges(indices: Sequence[str]) -> str:

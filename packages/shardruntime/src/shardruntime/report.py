@@ -164,7 +164,8 @@ def _tradeoff(plan: Plan) -> str:
     curve = plan.explanation["tradeoff"]
     marks = {(plan.peak_bytes, plan.seconds): ["this plan"]}
     for preset in plan.explanation["presets"]:
-        if preset["seconds"] is not None:
+        # One that is far slower would flatten the curve. The table has it.
+        if preset["seconds"] is not None and preset["seconds"] < 2 * curve[0][1]:
             marks.setdefault((preset["peak_bytes"], preset["seconds"]), []).append(preset["name"])
     largest, slowest = (max(column) for column in zip(*curve, *marks, strict=True))
     budget = _shown_budget(plan, largest)

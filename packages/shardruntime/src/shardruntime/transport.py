@@ -22,7 +22,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 def open_transport(mesh: DeviceMesh) -> GroupTransport:
     """The transport that suits a mesh's backend."""
-    is_gloo = mesh.device_type == "cpu" and "gloo" in str(dist.get_backend(mesh.get_group(0)))
+    is_gloo = mesh.device_type == "cpu" and "gloo" in dist.get_backend_config(mesh.get_group(0))
     return PairwiseTransport(mesh) if is_gloo else GroupTransport(mesh)
 
 

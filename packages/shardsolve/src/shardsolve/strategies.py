@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -182,8 +181,3 @@ def build(
         return None
     read = tuple(None if i in factors.unread else layout for i, layout in enumerate(inputs))
     return Strategy(operation, factors, choices, read, tuple(outputs))
-
-
-def parts(strategy: Strategy, mesh: Mesh) -> int:
-    """How many ways the op's work is divided."""
-    return math.prod(n for n, c in zip(mesh, strategy.choices, strict=True) if isinstance(c, Slice))
