@@ -123,6 +123,19 @@ def test_odd_parameters_and_inputs_that_need_gradients(strategy):
     assert module.tied.weight is module.first.weight and module.side.weight.grad is None
 
 
+class Normalized(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden.norm(dim=-1, keepdim=True).expand_as(hidden).sin().sum()
+
+
+@on_ranks(2)
+def test_a_shape_taken_from_a_sharded_tensor_is_its_whole_shape():
+    example = Example(Normalized(8, 32).double(), (torch.randn(8, 8).double(),))
+    plain = copy.deepcopy(example.model)
+    assert_same_step(parallel(example, strategy="tensor"), plain, example)
+
+
 @on_ranks(2)
 def test_an_optimizer_built_earlier_raises():
     example, _ = pair("mlp")

@@ -137,6 +137,12 @@ CASES = {
     "reshape": (
         lambda x: (x.view(-1, 12), x.view(3, 5, 4, 3), x.flatten(1), x[:, None]), real(3, 5, 12),
     ),
+    "shaped like another": (
+        lambda x: (x[:, :1].expand_as(x), x.flatten().view_as(x), F.normalize(x)), real(3, 4),
+    ),
+    "cosine": (F.cosine_similarity, real(3, 5, 4), real(5, 4)),
+    "lstm": (nn.LSTM(3, 4, bidirectional=True, batch_first=True).double(), real(3, 2, 3)),
+    "gru": (nn.GRU(3, 4).double(), real(2, 3, 3)),
     "squeeze": (lambda x: x.squeeze(), real(2, 1, 4, 3)),
     "permute": (
         lambda x: (x.permute(2, 0, 1), x.transpose(0, -1), x.mT, x.movedim(0, 2)), real(3, 5, 4),

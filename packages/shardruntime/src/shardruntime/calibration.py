@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import platform
 import statistics
@@ -57,11 +58,11 @@ def guess_cluster(peers: Peers) -> Cluster:
 
 
 def calibrated(mesh: DeviceMesh) -> Cluster:
-    """`calibrate`, remembered on disk for these machines and this mesh."""
+    """`calibrate`, remembered on disk for a day, so that one on a busy machine doesn't last."""
     peers = Peers(mesh)
     backend = dist.get_backend_config(mesh.get_group(0))
     about = machine_name(peers.device), torch.get_num_threads(), backend, tuple(mesh.shape)
-    key = repr((about, peers.gather(platform.node())))
+    key = repr((about, peers.gather(platform.node()), datetime.date.today()))
     data = peers.broadcast(cache.load("clusters", key) if peers.is_leader else None)
     if data is None:
         data = calibrate(mesh).to_dict()

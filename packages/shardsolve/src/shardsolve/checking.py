@@ -28,6 +28,10 @@ from shardsolve.operation import Call
 from shardsolve.strategies import Slice, Strategy, strategies
 
 TIMEOUT_SECONDS = 60
+NOTATION = (
+    "A strategy has a word for each axis. /k splits the factor k, and /.0 the last dimension of "
+    "'...'. R and V run the op whole, and P runs it on partial sums."
+)
 Coordinate = tuple[int, ...]
 
 
@@ -76,13 +80,15 @@ def check_rule(
         values = [_tensors(interpreter.env[source])[index] for source, index in site.sources]
         slices = [*site.slices, *map(Slice, _plain_factors(site))]
         options = strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
-        for strategy in options[1:]:
+        frame = Frame(sizes, shape)
+        expected = _unsharded(site, values, frame)
+        for strategy in options:
             try:
-                _compare(strategy, options[0], values, Frame(sizes, shape), node)
+                _compare(strategy, expected, values, frame, node)
             except Exception as error:
                 raise AssertionError(
                     f"{op_name(node.target)} is wrong with the strategy '{strategy}' on the mesh "
-                    f"{shape}: {error}"
+                    f"{shape}: {error}\n{NOTATION}"
                 ) from error
             checked += bool(strategy.part.axes())
     return checked
@@ -148,16 +154,23 @@ def _sends(strategy: Strategy, call: Call, frame: Frame) -> bool:
     return communicates(call[0]) and any(traffic(op_call(call, inputs, frame)))
 
 
-def _compare(
-    strategy: Strategy, whole: Strategy, values: list[Tensor], frame: Frame, node: fx.Node
-) -> None:
-    operation, mesh, generator = strategy.operation, frame.mesh, torch.Generator().manual_seed(0)
-    seeds = [
+def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> Any:
+    """Gradients for the op's results; and its results and gradients, with no use of its rule."""
+    generator = torch.Generator().manual_seed(0)
+    seeds: list[Any] = [
         torch.randn(s.shape, generator=generator, dtype=s.dtype) if s.requires_grad else None
-        for s in operation.specs
+        for s in site.operation.specs
     ]
+    (plain,) = strategies(site.operation, None, (), frame.mesh, False)
     with torch.random.fork_rng([]):
-        outputs, gradients = _run(whole, values, lambda i, _: seeds[i], frame)  # type: ignore[arg-type,return-value]
+        return seeds, *_run(plain, values, lambda i, _: seeds[i], frame)
+
+
+def _compare(
+    strategy: Strategy, expected: Any, values: list[Tensor], frame: Frame, node: fx.Node
+) -> None:
+    operation, mesh, (seeds, outputs, gradients) = strategy.operation, frame.mesh, expected
+    with torch.random.fork_rng([]):
         for call in strategy.calls:  # Fills a cache, which the threads must not do at once.
             _sends(strategy, call, frame)
         network = _Network(mesh)
@@ -210,8 +223,10 @@ def _piece(x: Tensor, sizes: Any, layout: Layout, frame: Frame) -> Tensor:
 
 def _share(x: Any, sizes: Any, layout: Layout | None, frame: Frame) -> Tensor:
     """A rank's piece; of a partial sum, a term that differs from rank to rank."""
-    x = _piece(x.detach(), sizes, layout or (), frame)
-    for axis, placement in enumerate(layout or ()):
+    if layout is None:  # The rule says that any piece will do.
+        return x.new_empty([0] * x.ndim)  # type: ignore[no-any-return]
+    x = _piece(x.detach(), sizes, layout, frame)
+    for axis, placement in enumerate(layout):
         if placement is P:
             ranks, position = frame.mesh[axis], frame.coordinate[axis]
             x = x * (position + 1) / (ranks * (ranks + 1) / 2) + (position - (ranks - 1) / 2)

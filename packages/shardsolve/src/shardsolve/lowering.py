@@ -114,10 +114,13 @@ class Local:
 def lower(operation: Operation, factors: Factors | None, part: Part) -> list[Call]:
     """The calls that a rank makes. Arguments hold `Operand`s, `Size`s, `FRAME` and `RESULT`."""
     call: Call = (operation.target, operation.args, dict(operation.kwargs))
-    if factors is None or not part.axes():
+    if factors is None:
         return [call]
-    if factors.rewrite:
+    # An unread argument comes in any layout, so not even a whole op may take its shape from it.
+    if factors.rewrite and (part.axes() or factors.unread):
         call = factors.rewrite(part)
+    if not part.axes():
+        return [call]
     if factors.local and factors.local_for and part.axes(*factors.local_for):
         local: Any = Local(factors.local, part)
         if hasattr(call[0], "device_type"):  # Keep the autocast that the op was captured under.

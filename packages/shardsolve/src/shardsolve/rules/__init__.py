@@ -8,6 +8,7 @@ from shardsolve.rules import (  # noqa: F401
     norms,
     pointwise,
     products,
+    recurrent,
     reductions,
     views,
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardsolve.lowering import Shard
 from shardsolve.operation import Factors, Operation
 from shardsolve.registry import register_rule
-from shardsolve.rules.dims import listed, names
+from shardsolve.rules.dims import listed, names, trailing
 
 aten = torch.ops.aten
 
@@ -75,6 +75,13 @@ def reduction(op: Operation) -> Factors:
 def scan(op: Operation) -> Factors:
     dims = names(op["self"].ndim, [op["dim"]])
     return op.factors([dims] * len(op.operands), [dims] * len(op.results), proposes=())
+
+
+@register_rule(aten.cosine_similarity)
+def similarity(op: Operation) -> Factors:
+    dims = names(len(op.results[0]) + 1, [op["dim"]])
+    inputs = [trailing(dims, x.ndim) for x in op.operands]
+    return op.factors(inputs, [[name for name in dims if name]], broadcast=True, proposes=())
 
 
 @register_rule(aten.softmax, aten.log_softmax)
