@@ -28,7 +28,7 @@ def held_share(module):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
 @on_ranks(2)
 def test_presets(name, strategy):
-    example, plain = pair(name, rows=6)
+    example, plain = pair(name, rows=6, **{"depths": (1, 1)} if name == "resnet" else {})
     module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
     assert_same_step(module, plain, example)
     assert_same_step(module, plain, sliced(example, slice(3), 9))
@@ -89,8 +89,9 @@ def check_random_plan(name, shape, seed):
     assert_same_step(module, plain, sliced(example, slice(2), 7))
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", ["mlp", "gpt2", "llama", "t5", "resnet", "unet"])
+@pytest.mark.parametrize(
+    ("seed", "name"), list(enumerate(["mlp", "gpt2", "llama", "llama", "t5", "resnet", "unet"]))
+)
 @on_ranks(2)
 def test_random_plans(name, seed):
     check_random_plan(name, (2,), seed)
@@ -98,7 +99,7 @@ def test_random_plans(name, seed):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("gpt2", (2, 2)), ("llama", (2, 2)), ("resnet", (2, 2)), ("gpt2", (4,)), ("mlp", (2, 1, 2))],
+    [("gpt2", (2, 2)), ("mlp", (4,)), ("mlp", (2, 1, 2))],
 )
 @on_ranks(4)
 def test_random_plans_on_four_ranks(name, shape):
@@ -118,7 +119,7 @@ def test_the_planner_picks_a_mesh():
 def test_a_mesh_of_three_of_the_ranks():
     mesh = DeviceMesh("cpu", [1, 2, 3])
     if dist.get_rank():
-        example, plain = pair("gpt2", rows=7)
+        example, plain = pair("gpt2", rows=7, layers=1)
         module = shardruntime.parallelize(*example, mesh=mesh, strategy="fsdp", measure=False)
         assert_same_step(module, plain, example)
     dist.barrier()

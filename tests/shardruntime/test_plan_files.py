@@ -114,7 +114,7 @@ def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
 
 def test_a_printed_plan_fits_a_screen():
     with torch.device("meta"):
-        example = BUILDERS["t5"](layers=3)
+        example = BUILDERS["llama"](layers=6)
     lines = str(shardruntime.plan(*example, mesh=2, cluster="h100")).splitlines()
     assert len(lines) <= 32 and max(map(len, lines)) <= 132
     assert [line.split()[0] for line in lines[-3:]] == ["data", "fsdp", "tensor"]

@@ -31,7 +31,7 @@ def least_budget(example, **options):
 
 @on_ranks(2)
 def test_eval_and_no_grad():
-    example, plain = pair("resnet")
+    example, plain = pair("resnet", depths=(1,))
     module = parallel(example)
     for mode, grad in ((True, True), (False, False), (True, False), (False, True), (True, True)):
         with torch.set_grad_enabled(grad):

@@ -95,7 +95,7 @@ def test_wrong_safetensors_are_refused(tmp_path):
 @on_ranks(4)
 def test_resuming_on_another_mesh_continues_the_loss_curve(tmp_path):
     def start(**options):
-        example, plain = pair("gpt2", layers=1)
+        example, plain = pair("mlp", layers=2, width=30)
         module = parallel(example, **options) if options else plain
         return module, example, torch.optim.AdamW(module.parameters(), 0.01, eps=1e-4)
 

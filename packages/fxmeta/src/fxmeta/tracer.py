@@ -182,6 +182,8 @@ class Tracer(_torch.TorchDispatchMode):
             return self._reshape_in_place(op, args, kwargs)
         if not written:
             result = self.repeats.run(target, args, kwargs)
+            if op is aten.lstm.input:  # Torch 2.11's stand-in gives the states an extra dimension.
+                result = result[0], *map(Tensor.reshape_as, result[1:], args[1])
             if not (args and result is args[0]):
                 self.record_call(target, args, kwargs, result, _draws(op, args, kwargs))
             return result
