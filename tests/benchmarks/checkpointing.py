@@ -11,7 +11,7 @@ import fxmeta
 from support.models import only_loss
 
 CASE = "gpt2-long"
-SHARES = {"rotor": (0.5, 0.25, 0.12, 0.06), "pofo": (0.25, 0.12), "chen": (0.25,)}
+SHARES = {"rotor": (0.5, 0.25, 0.14), "pofo": (0.25, 0.14), "chen": (0.25,)}
 
 
 def fitted(solver, budget):
@@ -64,7 +64,7 @@ def main():
         except fxmeta.BudgetError as error:
             print(f"{key[0]} needs {error.minimum_bytes / MIB:.0f} MiB")
     points = []
-    for key, (_, ratio) in side_by_side(steps, rounds=5).items():
+    for key, (_, ratio) in side_by_side(steps, rounds=4).items():
         less = (peaks["plain", 0] - state) / (peaks[key] - state)
         print(
             f"{key[0]:25} {peaks[key] / MIB:5.0f} MiB  "

@@ -54,7 +54,7 @@ def build(name):
 
 
 def trainer(example, module=None):
-    module = module or example.model
+    module = example.model if module is None else module
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-5)
 
     def step():

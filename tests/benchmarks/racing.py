@@ -12,7 +12,7 @@ from shardruntime.meshes import join_world, open_mesh
 from support.models import only_loss
 from support.parity import sliced
 
-BUDGET_SHARES = (2.0, 1.4, 1.0, 0.7)
+BUDGET_SHARES = (1.6, 1.0, 0.8)
 
 
 def layers(model):
@@ -45,8 +45,9 @@ def fsdp2(name, checkpointing=False):
 
 def tensor_parallel(name):
     example = build(name)
-    styles = {f"*.{part}_proj": ColwiseParallel() for part in ("q", "k", "v", "gate", "up")}
-    styles |= {f"*.{part}_proj": RowwiseParallel() for part in ("o", "down")}
+    by_columns = "self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"
+    styles = {f"{part}_proj": ColwiseParallel() for part in by_columns}
+    styles |= {f"{part}_proj": RowwiseParallel() for part in ("self_attn.o", "mlp.down")}
     for layer in layers(example.model):
         parallelize_module(layer, open_mesh(join_world()), styles)
     return trainer(example)

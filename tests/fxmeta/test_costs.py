@@ -100,7 +100,7 @@ def test_resnet50_has_its_known_work():
     [
         ("gpt2", {"length": 64, "dropout": 0.1, "use_cache": False}),
         ("llama", {"width": 128, "use_cache": False}),
-        ("resnet", {}),
+        ("resnet", {"rows": 16, "side": 64}),
         ("unet", {"side": 32}),
     ],
 )

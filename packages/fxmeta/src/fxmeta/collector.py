@@ -6,14 +6,16 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-RARELY = 1000
+THRESHOLDS = (20_000, 20, 1000)
 
 
 @contextmanager
 def rare_full_collections() -> Iterator[None]:
     """Graphs are many long-lived objects, which each full collection would walk again."""
     before = gc.get_threshold()
-    gc.set_threshold(*before[:2], max(before[2], RARELY))
+    gc.set_threshold(
+        *(max(old, new) if old else 0 for old, new in zip(before, THRESHOLDS, strict=True))
+    )
     try:
         yield
     finally:

@@ -25,11 +25,11 @@ from shardsolve.presets import PRESETS
 from shardsolve.search import Search
 
 # Further points on the curves of time against memory: for meshes of one axis, and of more.
-CORNERS, CORNERS_ON_SEVERAL_AXES, PRESET_CORNERS = 8, 3, 2
+CORNERS = {"auto": (8, 2), "data": (2, 0), "fsdp": (2, 2), "tensor": (2, 0)}
 # Each point's program is solved whole up to this many conversions, and else an axis at a time.
 MOST_PAIRS = 8_000
-# Only the best shardings are refined: as many as have this many nodes together.
-REFINING_EFFORT = 2_000
+# Once a plan fits, shardings are scheduled, and refined, until they have this many nodes together.
+SCHEDULING_EFFORT, REFINING_EFFORT = 4_500, 2_000
 SAME_TIME, SAME_PEAK = 0.005, 0.01
 # A sharding is dropped unscheduled if even this share of its estimated time would lose.
 TRUST_IN_ESTIMATES = {"described": 0.95, "measured": 0.85}
@@ -99,9 +99,8 @@ def _candidates(
             graph, mesh, request.cluster, batch=request.batch, pins=request.pins,
             optimizer=request.optimizer, ragged=request.ragged, most_pairs=MOST_PAIRS,
         )  # fmt: skip
-        free = CORNERS if sum(size > 1 for size in mesh) < 2 else CORNERS_ON_SEVERAL_AXES
         for name in names:
-            corners = free if name == "auto" else PRESET_CORNERS
+            corners = CORNERS[name][sum(size > 1 for size in mesh) > 1]
             for found in frontier(problem, name, request.accumulate, corners, request.time_limit):
                 progress(f"sharding on {mesh}")
                 # A preset keeps the same shardings whether or not it is searched alone.
@@ -124,7 +123,9 @@ def _fastest(candidates: list[Candidate], request: Request) -> Outcome | None:
     trust = TRUST_IN_ESTIMATES["measured" if request.measure else "described"]
     best, seconds = None, math.inf
     for candidate in sorted(candidates, key=lambda c: c.estimate):
-        if best and trust * _scale(candidates) * candidate.estimate >= seconds:
+        sizes = [len(c.local.graph.nodes) for c in candidates if c.outcome]
+        is_enough = len(sizes) > 1 and sum(sizes) > SCHEDULING_EFFORT
+        if is_enough or (best and trust * _scale(candidates) * candidate.estimate >= seconds):
             break
         may_win = candidate.fixed_bytes <= request.budget and candidate.floor < seconds
         if may_win and (found := candidate.recompute()) and found.seconds < seconds:
