@@ -153,6 +153,16 @@ def test_what_tracers_get_wrong(name):
     assert_faithful(example, example)
 
 
+def test_an_alias_of_a_custom_function_is_kept_or_refused():
+    reverse = Reverse.apply
+    example = net(lambda m, x: m.b(reverse(m.a(x), 2.0)))
+    if torch.__version__ < "2.14":
+        assert_faithful(example)
+    else:
+        with pytest.raises(fxmeta.CaptureError, match="alias"):
+            fxmeta.capture(*example)
+
+
 def test_tied_and_frozen_parameters():
     example = net(lambda m, x: m.b(m.a(x).tanh()))
     example.model.b.weight = example.model.a.weight

@@ -97,12 +97,18 @@ def autograd_dispatch(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
-    """Route `Function.apply` to `handler(cls, apply, args, kwargs)`, also if bound earlier."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Route `Function.apply` to `handler(cls, apply, args, kwargs)`.
+
+    Before torch 2.14, that also catches an `apply` that was bound earlier.
+    """
+    base: Any = torch.autograd.Function
+    if isinstance(vars(base)["apply"], classmethod):
+        base = torch.autograd.function._SingleLevelFunction
     before = base.__dict__.get("apply")
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return handler(cls, super(base, cls).apply, args, kwargs)  # type: ignore[misc]
+        native = vars(torch._C._FunctionBase)["apply"].__get__(None, cls)
+        return handler(cls, native, args, kwargs)
 
     base.apply = classmethod(apply)
     try:
@@ -112,6 +118,12 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
             del base.apply
         else:
             base.apply = before
+
+
+def inside_custom_function() -> bool:
+    """Its forward runs with both kinds of gradient off, which `no_grad` doesn't do."""
+    is_off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+    return is_off and not torch.is_inference_mode_enabled()
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

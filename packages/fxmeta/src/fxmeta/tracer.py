@@ -132,6 +132,8 @@ class Tracer(_torch.TorchDispatchMode):
             return self.spy(op, args, kwargs)
         if op.namespace in ("prim", "profiler") or op.__name__.startswith(("sym_", "is_contig")):
             return op(*args, **kwargs)
+        if _torch.inside_custom_function():
+            self.refuse("calls a custom function by an alias of its apply", "call Function.apply")
         with _torch.no_function_modes(), _torch.autograd_dispatch(True):
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
