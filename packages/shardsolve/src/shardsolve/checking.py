@@ -100,7 +100,10 @@ class _Calling(nn.Module):
         self.function = function
 
     def forward(self, *args: Any) -> Any:
-        return self.function(*args)
+        # Look `apply` up anew: from torch 2.14, capture can't follow one that was bound earlier.
+        owner = getattr(self.function, "__self__", None)
+        is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+        return (getattr(owner, "apply") if is_apply else self.function)(*args)  # noqa: B009
 
 
 class _Values(fx.Interpreter):
