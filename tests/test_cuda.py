@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import ckptsolve
 import fxmeta
@@ -45,6 +46,49 @@ def test_one_gpu_keeps_the_budget_and_dropouts_masks(solver):
         torch.manual_seed(1)
         example.loss(side).backward()
     assert_same_gradients(module, plain)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.GRU(256, 256, 2, dropout=0.3) for _ in range(6))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)[0]
+        return x.square().mean()
+
+
+def test_recomputing_a_recurrent_layer_repeats_its_dropout():
+    model, args = Recurrent().cuda(), (torch.randn(256, 256, 256, device="cuda"),)
+    keeping = ckptsolve.fit(Recurrent().cuda(), args, budget=None)
+    keeping.load_state_dict(model.state_dict())
+    tight = ckptsolve.fit(model, args, budget=int(0.7 * keeping.plan.peak_bytes), solver="rotor")
+    assert tight.plan.recomputed_seconds > 0
+    for side in (tight, keeping):
+        torch.manual_seed(1)
+        side(*args).backward()
+    assert_same_gradients(tight, keeping)
+
+
+def test_autocast_on_one_gpu():
+    example = on_gpu(BUILDERS["llama"]())
+    plain = copy.deepcopy(example.model)
+    with torch.autocast("cuda", torch.bfloat16):
+        module = ckptsolve.fit(*example, budget=None)
+        losses = [example.loss(side) for side in (module, plain)]
+    torch.autograd.backward(losses)
+    assert_same_gradients(module, plain, tolerance=0.03)
+
+
+@pytest.mark.cuda(4)
+@pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
+@on_ranks(4, "nccl")
+def test_parity_on_two_axes(strategy):
+    example = on_gpu(in_float64(BUILDERS["gpt2"]()))
+    plain = copy.deepcopy(example.model)
+    module = shardruntime.parallelize(*example, mesh=(2, 2), strategy=strategy)
+    assert_same_step(module, plain, example)
 
 
 @pytest.mark.cuda(2)

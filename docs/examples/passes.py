@@ -8,10 +8,22 @@ import fxmeta
 import shardruntime
 import shardsolve
 
+aten = torch.ops.aten
+
+
+def replace_nans(graph):
+    """A pass of our own, which adds a node after each linear layer."""
+    for node in graph.graph.find_nodes(op="call_function", target=aten.linear.default):
+        with graph.graph.inserting_after(node):
+            new = graph.graph.call_function(aten.nan_to_num.default, (node,))
+        node.replace_all_uses_with(new, lambda user: user.target is not aten.nan_to_num.default)
+    graph.recompile()
+    return graph
+
 
 def never_keep_activations(graph):
-    """A pass of our own: whatever the schedule, GELU's results are recomputed."""
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.gelu.default):
+    """And one on a rank's graph: whatever the schedule, GELU's results are recomputed."""
+    for node in graph.graph.find_nodes(op="call_function", target=aten.gelu.default):
         node.meta["redo"] = True
     return graph
 
@@ -24,6 +36,7 @@ x = torch.randn(1024, 128)
 expected = model(x).detach()
 
 graph = fxmeta.capture(model, (x,))
+graph = fxmeta.annotate(replace_nans(graph))
 sharding = shardsolve.solve(graph, mesh=(2,), cluster=cluster, strategy="fsdp")
 local = shardruntime.apply_sharding(graph, sharding, cluster)
 local = never_keep_activations(local)
@@ -36,6 +49,7 @@ module = shardruntime.assemble(model, mesh, schedule, overlap)
 y = module(x)
 y.sum().backward()
 torch.testing.assert_close(y, expected)
+torch.testing.assert_close(module(x[:301]), expected[:301])
 if dist.get_rank() == 0:
     print(local, schedule, sep="\n\n")
 dist.barrier()

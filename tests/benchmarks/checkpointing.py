@@ -64,7 +64,7 @@ def main():
         except fxmeta.BudgetError as error:
             print(f"{key[0]} needs {error.minimum_bytes / MIB:.0f} MiB")
     points = []
-    for key, (_, ratio) in side_by_side(steps, rounds=4).items():
+    for key, (_, ratio) in side_by_side(steps, rounds=11).items():
         less = (peaks["plain", 0] - state) / (peaks[key] - state)
         print(
             f"{key[0]:25} {peaks[key] / MIB:5.0f} MiB  "

@@ -9,30 +9,11 @@ import torch
 
 from ckptsolve.cuda_link import CudaLink, _window
 from ckptsolve.link import open_link
+from support.streams import Stream
 
 
 class Race(AssertionError):
     pass
-
-
-class Stream:
-    """A vector clock: how far along every stream this one is known to be."""
-
-    def __init__(self):
-        self.clock = {self: 0}
-
-    def record_event(self):
-        return dict(self.clock)
-
-    def wait_event(self, event):
-        for stream, tick in event.items():
-            self.clock[stream] = max(self.clock.get(stream, 0), tick)
-
-    def wait_stream(self, other):
-        Stream.wait_event(self, other.record_event())
-
-    def synchronize(self):
-        raise AssertionError("the host waited for the device")
 
 
 class Block:
@@ -43,7 +24,7 @@ class Block:
         for (other, wrote), tick in self.accesses.items():
             if (write or wrote) and stream.clock.get(other, 0) < tick:
                 raise Race("two streams use one block in no fixed order")
-        stream.clock[stream] += 1
+        stream.work()
         self.accesses[stream, write] = stream.clock[stream]
         return self.data
 
@@ -140,7 +121,7 @@ def test_compute_runs_beside_the_copies_until_it_needs_them():
     device = Device()
 
     def is_held_up():
-        return device.stream.clock.get(device.side, 0) == device.side.clock[device.side]
+        return device.stream.is_after(device.side)
 
     ticket = CudaLink(device, slab_bytes=4096).send(device.compute(np.ones(50, np.uint8)))
     held_up = [is_held_up()]

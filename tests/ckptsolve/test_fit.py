@@ -1,7 +1,10 @@
 """`fit` against plain PyTorch, and against real allocations."""
 
 import copy
+import dataclasses
+import functools
 import itertools
+import random
 import time
 
 import pytest
@@ -14,7 +17,8 @@ import fxmeta
 from ckptsolve import fitting
 from ckptsolve.executor import Executor
 from ckptsolve.file_link import FileLink
-from ckptsolve.plan import restore
+from ckptsolve.randomness import Draws
+from ckptsolve.restoring import restore
 from support.models import BUILDERS, Example, only_loss
 from support.parity import (
     assert_close,
@@ -25,6 +29,7 @@ from support.parity import (
     sliced,
     train,
 )
+from support.stashing import STASHING, StashingLayer, stashing
 
 
 def least_budget(example, **options):
@@ -97,6 +102,53 @@ def test_the_budget_is_the_real_peak(name, sizes, options):
 
     peak = fxmeta.measure_peak(step) - others
     assert 0.95 * module.plan.peak_bytes <= peak <= 1.005 * budget
+
+
+def real_peak(module, example):
+    optimizer = torch.optim.AdamW(module.parameters())
+    return fxmeta.measure_peak(lambda: train(module, example, optimizer))
+
+
+def test_the_least_budget_holds_to_the_byte():
+    """The loss's own gradient counts, and so do the Python numbers that autograd keeps."""
+    others = fxmeta.measure_peak(lambda: None)
+    example, options = BUILDERS["gpt2"](), {"solver": "rotor", "output": only_loss}
+    budget = least_budget(example, **options)
+    assert real_peak(ckptsolve.fit(*example, budget=budget, **options), example) - others <= budget
+
+
+@pytest.mark.filterwarnings("ignore:the scratch folder")
+@pytest.mark.parametrize("solver", ["rotor", "pofo"])
+@pytest.mark.parametrize(
+    ("name", "leaves"), [*((name, ()) for name in STASHING), ("inputs", StashingLayer)]
+)
+def test_tensors_kept_on_ctx_count(monkeypatch, tmp_path, name, leaves, solver):
+    link = FileLink(tmp_path)
+    link.bandwidth = 1e13
+    monkeypatch.setattr(fitting, "open_link", lambda *_: link)
+    others = fxmeta.measure_peak(lambda: None)
+    example, options = stashing(name), {"solver": solver, "leaves": leaves}
+    budget = int(1.3 * least_budget(example, **options))
+    module = ckptsolve.fit(*example, budget=budget, **options)
+    assert not module.plan.keeps_everything
+    assert 0.9 * module.plan.peak_bytes <= real_peak(module, example) - others <= budget
+    assert_same_step(module, copy.deepcopy(example.model), example)
+
+
+@pytest.mark.parametrize("solver", ["rotor", "auto", "chen"])
+def test_the_least_budget_holds_whatever_times_are_measured(solver):
+    graph, noise = fxmeta.annotate(fxmeta.capture(*stashing("slope"))), random.Random(0)
+    options, minimums = {"solver": solver, "measure": True, "bandwidth": 1e9}, set()
+    for _ in range(8):
+        for node in graph.graph.nodes:
+            seconds = noise.uniform(1e-4, 1e-2)
+            node.meta["cost"] = dataclasses.replace(node.meta["cost"], forward_seconds=seconds)
+        stages = ckptsolve.linearize(graph)
+        with pytest.raises(fxmeta.BudgetError) as refusal:
+            ckptsolve.solve(stages, budget=1, **options)
+        minimums.add(least := refusal.value.minimum_bytes)
+        assert ckptsolve.solve(stages, budget=least, **options).peak_bytes <= least
+    assert len(minimums) == 1
 
 
 def test_more_memory_is_never_slower():
@@ -276,9 +328,52 @@ def test_compiled_stages_keep_the_numbers_and_the_budget():
     budget = int(0.4 * fxmeta.profile(*example).peak_bytes)
     module = ckptsolve.fit(*example, budget=budget, compile=True, solver="rotor")
     assert "compiled(" in str(module.plan.stages.graph) and not module.plan.keeps_everything
-    optimizer = torch.optim.AdamW(module.parameters())
-    assert fxmeta.measure_peak(lambda: train(module, example, optimizer)) - others <= 1.005 * budget
+    assert real_peak(module, example) - others <= 1.005 * budget
     assert_same_step(module, copy.deepcopy(example.model), example)
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        return (x * self.weight[0]).sin().exp(), (x * self.bias).cos().tanh()
+
+
+def test_compiled_code_gives_no_gradient_behind_an_ignored_output(monkeypatch):
+    # Autograd sees the same single node whichever backend makes its kernels.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    model, x = TwoHeads(4, 4), torch.randn(8, 4)
+    plain, module = copy.deepcopy(model), ckptsolve.fit(model, (x,), budget=None, compile=True)
+    assert "compiled(" in str(module.plan.stages.graph)
+    for side in (module, plain):
+        side(x)[0].sum().backward()
+    assert_same_gradients(module, plain)
+
+
+class CudnnGenerator:
+    """As in PyTorch's source: cuDNN seeds a state of its own after each `set_state`."""
+
+    def __init__(self):
+        self.offset, self.own = 0, None
+
+    def get_state(self):
+        return self.offset
+
+    def set_state(self, offset):
+        self.offset, self.own = offset, None
+
+    def recurrent_dropout(self):
+        if self.own is None:
+            self.own, self.offset = random.Random(self.offset), self.offset + 1
+        return self.own.random()
+
+
+def test_a_recurrent_layer_on_a_gpu_repeats_its_dropout():
+    draws, generator = Draws(torch.device("cpu")), CudnnGenerator()
+    draws._defaults, graph = [generator], torch.fx.Graph()
+    nodes, masks = [graph.call_function(abs) for _ in range(3)], []
+    for node in nodes * 2:
+        with draws(node):
+            masks.append(generator.recurrent_dropout())
+    assert masks[:3] == masks[3:] and len(set(masks)) == 3
 
 
 def test_bad_input_is_refused():

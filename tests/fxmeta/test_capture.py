@@ -1,6 +1,9 @@
 """The captured graph against the model itself."""
 
+import contextlib
 import copy
+import ctypes
+import functools
 import random
 
 import pytest
@@ -90,6 +93,16 @@ def test_a_whole_transformer_with_masks():
     assert_faithful(Example(model, (torch.randn(3, 5, 8), torch.randn(3, 4, 8)), masks))
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("layer", [nn.GRU, nn.RNN, functools.partial(nn.LSTM, proj_size=3)])
+def test_a_recurrent_layer_takes_any_length(layer, batch_first):
+    model = layer(8, 6, 2, batch_first=batch_first, bidirectional=True).double()
+    long, short = (Example(model, (torch.randn(*n, 8).double(),)) for n in ((7, 5), (4, 3)))
+    specs = assert_faithful(long, short).graph.output_node().all_input_nodes
+    expected = fxmeta.trees.flatten(model(*long.args))[0]
+    assert [node.meta["spec"].shape for node in specs] == [t.shape for t in expected]
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
@@ -99,6 +112,50 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -ctx.scale * gradient, None
+
+
+class RawCopy(torch.autograd.Function):
+    """Like a Triton or C kernel, it goes to memory by address."""
+
+    @staticmethod
+    def forward(ctx, x):
+        result = torch.empty_like(x)
+        ctypes.memmove(result.data_ptr(), x.data_ptr(), x.numel() * x.element_size())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def test_a_kernel_that_takes_addresses_never_gets_fake_tensors():
+    example = net(lambda m, x: m.b(RawCopy.apply(x @ RawCopy.apply(m.a.weight) + m.a.bias)))
+    graph = fxmeta.annotate(assert_faithful(example))
+    copies = [node for node in graph.graph.nodes if node.meta.get("opaque")]
+    assert [node.meta["cost"].output_bytes for node in copies] == [4 * 16, 4 * 12]
+
+
+@pytest.mark.parametrize("view", [lambda t: t, torch.t, lambda t: t[:]])
+def test_overwritten_values_get_a_gradient_of_zeros(view):
+    example = net(lambda m, x: view(m.a(x)).copy_(view(m.b(x))))
+    assert_faithful(example)
+    assert not example.model.a.weight.grad.any()
+
+
+def test_contiguous_is_kept_where_the_example_had_no_need_of_it():
+    example = net(lambda m, x: m.a(RawCopy.apply(x.contiguous())))
+    assert_faithful(example, Example(example.model, (torch.randn(4, 3).t(),)))
+
+
+def test_contiguous_under_no_grad_keeps_a_contiguous_tensors_history():
+    def forward(m, x):
+        hidden = m.a(x)
+        with torch.no_grad():
+            same, copied = hidden.contiguous(), hidden.t().contiguous()
+        same.mul_(2)
+        return hidden.sin() + same + copied.t()
+
+    assert_faithful(net(forward))
 
 
 def with_no_grad(m, x):
@@ -197,14 +254,96 @@ def test_one_tensor_for_two_inputs_stays_two_inputs():
     assert_faithful(example, Example(example.model, (), example.kwargs | {"labels": labels}))
 
 
+def test_the_order_in_which_tables_are_built_does_not_show():
+    def listing(kinds):
+        def forward(m, x):
+            tables = {}
+            for kind in kinds:
+                places = torch.arange(len(x))[:, None] * torch.tensor(len(kind) / 7)
+                tables[kind] = places.cos() if kind == "full" else (places + 1).sin()
+            return m.b(m.a(x) * tables["sliding"]) * tables["full"]
+
+        graph = assert_faithful(net(forward))
+        return str(graph), [(name, t.tolist()) for name, t in graph.named_buffers()]
+
+    assert listing(["full", "sliding"]) == listing(["sliding", "full"])
+
+
+def test_distributions():
+    def forward(m, x):
+        normal = torch.distributions.Normal(m.a(x), m.b(x).exp())
+        return normal.rsample(), normal.log_prob(x)
+
+    # Any earlier use of torch.compile has turned this default off.
+    torch.distributions.Distribution.set_default_validate_args(True)
+    assert_faithful(net(forward))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+class Selecting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[x[:, 0] > 0])
+
+
+def test_a_leaf_whose_results_shape_depends_on_values_is_caught_where_that_matters():
+    example = net(lambda m, x: (rows := m.a(x)).sum() / rows.shape[0], rows=8)
+    example.model.a = Selecting(4, 4)
+    graph = fxmeta.capture(*example, leaves=["a"])
+    with pytest.raises(
+        RuntimeError, match=r"Selecting returned the shape .* planned with \[8, 4\]"
+    ):
+        graph(*example.args)
+    example.model.run = lambda m, x: m.a(x)
+    assert_faithful(example, leaves=["a"])
+
+
+def test_a_leaf_that_refuses_made_up_values_is_named():
+    example = net(lambda m, x: m.a(x, x.argmax(1) + 1))
+    example.model.a.forward = nn.utils.rnn.pack_padded_sequence
+    with pytest.raises(fxmeta.CaptureError, match="fails on the made-up values"):
+        fxmeta.capture(*example, leaves=["a"])
+
+
+def test_a_node_that_a_pass_adds_gets_symbolic_sizes():
+    graph = fxmeta.capture(*net(lambda m, x: m.a(x), rows=4))
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        new = graph.graph.call_function(aten.repeat.default, (output.args[0][0], [2, 3]))
+    fxmeta.annotate(graph)
+    assert str(new.meta["spec"]) == "float32[2*n0, 12]"
+
+
+def test_len_leaves_the_batch_symbolic():
+    example = net(lambda m, x: m.a(x).view(len(x), 2, -1) / len(x) + len([x]), rows=5)
+    assert_faithful(example, sliced(example, slice(3)))
+    assert "len" not in globals()
+
+
 def test_attention_keeps_its_flags():
-    graph = fxmeta.capture(*BUILDERS["llama"](padded=False))
+    graph = fxmeta.capture(*(example := BUILDERS["llama"](padded=False)))
     calls = graph.graph.find_nodes(
         op="call_function", target=aten.scaled_dot_product_attention.default
     )
     assert [(c["attn_mask"], c["is_causal"], c["enable_gqa"]) for c in map(arguments, calls)] == [
         (None, True, True)
     ] * 2
+    longer = BUILDERS["llama"](length=24).kwargs["input_ids"]
+    torch.testing.assert_close(
+        graph(input_ids=longer, labels=longer).loss, example.model(longer, labels=longer).loss
+    )
+
+
+def test_a_window_that_the_example_does_not_reach_is_not_forgotten():
+    def forward(m, x):
+        heads, places = m.a(x)[None, None], torch.arange(len(x))
+        behind = places[:, None] - places
+        return F.scaled_dot_product_attention(heads, heads, heads, (behind >= 0) & (behind < 12))
+
+    short, long = net(forward, rows=10), (torch.randn(20, 4),)
+    with pytest.raises(SignatureError, match="relied on n0 <= 10"):
+        assert_faithful(short)(*long)
+    assert_faithful(net(forward, rows=20), short)
 
 
 def test_hugging_face_checkpointing_is_planned_afresh():
@@ -265,6 +404,7 @@ def counts_in_python(m, x):
         (lambda m, x: m.a(x)[x > 0], "shape depend on tensor values"),
         (lambda m, x: m.a(x) * random.random(), "random numbers"),
         (lambda m, x: m.a(x) * x.numpy().sum(), "NumPy"),
+        (lambda m, x: RawCopy.forward(None, m.a(x)), "takes a tensor's address"),
         (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "writes in place"),
     ],
 )
@@ -310,7 +450,7 @@ def test_spelt_out_activations_are_fused_only_if_equal(formula, kernel):
 
 VIEWS = [
     lambda t: t, lambda t: t.t(), lambda t: t.view(16).view(4, 4), lambda t: t.detach(),
-    lambda t: t[None][0], lambda t: t.permute(1, 0),
+    lambda t: t[None][0], lambda t: t.permute(1, 0), lambda t: t.contiguous(),
 ]  # fmt: skip
 MAKERS = [
     torch.zeros_like, lambda t: torch.ones(4, 4), lambda t: t.new_zeros(4, 4), lambda t: t * 2,
@@ -335,7 +475,7 @@ def test_random_programs_of_views_and_writes(seed):
                 table = (VIEWS, MAKERS)[kind]
                 tensors.append(
                     table[which % len(table)](
-                        tensor.contiguous() if kind == 0 and which % 6 == 2 else tensor
+                        tensor.contiguous() if kind == 0 and which % 7 == 2 else tensor
                     )
                 )
             else:
@@ -345,8 +485,12 @@ def test_random_programs_of_views_and_writes(seed):
         return m.b(m.a(x)), [tensor * (i + 1) for i, tensor in enumerate(tensors)]
 
     draw = random.Random(seed)
-    steps = [
-        (draw.randrange(4), *(draw.randrange(420) for _ in range(3)), draw.random() < 0.15)
-        for _ in range(12)
-    ]
+    while True:
+        steps = [
+            (draw.randrange(4), *(draw.randrange(420) for _ in range(3)), draw.random() < 0.15)
+            for _ in range(12)
+        ]
+        with contextlib.suppress(RuntimeError):  # PyTorch itself refuses a few programs.
+            Net(forward)(torch.randn(4, 4))
+            break
     assert_faithful(net(forward, rows=4))

@@ -25,7 +25,7 @@ class Branching(torch.nn.Linear):
         return super().forward(x) if x.sum() > 0 else x
 
 def branching():
-    return Branching(3, 3), (torch.ones(2, 3),)
+    return torch.nn.Sequential(Branching(3, 3)), (torch.ones(2, 3),)
 """
 
 
@@ -40,6 +40,11 @@ def test_json_is_the_profile_and_nothing_else(capsys):
     assert main(["profile", "net.py:build", *options.split()]) == 0
     expected = fxmeta.profile(*models.mlp(rows=64), device="a100", optimizer=torch.optim.SGD)
     assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(expected.to_dict()))
+
+
+def test_a_leaf_can_be_named(capsys):
+    assert main(["profile", "net.py:branching", "--device", "a100", "--leaf", "0"]) == 0
+    assert "Predicted for a100" in capsys.readouterr().out
 
 
 def shell(arguments):
@@ -67,6 +72,7 @@ def test_a_hugging_face_folder_from_a_shell(tmp_path):
         ("net.py:build --device card.toml", 2, "card.toml"),
         ("net.py:build --batch-size 0", 2, "whole number"),
         ("net.py:build --optimizer lion", 2, "adamw"),
+        ("net.py:build --batch 4", 2, "unrecognized"),
         ("other.py:build", 1, "there is no file"),
         ("nobody/no-such-model", 1, "cannot read the config"),
         ("net.py:branching", 1, "net.py"),

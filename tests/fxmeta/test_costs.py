@@ -9,8 +9,10 @@ from torch import nn
 
 import fxmeta
 from fxmeta import estimator, probing
+from fxmeta.machine import machine_name
 from fxmeta.peak import Rise
 from support.models import BUILDERS, only_loss
+from support.stashing import STASHING, stashing
 
 
 class Apply(nn.Module):
@@ -86,6 +88,36 @@ def test_flops_equal_closed_forms(name, forward, backward):
     module, *args = FAMILIES[name]
     profile = fxmeta.profile(module, args)
     assert (profile.forward_flops, profile.flops) == (forward, forward * (1 + backward))
+
+
+@pytest.mark.parametrize("measure", [False, True], ids=["described", "measured"])
+@pytest.mark.parametrize("name", STASHING)
+@pytest.mark.filterwarnings("error:.*outlive")
+def test_tensors_kept_on_ctx_count(name, measure):
+    others = fxmeta.measure_peak(lambda: None)
+    example = stashing(name)
+    predicted = fxmeta.profile(*example, measure=measure, optimizer=None).peak_bytes
+
+    def step():
+        example.loss(example.model).backward()
+        example.model.zero_grad()
+
+    assert predicted == pytest.approx(fxmeta.measure_peak(step) - others, rel=0.01)
+
+
+def test_a_result_kept_on_its_own_ctx_gives_a_warning():
+    class Cyclic(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.y = x.exp()
+            return ctx.y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.y
+
+    with pytest.warns(UserWarning, match="Cyclic keeps tensors that outlive"):
+        fxmeta.profile(Apply(lambda x: Cyclic.apply(x)), (ROWS,))
 
 
 def test_resnet50_has_its_known_work():
@@ -164,3 +196,27 @@ def test_the_table_adds_up_by_module():
         t.nbytes for t in (*example.model.parameters(), *example.model.buffers())
     )
     assert "0-5, each" in str(profile) and len(str(profile).splitlines()) < 45
+
+
+def test_an_op_that_cannot_be_measured_is_named():
+    model = Apply(lambda x: torch.linalg.cholesky(x).sum())
+    with pytest.warns(UserWarning, match="linalg_cholesky can't be measured"):
+        assert fxmeta.profile(model, (real(64, 64),), measure=True).peak_bytes > 2 * 4 * 64 * 64
+
+
+def test_measurements_are_kept_apart_by_the_switches_that_choose_kernels():
+    model = Apply(lambda x: F.scaled_dot_product_attention(x, x, x))
+    args = (real(2, 4, 256, 8),)
+    fused = fxmeta.profile(model, args, measure=True).peak_bytes
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert fxmeta.profile(model, args, measure=True).peak_bytes > fused + 4 * 8 * 256**2
+
+
+def test_a_gpus_name_follows_the_fp32_precision_switch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
+    before, matmul = machine_name(torch.device("cuda")), torch.backends.cuda.matmul
+    usual, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert machine_name(torch.device("cuda")) != before
+    finally:
+        matmul.fp32_precision = usual

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fxmeta import Device, describe_device
-from fxmeta.devices import DEVICE_NAMES, free_bytes
+from fxmeta.devices import DEVICE_NAMES
+from fxmeta.machine import free_bytes
 
 MIB = 2**20
 SAMPLE = Path(__file__).parents[2] / "docs/examples/device.toml"

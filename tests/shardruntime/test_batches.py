@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fxmeta
+from fxmeta.peak import Rise
 from support.models import Example
 from support.parity import (
     assert_close,
@@ -156,3 +157,32 @@ def test_outputs_are_plain_tensors_of_the_rows_given(batch):
     rows = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2) if batch == "local" else slice(4)
     assert type(output.logits) is torch.Tensor
     assert_close(output.logits, plain(**example.kwargs).logits[rows])
+
+
+class WholeSum(torch.autograd.Function):
+    """It has no rule, so its input is gathered."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.shape = x.shape
+        return x.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.expand(ctx.shape)
+
+
+class Gathering(nn.Linear):
+    def forward(self, x):
+        return WholeSum.apply(super().forward(x))
+
+
+@on_ranks(2)
+def test_a_smaller_batch_that_does_not_divide_keeps_the_budget():
+    example = Example(Gathering(4, 1024), (torch.randn(512, 4),))
+    module = parallel(example, strategy="data", optimizer=None)
+    uneven = sliced(example, slice(511))
+    uneven.loss(module).backward()
+    with Rise() as rise:
+        uneven.loss(module).backward()
+    assert 0.95 * module.plan.peak_bytes < rise.peak_bytes <= module.plan.peak_bytes

@@ -75,12 +75,9 @@ def test_the_report_in_a_browser(tmp_path, capsys):
     fixture = os.path.join(os.path.dirname(__file__), "plans", "version-1.json")
     page = tmp_path / "plan.html"
     assert run(capsys, "show", fixture, "--report", page)[0] == 0
-    flags = (
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        "--enable-logging=stderr",
-    )
+    flags = ["--headless", "--disable-background-networking", "--enable-logging=stderr"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # Chromium won't start as root otherwise.
+        flags.append("--no-sandbox")
     command = [BROWSER, *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", page.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert shown.stdout.count("<svg") == 2 and "recompute blocks" in shown.stdout

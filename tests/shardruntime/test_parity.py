@@ -134,11 +134,11 @@ def test_an_axis_of_one(shape):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
-@on_ranks(2)
+@on_ranks(4)
 def test_the_backends_own_collectives(strategy):
     """What NCCL goes through."""
     example, plain = pair("gpt2", layers=1)
-    module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
+    module = shardruntime.parallelize(*example, mesh=(2, 2), strategy=strategy, measure=False)
     module._dispatcher._peers.transport = shardruntime.transport.GroupTransport(
         module._dispatcher._peers.mesh
     )

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import os
+import warnings
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -53,6 +55,20 @@ def test_a_plan_that_would_exceed_the_budget_here_is_scheduled_again():
     with pytest.warns(UserWarning) if torch.distributed.get_rank() == 0 else torch.enable_grad():
         module = shardruntime.parallelize(*example, plan=made, budget=budget)
     assert module.plan.peak_bytes <= budget and module.plan.layouts == made.layouts
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_a_model_that_runs_other_ops_on_another_device_keeps_the_plans_layouts():
+    example, plain = pair("mlp", layers=6, rows=256)
+    made = Plan.load(FIXTURES / "version-1.json")
+    made = dataclasses.replace(made, model={**made.model, "device": "cuda"})
+    example.model.blocks[0][1], plain.blocks[0][1] = nn.ReLU(), nn.ReLU()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        module = shardruntime.parallelize(*example, plan=made, measure=False)
+    assert torch.distributed.get_rank() or "runs other ops" in str(seen[0].message)
+    assert module.plan.layouts == made.layouts and module.plan.peak_bytes <= made.budget
     assert_same_step(module, plain, example)
 
 

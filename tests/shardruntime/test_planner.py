@@ -15,6 +15,7 @@ import shardsolve
 from shardruntime import planning
 from shardruntime.ops import StepFrame
 from shardruntime.program import Program
+from shardruntime.restoring import restored
 from shardruntime.transport import GroupTransport
 from support.models import BUILDERS, llama_3, only_loss
 
@@ -124,7 +125,7 @@ def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
         *example, mesh=(8, 8), cluster="h100", budget="70GiB", output=only_loss
     )
     graph = fxmeta.capture(*example, output=only_loss)
-    program = Program(*planning.restored(graph, made, made.cluster.device, torch.optim.AdamW), made)
+    program = Program(*restored(graph, made, made.cluster.device, torch.optim.AdamW), made)
     stored, logs = program.graph.meta["sharding"].stored, []
     for rank in (0, 45):
         torch.distributed.init_process_group("fake", rank=rank, world_size=64, store=FakeStore())

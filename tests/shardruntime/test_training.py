@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import fxmeta
+import shardsolve
+from shardsolve import registry
 from support.models import BUILDERS, Example
 from support.parity import (
     assert_close,
@@ -21,6 +23,7 @@ from support.parity import (
     whole,
 )
 from support.ranks import on_ranks, parallel
+from support.stashing import STASHING, stashing
 
 
 def least_budget(example, **options):
@@ -121,6 +124,42 @@ def test_odd_parameters_and_inputs_that_need_gradients(strategy):
     assert_close(*gradients)
     assert_same_gradients(module, plain)
     assert module.tied.weight is module.first.weight and module.side.weight.grad is None
+
+
+class Buffered(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6, bias=False)
+        self.register_buffer("shift", torch.rand(6))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+@pytest.mark.parametrize("strategy", ["data", "tensor"])
+@on_ranks(2)
+def test_a_leaf_with_a_rule_and_a_buffer(strategy):
+    example = Example(nn.Sequential(Buffered(), nn.Tanh()).double(), (torch.randn(5, 6).double(),))
+    plain = copy.deepcopy(example.model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_rules", registry.registered())
+        shardsolve.register_rule(Buffered)(lambda op: op.factors("n _, n, b _ -> b n"))
+        module = parallel(example, strategy=strategy, leaves=[Buffered])
+    assert module.plan.decisions["sharding"]["strategies"]["Buffered"] != ["R"]
+    for side in (module, plain):
+        (side(*example.args).sum() + side(example.args[0][:1]).sum()).backward()
+    assert_same_gradients(module, plain)
+    assert_same_state(module, plain)
+
+
+@on_ranks(2)
+def test_what_the_manual_says_of_penalties_and_norms():
+    example, plain = pair("mlp")
+    module = parallel(example)
+    penalties = [sum(p.square().sum() for p in side.parameters()) for side in (module, plain)]
+    (example.loss(module) + penalties[0].full_tensor()).backward()
+    (example.loss(plain) + penalties[1]).backward()
+    assert_same_gradients(module, plain)
+    assert_close(*(next(side.parameters()).grad.norm() for side in (module, plain)))
 
 
 class Normalized(nn.Linear):
@@ -278,3 +317,18 @@ def test_gradients_that_the_plan_has_no_room_for_give_a_warning():
     example.loss(module).backward()
     with pytest.warns(UserWarning, match="accumulate=True"):
         example.loss(module)
+
+
+@pytest.mark.parametrize("name", ["slope", "inputs"])
+@on_ranks(2)
+def test_tensors_kept_on_ctx_count(name):
+    others = fxmeta.measure_peak(lambda: None)
+    example, options = stashing(name), {"measure": True, "solver": "rotor"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_rules", registry.registered())
+        shardsolve.register_rule(STASHING[name])(lambda op: op.factors("b n, n -> b n"))
+        budget = int(1.3 * least_budget(example, **options))
+        module = parallel(example, **options, budget=budget)
+    optimizer = torch.optim.AdamW(module.parameters())
+    peak = fxmeta.measure_peak(lambda: train(module, example, optimizer)) - others
+    assert 0.9 * module.plan.peak_bytes < peak <= budget, (module.plan.peak_bytes, peak, budget)

@@ -1,3 +1,6 @@
+import time
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +8,7 @@ from torch import nn
 
 import fxmeta
 import shardsolve
+from shardsolve import registry
 from shardsolve.candidates import find_sites
 from shardsolve.checking import _Calling
 from shardsolve.registry import find_rule, registered
@@ -37,6 +41,20 @@ def rows_by_arange(x, index):
     return x[torch.arange(x.shape[0])[:, None], index]
 
 
+class Finite(torch.autograd.Function):
+    """It reads values, so capture follows it with a check of its result's shape."""
+
+    @staticmethod
+    def forward(ctx, x):
+        assert x.isfinite().all()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+shardsolve.register_rule(Finite)(lambda op: op.factors("... -> ..."))
 torch.manual_seed(0)
 CASES = {
     "linear": (F.linear, real(4, 5, 6), real(7, 6), real(7)),
@@ -173,6 +191,7 @@ CASES = {
     "one hot": (lambda i: F.one_hot(i, 5), ids(5, 3, 4)),
     "index": (lambda x, i: (x[i], x[:, i], x[i, :, i]), real(3, 5, 4), ids(3, 4, 2)),
     "index by row": (rows_by_arange, real(4, 5, 3), ids(5, 4, 2)),
+    "checked shape": (lambda x: Finite.apply(x).sin(), real(3, 5)),
 }  # fmt: skip
 ON_TWO_AXES = (
     "linear", "conv1d, grouped", "batch norm", "attention, grouped", "embedding", "softmax",
@@ -258,3 +277,60 @@ def test_the_checker_finds_a_wrong_gradient():
     shardsolve.register_rule(Centred)(lambda call: call.factors("m n -> m n"))
     with pytest.raises(AssertionError, match="gradient of argument 0"):
         shardsolve.check_rule(Centred.apply, real(4, 6))
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+        self.register_buffer("scales", torch.rand(4, dtype=torch.float64))
+
+    def forward(self, x):
+        return x.softmax(self.dim) * self.scales
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, torch.nn.Sequential])
+def test_a_leafs_own_rule_is_what_is_checked(monkeypatch, wrap):
+    monkeypatch.setattr(registry, "_rules", registry.registered())
+    shardsolve.register_rule(Scaling)(lambda op: op.factors("_, b _ -> b _"))
+    x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    assert shardsolve.check_rule(wrap(Scaling(1)), x) > 0
+    with pytest.raises(AssertionError, match="Scaling is wrong with the strategy '/b'"):
+        shardsolve.check_rule(wrap(Scaling(0)), x)
+
+
+class SlowScaling(Scaling):
+    def __init__(self, dim):
+        super().__init__(dim)
+        self.weight = nn.Parameter(share(4))
+
+    def forward(self, x):
+        time.sleep(0.001)  # Lets another rank's thread run, if it may.
+        return super().forward(x) * self.weight
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_ranks_dont_meet_in_a_leaf_and_leave_it_as_it_was(monkeypatch, is_right):
+    monkeypatch.setattr(registry, "_rules", registry.registered())
+    shardsolve.register_rule(SlowScaling)(lambda op: op.factors("_, _, b _ -> b _"))
+    module = SlowScaling(1 if is_right else 0)
+    weight, scales = module.weight, module.scales
+    with nullcontext() if is_right else pytest.raises(AssertionError, match="not close"):
+        assert shardsolve.check_rule(module, real(6, 4), mesh=(2, 2)) > 0
+    assert module.weight is weight
+    assert module.scales is scales
+    assert weight.grad is None
+
+
+class Dropping(nn.Module):
+    def forward(self, x):
+        return F.dropout(x.softmax(0), 0.5, self.training)
+
+
+def test_a_leaf_that_draws_is_checked_for_shapes_and_says_so(monkeypatch):
+    monkeypatch.setattr(registry, "_rules", registry.registered())
+    shardsolve.register_rule(Dropping)(lambda op: op.factors("b n -> b n"))
+    with pytest.warns(UserWarning, match="Dropping draws random numbers"):
+        assert shardsolve.check_rule(Dropping(), real(6, 4)) > 0
+    with pytest.raises(AssertionError, match="strategy '/b'"):
+        shardsolve.check_rule(Dropping().eval(), real(6, 4))

@@ -53,7 +53,8 @@ def text_batch(rows, length, vocab, padded=True):
     tokens = torch.randint(vocab, (rows, length))
     if not padded:
         return {"input_ids": tokens, "labels": tokens}
-    lengths = torch.linspace(length, max(2, length // 2), rows).long()
+    # After transformers' `from_pretrained`, `linspace` may ignore the default device for good.
+    lengths = torch.linspace(length, max(2, length // 2), rows, device=tokens.device).long()
     is_token = torch.arange(length)[None] < lengths[:, None]
     labels = torch.where(is_token, tokens, -100)
     return {"input_ids": tokens, "attention_mask": is_token.long(), "labels": labels}

@@ -15,23 +15,27 @@ from ckptsolve.solving import solve
 from ckptsolve.stages import linearize
 
 __all__ = [
-    "Action",
-    "Chain",
+    # Most users need only these.
+    "fit",
     "Plan",
-    "Recording",
-    "Replay",
-    "Schedule",
-    "Stage",
-    "Step",
-    "chen",
+    # The passes.
     "chunk_loss",
     "compile_stages",
-    "fit",
     "linearize",
-    "minimum_budget",
-    "pofo",
-    "replay",
-    "rotor",
     "solve",
+    # The solvers, on plain numbers.
+    "Chain",
+    "Stage",
+    "Recording",
+    "rotor",
+    "pofo",
+    "chen",
     "tradeoff",
+    "minimum_budget",
+    # Their schedules.
+    "Schedule",
+    "Step",
+    "Action",
+    "replay",
+    "Replay",
 ]

@@ -6,8 +6,8 @@ import numbers
 
 import numpy as np
 
+from ckptsolve.arrays import Bytes, Costs, costs_of
 from ckptsolve.chain import Chain, checked_amount
-from ckptsolve.compiled import Bytes, Costs, costs_of
 from ckptsolve.rotor_table import least_memory
 from fxmeta import BudgetError
 

@@ -19,6 +19,7 @@ from ckptsolve import _torch
 from ckptsolve.dataflow import Dataflow
 from ckptsolve.stages import NODE_FLAGS
 from fxmeta.graphs import copy_graph
+from fxmeta.memory import differentiated
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Compiled:
         return (self.compiled if has_data else self.eager)(*values)
 
 
+def check_compile(compile: bool, measure: bool) -> None:
+    """Refuse to compile what won't be measured."""
+    if compile and not measure:
+        raise ValueError("compile=True needs measure=True, to find what compiled code keeps")
+
+
 def compile_stages(graph: fx.GraphModule) -> fx.GraphModule:
     """Replace each run of light ops in an annotated graph by one compiled node.
 
@@ -55,9 +62,14 @@ def compile_stages(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
+    reached = [differentiated([output]) for output in flow.outputs]
     run: list[fx.Node] = []
     for node in flow.calls:
         is_pick = node.target is operator.getitem and node.args[0] in run
+        # A run gives all its inputs a gradient, which those behind an ignored output mustn't get.
+        if run and not is_pick and any((node in r) != (run[0] in r) for r in reached):
+            yield run
+            run = []
         is_plain = isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
         is_special = node.meta["cost"].flops or any(node.meta.get(flag) for flag in NODE_FLAGS)
         # Gradients in one autograd node all arrive together, so masks and tables stay apart.

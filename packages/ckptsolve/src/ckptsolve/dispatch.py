@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from ckptsolve.equivalence import computes_the_same
 from fxmeta.graphs import is_constant
-from fxmeta.signature import Signature, SignatureError, autocast_state, model_state
+from fxmeta.signature import Signature, SignatureError, autocast_state, check_model, model_state
 from fxmeta.sizes import Sizes
 from fxmeta.specs import fetch
 
@@ -78,8 +78,7 @@ class Dispatcher:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        check_model(model)
         self.model = model
         self.entries: list[Entry] = []
         self.plan: Any = None

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from ckptsolve import _torch
 from fxmeta.graphs import is_constant
 from fxmeta.sizes import Sizes
-from fxmeta.specs import fetch
+from fxmeta.specs import fetch, tensors_in
 
 
 def computes_the_same(
@@ -69,8 +69,7 @@ class _Trace(fx.Interpreter):
         result = super().run_node(node)
         if node.op != "call_function" or node.target is operator.getitem:
             return result
-        results = result if isinstance(result, tuple | list) else [result]
-        storages = [t.untyped_storage() for t in results if isinstance(t, Tensor)]
+        storages = [t.untyped_storage() for t in tensors_in(result)]
         new = [storage for storage in storages if storage not in self.origins]
         is_view = isinstance(node.target, _torch.OpOverload) and not new
         if (storages and not is_view) or node.meta.get("once"):

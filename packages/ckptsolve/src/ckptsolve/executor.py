@@ -8,38 +8,20 @@ over those gradients, so that they reach `.grad` as backward proceeds.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.graph import saved_tensors_hooks
 
+from ckptsolve.call import Call, Hooks, Swaps
 from ckptsolve.codegen import Runner, runner_of
 from ckptsolve.link import Link, open_link
 from ckptsolve.plan import Plan
-from ckptsolve.programs import Forward, Program
-from ckptsolve.randomness import Draws
-from ckptsolve.record import Gradients, Record, add_gradient, discard, enter
+from ckptsolve.programs import Program
+from ckptsolve.record import add_gradient
 from ckptsolve.schedule import Action
-from ckptsolve.slots import Shipment, Slot, storage_of
 from fxmeta.sizes import Sizes
-
-Swaps = Mapping[fx.Node, Callable[..., Any]]
-
-
-class Hooks(Protocol):
-    """Code that runs around each step of a schedule, which it knows by position."""
-
-    def before(self, position: int) -> None:
-        """The step is about to run."""
-
-    def after(self, position: int) -> Mapping[str, Tensor] | None:
-        """The step has run. May return gradients to add to those of the named weights."""
-
-    def abort(self) -> None:
-        """A step raised, and no further one will run."""
 
 
 class Executor:
@@ -70,8 +52,8 @@ class Executor:
         self.offloaded = {copy.stage for copy in plan.transfers}
         self.offload_link = offload_link or (open_link(self.device) if self.offloaded else None)
         self.deliveries = self._deliveries(late or {})
-        steps = list(enumerate(plan.schedule))
-        self.turn = 1 + next(i for i, step in steps if step.stage == len(stages) - 1)
+        steps = enumerate(plan.schedule)
+        self.turn = plan.turn
         self.ends = {step.stage: i + 1 for i, step in steps if step.action is Action.BACKWARD}
         self._runners: dict[tuple[Program, bool, bool], Runner] = {}
 
@@ -124,7 +106,7 @@ class Executor:
             return link(str(node.target)) if link and node.op == "get_attr" else given[node]
 
         trains = torch.is_grad_enabled() and bool(self.deliveries)
-        call, token = _Call(self, given, hooks, trains, swaps), None
+        call, token = Call(self, given, hooks, trains, swaps), None
         for position, step in enumerate(self.plan.schedule.steps[: self.turn]):
             call.advance(position + 1)
             if trains and step.action.is_forward and step.stage in self.deliveries:
@@ -141,13 +123,13 @@ class Executor:
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, stage: int, token: Tensor | None, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, call: Call, stage: int, token: Tensor | None, *_: Tensor) -> Tensor:
         ctx.call, ctx.stage, ctx.is_last = call, stage, token is None or not token.requires_grad
         return torch.empty(0, device=call.executor.device)
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+        call: Call = ctx.call
         executor = call.executor
         call.advance(executor.ends[0 if ctx.is_last else ctx.stage])
         gradients = [call.gradients.pop(node, None) for node in executor.deliveries[ctx.stage]]
@@ -159,7 +141,7 @@ class _Stage(torch.autograd.Function):
 class _Outputs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: _Call, nodes: list[fx.Node], outputs: list[Tensor], token: Tensor
+        ctx: Any, call: Call, nodes: list[fx.Node], outputs: list[Tensor], token: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.nodes, ctx.has_run = call, nodes, False
@@ -182,192 +164,3 @@ class _Outputs(torch.autograd.Function):
         for node, gradient in zip(ctx.nodes, gradients, strict=True):
             add_gradient(ctx.call.gradients, node, gradient)
         return None, None, None, torch.empty(0, device=ctx.call.executor.device)
-
-
-def _held(value: Any) -> Any:
-    return Slot(value) if isinstance(value, Tensor) else value
-
-
-def _value(held: Any) -> Any:
-    return held.get() if isinstance(held, Slot) else held
-
-
-class _Call:
-    """The state of one call, from its first step to its last. Calls share nothing."""
-
-    def __init__(
-        self,
-        executor: Executor,
-        given: dict[fx.Node, Any],
-        hooks: Hooks | None,
-        trains: bool,
-        swaps: Swaps | None,
-    ) -> None:
-        self.executor, self.hooks, self.trains = executor, hooks, trains
-        self.stages, self.position, self.swaps = executor.plan.stages, 0, swaps
-        self.draw: Any = Draws(executor.device) if trains else nullcontext
-        numbers = executor.numbers
-        sizes = self._run(numbers, [given[node] for node in numbers.inputs])
-        self.values = {node: _held(value) for node, value in given.items()}
-        self.values.update(zip(numbers.outputs, sizes, strict=True))
-        self.constants = {*given, *numbers.outputs}
-        self.gradients: Gradients = {}
-        self.records: dict[int, Record] = {}
-        self.shipments: dict[int, Shipment] = {}
-
-    def _run(self, program: Program, inputs: list[Any], watch: Any = None) -> list[Any]:
-        runner = self.executor.runner(program, watch is not None, bool(self.swaps))
-        return runner(inputs, self.draw, watch, self.swaps)
-
-    def result(self, node: fx.Node) -> Any:
-        """One of the graph's outputs."""
-        held = self.values[node]
-        return held.get().detach() if isinstance(held, Slot) else held
-
-    def forget_outputs(self) -> None:
-        """Leave it to the caller how long the outputs live, unless a later step reads them."""
-        for node in self.stages.flow.outputs:
-            if node not in self.constants and len(node.users) == 1:
-                del self.values[node]
-
-    def close(self) -> None:
-        """Free everything, as the caller may keep the outputs, and so this call, for long."""
-        for table in (self.values, self.gradients, self.records, self.shipments):
-            table.clear()
-        self.draw = self.hooks = None
-
-    def advance(self, stop: int) -> None:
-        """Run the steps before position `stop`."""
-        hooks, named = self.hooks, self.executor.named
-        with self._stepping():
-            while self.position < stop:
-                if hooks is not None:
-                    hooks.before(self.position)
-                self._step()
-                if hooks is not None and (late := hooks.after(self.position)):
-                    for name in late:
-                        add_gradient(self.gradients, named[name], late[name])
-                    del late
-                self.position += 1
-
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        kind = self.executor.device.type
-        casting = kind != "meta" and torch.is_autocast_enabled(kind)  # The casts are nodes.
-        try:
-            with torch.autocast(kind, enabled=False) if casting else nullcontext():
-                yield
-        except BaseException:
-            hooks = self.hooks
-            self.close()
-            if hooks is not None:
-                hooks.abort()
-            raise
-
-    def _step(self) -> None:
-        plan = self.executor.plan
-        step = plan.schedule.steps[self.position]
-        if step.action.is_forward:
-            with torch.set_grad_enabled(self.trains):
-                self._forward(step.stage, plan.forwards[self.position])
-        elif not self.trains:
-            return
-        elif step.action is Action.BACKWARD:
-            self._backward(self.records.pop(step.stage))
-        elif step.action is Action.OFFLOAD:
-            self._offload(step.stage)
-        elif step.action is Action.RELEASE:
-            self.shipments[step.stage].release(self._slots(step.stage, step.stage + 1))
-        else:
-            self.shipments.pop(step.stage).prefetch()
-
-    def _forward(self, stage: int, forward: Forward) -> None:
-        program = forward.program
-        inputs = self._inputs(stage, forward)
-        if self.trains and forward.redo is not None:
-            record = self.records[stage] = Record(forward.redo)
-            outputs = self._record(stage, program, inputs, record)
-        else:
-            # With autograd on, ops pick the kernels, and draw the numbers, that a record would.
-            with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
-                if self.trains:
-                    enter(program.inputs, inputs, [])
-                results = self._run(program, inputs)
-            outputs = dict(zip(program.outputs, results, strict=True))
-        self.values.update((node, _held(outputs[node])) for node in forward.stores)
-
-    def _inputs(self, stage: int, forward: Forward) -> list[Any]:
-        held = [self.values[node] for node in forward.program.inputs]
-        spent: Any = forward.takes
-        if not self.trains:
-            stage_of, end = self.stages.stage_of, len(self.stages)
-            read = forward.program.inputs
-            spent = [n for n in read if all(stage_of.get(user, end) <= stage for user in n.users)]
-        for node in spent:
-            if node not in self.constants:
-                del self.values[node]
-        if forward.is_first:  # A buffer may have been updated by this very sweep.
-            return [slot.tensor if _is_resident(slot) else _value(slot) for slot in held]
-        return [_value(slot) for slot in held]
-
-    def _record(
-        self, stage: int, program: Program, inputs: list[Any], record: Record
-    ) -> dict[fx.Node, Any]:
-        segment, redo, offloaded = self.stages.segments[stage], record.redo, self.executor.offloaded
-        storages, drops = segment.flow.storages, bool(redo.program.nodes)
-
-        def watch(node: fx.Node, arguments: list[Tensor], result: Any) -> None:
-            lasting = [i for i, storage in enumerate(storages[node]) if storage not in redo.dropped]
-            record.drop(node, arguments, result, lasting)
-
-        if stage in offloaded:
-            record.foreign.update(_storages(inputs))
-        saving: AbstractContextManager[Any] = nullcontext()
-        if drops or stage in offloaded or stage - 1 in offloaded:
-            saving = record.saving()
-        enter(program.inputs, inputs, record.found)
-        with saving:
-            results = self._run(program, inputs, watch if drops else None)
-        outputs = dict(zip(program.outputs, results, strict=True))
-        record.held = [_held(outputs[node]) for node in redo.program.inputs]
-        for node in segment.roots:
-            record.add_root(node, outputs[node], self.gradients)
-        if stage in offloaded:
-            side = (value for n, value in outputs.items() if segment.side.intersection(storages[n]))
-            record.foreign.update(_storages(side))
-        return outputs
-
-    def _backward(self, record: Record) -> None:
-        program = record.redo.program
-        if program.nodes:
-            inputs, record.held = [_value(slot) for slot in record.held], []
-            saved: list[Tensor] = []
-            with torch.enable_grad(), saved_tensors_hooks(saved.append, discard):
-                enter(program.inputs, inputs, [])
-                self._run(program, inputs, lambda node, _, out: record.refill(node, out, saved))
-        record.backward(self.gradients)
-
-    def _offload(self, stage: int) -> None:
-        segment, record = self.stages.segments[stage], self.records.get(stage)
-        movable = segment.lasting() - segment.side
-        stored = (node for node in segment.exports if node in self.values)
-        slots = [self.values[n] for n in stored if movable.intersection(segment.flow.storages[n])]
-        found = (storage_of(slot.tensor) for slot in (*(record.slots() if record else ()), *slots))
-        own = [s for s in found if s is not None and not (record and s in record.foreign)]
-        assert self.executor.offload_link is not None
-        self.shipments[stage] = Shipment(self.executor.offload_link, own)
-
-    def _slots(self, stage: int, reader: int) -> list[Slot]:
-        """Every slot that may hold part of a stage's product."""
-        stored = (self.values.get(node) for node in self.stages.segments[stage].exports)
-        records = (self.records[i] for i in (stage, reader) if i in self.records)
-        saved = (slot for record in records for slot in record.slots())
-        return [*saved, *(slot for slot in stored if isinstance(slot, Slot))]
-
-
-def _is_resident(held: Any) -> bool:
-    return isinstance(held, Slot) and held.tensor is not None
-
-
-def _storages(values: Iterable[Any]) -> list[torch.UntypedStorage]:
-    return [storage for storage in map(storage_of, values) if storage is not None]

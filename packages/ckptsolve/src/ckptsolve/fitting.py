@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 import fxmeta
 from ckptsolve.chunking import charge_at_least, chunk_loss
-from ckptsolve.compiling import compile_stages
+from ckptsolve.compiling import check_compile, compile_stages
 from ckptsolve.dispatch import Dispatcher
 from ckptsolve.executor import Executor
 from ckptsolve.link import open_link
@@ -21,7 +21,7 @@ from ckptsolve.module import PlannedModule
 from ckptsolve.plan import Plan
 from ckptsolve.solving import check_solver, solve
 from ckptsolve.stages import linearize
-from fxmeta.devices import available_bytes
+from fxmeta.machine import available_bytes
 from fxmeta.optimizers import OptimizerFactory
 from fxmeta.precision import Precision
 from fxmeta.sandbox import Leaves
@@ -79,8 +79,7 @@ def fit(
         CaptureError: If the model does something that a graph can't reproduce.
     """
     check_solver(solver)
-    if compile and not measure:
-        raise ValueError("compile=True needs measure=True, to find what compiled code keeps")
+    check_compile(compile, measure)
     nbytes = None if budget is None else fxmeta.parse_bytes(budget)
     capture = partial(fxmeta.capture, output=output, leaves=leaves, precision=precision)
     settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir)

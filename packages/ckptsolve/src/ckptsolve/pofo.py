@@ -23,9 +23,9 @@ from __future__ import annotations
 import itertools
 import math
 
+from ckptsolve.arrays import Costs, costs_of
 from ckptsolve.budget import checked_budget, minimum_budget, refuse_below
 from ckptsolve.chain import Chain, checked_amount
-from ckptsolve.compiled import Costs, costs_of
 from ckptsolve.pofo_search import Block, best_sweeps
 from ckptsolve.replay import Replay, replay, verified
 from ckptsolve.rotor import check_slots, keep_everything, rotor

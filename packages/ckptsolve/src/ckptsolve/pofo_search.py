@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptsolve.arrays import Bytes, Costs, Seconds, compiled
 from ckptsolve.budget import least_with_link
-from ckptsolve.compiled import Bytes, Costs, Seconds, compiled
 from ckptsolve.rotor_table import Table, look_up
 
 Labels = NDArray[np.void]

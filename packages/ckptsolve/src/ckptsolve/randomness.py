@@ -29,6 +29,9 @@ class Draws:
         now = [(generator, generator.get_state()) for generator in given or self._defaults]
         then = self._states.setdefault(node, now)
         if then is now:
+            # cuDNN's recurrent layers draw from a state of their own, which is derived from the
+            # generator's only after that has been set. So set it the first time too.
+            _set(now)
             yield
             return
         try:

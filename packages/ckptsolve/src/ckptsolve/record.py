@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ckptsolve.programs import Redo
 from ckptsolve.slots import Slot, storage_of
-from fxmeta.specs import tensor_inputs
+from fxmeta.specs import tensor_inputs, tensors_in
 
 Gradients = dict[fx.Node, Tensor]
 
@@ -111,8 +111,7 @@ class Record:
             return
         sources = [*zip(tensor_inputs(node), arguments, strict=True)]
         viewed = {storage_of(t): (source, t) for source, t in sources if source in refilled}
-        results = result if isinstance(result, tuple | list) else (result,)
-        results = [t for t in results if isinstance(t, Tensor)]
+        results = tensors_in(result)
         staying = {storage_of(t) for t in (*arguments, *(results[i] for i in lasting))}
         for place, reference in enumerate(fresh):
             if (slot := reference()) is None or (storage := storage_of(slot.tensor)) is None:

@@ -23,9 +23,9 @@ from __future__ import annotations
 import numbers
 from typing import NamedTuple
 
+from ckptsolve.arrays import costs_of
 from ckptsolve.budget import checked_budget, minimum_budget, refuse_below
 from ckptsolve.chain import Chain
-from ckptsolve.compiled import costs_of
 from ckptsolve.replay import replay, verified
 from ckptsolve.rotor_table import build_table, look_up, span_steps
 from ckptsolve.schedule import Action, Schedule, Step

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptsolve.compiled import NEVER, Bytes, Costs, Seconds, compiled
+from ckptsolve.arrays import NEVER, Bytes, Costs, Seconds, compiled
 from ckptsolve.schedule import Action, Step
 
 MAX_CELLS = 2**27  # 2 GiB

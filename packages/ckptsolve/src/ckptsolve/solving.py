@@ -9,16 +9,20 @@ a slower plan. Pofo is given the budget, corrected a few times by what the simul
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 
+from ckptsolve.arrays import costs_of
 from ckptsolve.budget import checked_budget, minimum_budget
+from ckptsolve.chain import Chain, Stage
 from ckptsolve.chen import chen
-from ckptsolve.compiled import costs_of
-from ckptsolve.plan import Plan, noted, predict
+from ckptsolve.plan import Plan
 from ckptsolve.pofo import pofo
+from ckptsolve.prediction import noted, predict
 from ckptsolve.replay import replay
-from ckptsolve.rotor import keep_everything
+from ckptsolve.rotor import keep_everything, rotor
 from ckptsolve.rotor_table import build_table, look_up, span_steps
 from ckptsolve.schedule import Schedule
 from ckptsolve.stages import Stages
@@ -29,6 +33,7 @@ from fxmeta.units import format_bytes
 
 SOLVERS = ("auto", "rotor", "pofo", "chen")
 POFO_TRIES = 3
+UNTIMED_BANDWIDTH = 1e12
 # Of rotor's table: its memory slots, times the pairs of stages.
 TABLE_CELLS = 1_200_000
 
@@ -66,7 +71,7 @@ def solve(
     """
     check_solver(solver)
     budget, device = checked_budget(budget), stages.device
-    limit = budget - device.reserve_bytes(budget) + device.workspace_bytes
+    limit = device.peak_within(budget)
     resting = resting_memory(stages.graph, optimizer, measure)
     search = _Search(stages, resting, accumulate, limit)
     best = search.fitting(keep_everything(search.chain))
@@ -83,8 +88,11 @@ def solve(
             # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
             trust = solver == "pofo"
             best = min(plans, key=lambda p: p.steps[-1].end if trust else p.seconds, default=None)
-    if best is None:
-        minimum = device.budget_for(search.least_peak - device.workspace_bytes)
+    best = best or search.leanest(solver)
+    if best.peak_bytes > limit:
+        # With other measurements, a repeated call may not try the same schedules.
+        least = best.peak_bytes if measure else min(best.peak_bytes, search.least_peak)
+        minimum = device.budget_for(least - device.workspace_bytes)
         fixed = resting.nbytes + resting.gradient_bytes
         raise BudgetError(
             f"No schedule fits in {format_bytes(budget)}. The smallest needs "
@@ -113,6 +121,17 @@ class _Search:
         plan = self.simulated(schedule)
         self.least_peak = min(self.least_peak, plan.peak_bytes)
         return plan if plan.peak_bytes <= self.limit else None
+
+    def leanest(self, solver: str) -> Plan:
+        """The last resort, which may not fit either. It doesn't depend on the stages' times."""
+        chain = _untimed(self.chain)
+        solvers: list[Callable[[Chain, int], Schedule]] = [
+            chen if solver == "chen" else partial(rotor, slots=1)
+        ]
+        if self.bandwidth:
+            solvers.append(partial(pofo, bandwidth=UNTIMED_BANDWIDTH, slots=self.slots))
+        schedules = [keep_everything(chain), *(_at_minimum(each, chain) for each in solvers)]
+        return min(map(self.simulated, schedules), key=lambda plan: plan.peak_bytes)
 
     def with_rotor(self) -> Plan | None:
         costs, last = costs_of(self.chain), len(self.chain) - 1
@@ -163,3 +182,22 @@ class _Search:
         if plans or has_fallback:
             return min(plans, key=lambda plan: plan.seconds, default=None)
         return self.fitting(pofo(self.chain, least, bandwidth=self.bandwidth, slots=self.slots))
+
+
+def _untimed(chain: Chain) -> Chain:
+    """Every stage takes a second. Of its recordings only the two ends don't depend on times."""
+
+    def untimed(stage: Stage) -> Stage:
+        first, last = stage.recordings[0], stage.recordings[-1]
+        ways = [first] * (len(stage.recordings) - 1) + [last]
+        recordings = (replace(w, backward_seconds=2.0 + (i > 0)) for i, w in enumerate(ways))
+        return replace(stage, forward_seconds=1.0, recordings=tuple(recordings))
+
+    return replace(chain, stages=tuple(map(untimed, chain.stages)))
+
+
+def _at_minimum(solver: Callable[[Chain, int], Schedule], chain: Chain) -> Schedule:
+    try:
+        return solver(chain, 0)
+    except BudgetError as refusal:
+        return solver(chain, refusal.minimum_bytes)

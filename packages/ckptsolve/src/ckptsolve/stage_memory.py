@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import fx
@@ -22,8 +23,10 @@ class StageMemory(Memory):
         self.state_bytes = GENERATOR_STATE_BYTES * on_cpu
         self.held: list[Block | None] = []
         self._records: dict[Segment, tuple[Redo, dict[fx.Node, list[Block]]]] = {}
+        self._retained_by: dict[Segment, list[Block]] = {}
         self._leaving: dict[Segment, set[Block]] = {}
         self._away: dict[Segment, list[Lifetime]] = {}
+        self._doubled_bytes: dict[Segment, int] = {}
 
     def restart_peak(self) -> None:
         """Make `totals.peak` that of what follows."""
@@ -47,6 +50,8 @@ class StageMemory(Memory):
                 del self.values[dead]
         if redo is not None:
             self._records[segment] = redo, {n: self.values[n] for n in redo.program.inputs}
+            self._retained_by.setdefault(segment, []).extend(self.retained)
+        self.retained = []
         stored.update((node, self.values[node]) for node in forward.stores)
         self.values = stored
 
@@ -75,6 +80,7 @@ class StageMemory(Memory):
         for node in segment.inputs:
             if earlier[node] is not None:
                 self.add_gradient(node, 0, earlier.pop(node))
+        del self._retained_by[segment]
 
     def _redo(self, segment: Segment) -> None:
         stored = self.values
@@ -91,7 +97,7 @@ class StageMemory(Memory):
                 self.saved[saver] += self.values[node]
             for dead in redo.program.dying[node]:
                 del self.values[dead]
-        self.values = stored
+        self.values, self.retained = stored, []
 
     def add_gradient(self, node: fx.Node, index: int, block: Block | None) -> None:
         """Autograd adds in place only at times, so count the sum as new."""
@@ -121,11 +127,15 @@ class StageMemory(Memory):
 
     def release(self, segment: Segment) -> None:
         """What a later step still needs stops counting, until it is prefetched."""
-        lifetimes = [block.lifetime for block in self._leaving.pop(segment)]
+        # What a record retains stays, and the prefetch then brings a second copy.
+        staying = self._leaving[segment].intersection(chain(*self._retained_by.values()))
+        self._doubled_bytes[segment] = sum(block.lifetime.nbytes for block in staying)
+        lifetimes = [block.lifetime for block in self._leaving.pop(segment) - staying]
         self._away[segment] = [lifetime for lifetime in lifetimes if lifetime.end is None]
         self.totals.resident -= sum(lifetime.nbytes for lifetime in self._away[segment])
 
     def prefetch(self, segment: Segment) -> None:
         """Count it again."""
         self.totals.resident += sum(lifetime.nbytes for lifetime in self._away.pop(segment))
-        self.totals.peak = max(self.totals.peak, self.totals.resident)
+        copies = self.allocate(self._doubled_bytes.pop(segment), "activation")
+        self._retained_by.setdefault(segment, []).append(copies)

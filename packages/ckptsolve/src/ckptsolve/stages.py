@@ -32,6 +32,9 @@ def linearize(graph: fx.GraphModule) -> Stages:
         stages = ckptsolve.linearize(graph)
         curve = ckptsolve.tradeoff(stages.chain)
         ```
+
+    Returns:
+        What `solve` takes. Its `chain` is the solvers' `Chain`, and `nodes` has each stage's nodes.
     """
     flow = Dataflow(graph)
     return Stages(graph, flow, find_cuts(flow))

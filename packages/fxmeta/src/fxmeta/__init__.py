@@ -14,20 +14,23 @@ from fxmeta.specs import TensorSpec
 from fxmeta.units import parse_bytes
 
 __all__ = [
+    # Most users need only these.
+    "profile",
+    "Profile",
+    "measure_peak",
     "BudgetError",
     "CaptureError",
-    "Cost",
-    "Device",
-    "Profile",
-    "TensorSpec",
-    "Timeline",
-    "annotate",
+    # The passes, and what they give.
     "capture",
-    "describe_device",
     "fuse_activations",
-    "measure_peak",
-    "parse_bytes",
-    "profile",
-    "register_cost",
+    "annotate",
     "timeline",
+    "Timeline",
+    "TensorSpec",
+    "Cost",
+    # Describing and overriding.
+    "describe_device",
+    "Device",
+    "register_cost",
+    "parse_bytes",
 ]

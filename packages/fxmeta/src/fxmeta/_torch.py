@@ -60,22 +60,24 @@ GROUPED_MM = aten._grouped_mm
 
 
 class FakeTensorMode(fake_tensor.FakeTensorMode):
-    """Torch's, but for grouped products, whose stand-in refuses dtypes that the kernel takes."""
+    """Torch's, made safe for users' kernels, and with a fix for grouped products."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Or a Triton or C kernel would be launched on null pointers, and end the process.
+        self._allow_unsafe_data_ptr_access = False
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Torch's stand-in for a grouped product refuses dtypes that the kernel takes."""
         if func is not GROUPED_MM.default:
             return super().dispatch(func, types, args, kwargs or {})
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (
             kwargs or {}
         )
         left, right = args[:2]
-        groups = (
-            []
-            if left.ndim != right.ndim
-            else given["offs"].shape
-            if left.ndim == 2
-            else left.shape[:1]
-        )
+        groups = ()
+        if left.ndim == right.ndim:
+            groups = given["offs"].shape if left.ndim == 2 else left.shape[:1]
         with self:
             return left.new_empty(
                 (*groups, left.shape[-2], right.shape[-1]), dtype=given.get("out_dtype")
@@ -118,6 +120,17 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
             del base.apply
         else:
             base.apply = before
+
+
+@contextmanager
+def distributions_unchecked() -> Iterator[None]:
+    """`torch.distributions` reads its arguments' values, only to raise if they are invalid."""
+    base = torch.distributions.Distribution
+    before, base._validate_args = base._validate_args, False
+    try:
+        yield
+    finally:
+        base._validate_args = before
 
 
 def inside_custom_function() -> bool:

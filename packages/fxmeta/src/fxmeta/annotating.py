@@ -15,8 +15,9 @@ from fxmeta.estimator import op_cost
 from fxmeta.ops import op_name
 from fxmeta.probing import OpCall
 from fxmeta.progress import progress_bar
-from fxmeta.sizes import Size
-from fxmeta.specs import TensorSpec
+from fxmeta.sizes import Size, Sizes
+from fxmeta.specs import TensorSpec, origin
+from fxmeta.symbols import with_symbols
 
 FREE = Cost()
 
@@ -42,6 +43,7 @@ def annotate(
     described = describe_device(on if device is None else device)
     if measure and described.kind != on.type:
         raise ValueError(f"measure=True needs the model on a {described.kind} device, not on {on}")
+    sizes = next(iter(graph.graph.nodes)).meta["spec"]
     for node in progress_bar("Measuring ops", graph.graph.nodes, measure and progress):
         if node.op != "call_function":
             node.meta["cost"] = FREE
@@ -52,9 +54,11 @@ def annotate(
             try:
                 cost, spec = op_cost(OpCall.of(node), described, on if measure else None)
             except Exception as error:
-                where = f"{node.meta.get('module') or 'the model'} ({node.meta.get('source')})"
-                error.add_note(f"While costing {op_name(node.target)} in {where}")
+                error.add_note(f"While costing {op_name(node.target)} in {origin(node)}")
                 raise
+            # In a per-rank graph, whose first input is more than sizes, all shapes are numbers.
+            if "spec" not in node.meta and type(sizes) is Sizes and getattr(spec, "shape", True):
+                spec = with_symbols(node, spec, sizes)
             node.meta.update(spec=_keeping_symbols(spec, node.meta.get("spec"), on), cost=cost)
     graph.meta["device"] = described
     return graph

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
 from fxmeta.graphs import is_constant, remove_dead_nodes
-from fxmeta.sizes import Sizes
+from fxmeta.sizes import Size, Sizes, symbols_in
 from fxmeta.specs import arguments
 
 aten = torch.ops.aten
@@ -23,9 +24,14 @@ MAX_MASK_ELEMENTS = 2**31
 
 def restore_attention_kernels(
     graph: fx.Graph, constants: Mapping[str, Tensor], sizes: Sizes
-) -> None:
-    """Replace masks that are always causal, or hide nothing, by attention's own flags."""
+) -> list[sympy.Basic]:
+    """Replace masks that are always causal, or hide nothing, by attention's own flags.
+
+    Returns:
+        Guards against longer inputs, where a mask may have a window that the example didn't reach.
+    """
     kinds: dict[fx.Node, str | None] = {}
+    replaced: dict[fx.Node, None] = {}
     for node in graph.find_nodes(op="call_function", target=ATTENTION):
         call = arguments(node)
         mask = call["attn_mask"]
@@ -43,31 +49,58 @@ def restore_attention_kernels(
             key, value, grouped = one, two, True
         node.args = (query, key, value, None, call["dropout_p"], causal)
         node.kwargs = {"scale": call["scale"], "enable_gqa": grouped}
+        replaced[mask] = None
+    guards = [guard for mask in replaced for guard in _guards(mask, constants, sizes)]
     remove_dead_nodes(graph)
+    return guards
+
+
+def _ancestors(node: fx.Node) -> list[fx.Node]:
+    found, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> list[sympy.Basic]:
+    """A window's width shows among the numbers that the mask is made from."""
+    numbers: list[Any] = []
+    for node in _ancestors(mask):
+        fx.node.map_aggregate((node.args, node.kwargs), numbers.append)
+        if isinstance(node.target, Size):
+            numbers += map(float, node.target.expr.atoms(sympy.Number))
+        elif node.op == "get_attr":
+            table = constants[str(node.target)]
+            numbers.append(table.item() if table.numel() == 1 else table.numel())
+    spec = mask.meta["spec"]
+    # Smaller numbers are dimensions and steps; larger ones stand for "the end" and "hidden".
+    least = min(max(spec.shape[-2:]) - 1, 8)
+    if not any(isinstance(n, int | float) and least <= abs(n) < 2**31 for n in numbers):
+        return []
+    lengths = sympy.Tuple(*spec.sizes[-2:]).free_symbols
+    return [length <= example[str(length)] for length in sorted(lengths, key=str)]
 
 
 def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> str | None:
     """`"causal"`, `"open"` or neither, judged at the example's length and at a short one."""
-    ancestors, pending = set(), [mask]
-    while pending:
-        node = pending.pop()
-        if node not in ancestors:
-            ancestors.add(node)
-            pending += node.all_input_nodes
-            given = node.op == "placeholder" and node.meta["spec"] is not example
-            stored = node.op == "get_attr" and not is_constant(str(node.target))
-            if given or stored or node.meta.get("random") or node.meta.get("opaque"):
-                return None
+    ancestors = _ancestors(mask)
+    for node in ancestors:
+        given = node.op == "placeholder" and node.meta["spec"] is not example
+        stored = node.op == "get_attr" and not is_constant(str(node.target))
+        if given or stored or node.meta.get("random") or node.meta.get("opaque"):
+            return None
     spec = mask.meta["spec"]
     if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
         return None
-    lengths = {str(s) for dim in spec.sizes[-2:] for s in getattr(dim, "free_symbols", ())}
+    lengths = symbols_in(spec.sizes[-2:])
     trials = (
         Sizes({name: size if name in lengths else 2 for name, size in example.items()}),
         Sizes({name: min(size, 3) for name, size in example.items()}),
     )
     try:
-        kinds = {_kind_of(_run(sorted(ancestors), constants, sizes)) for sizes in trials}
+        kinds = {_kind_of(_run(ancestors, constants, sizes)) for sizes in trials}
     except (RuntimeError, IndexError):  # Those sizes aren't valid for this model.
         return None
     return kinds.pop() if len(kinds) == 1 else None

@@ -5,10 +5,9 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx, nn
 
@@ -18,14 +17,21 @@ from fxmeta.collector import rare_full_collections
 from fxmeta.errors import CaptureError
 from fxmeta.graphs import graph_module, remove_dead_nodes, remove_identities
 from fxmeta.opaque import OpaqueRecorder
+from fxmeta.ordering import in_fixed_order
 from fxmeta.precision import Precision, insert_cast, narrowed_parameters, parse_precision
-from fxmeta.recorder import Example
+from fxmeta.python_watch import PythonWatch
 from fxmeta.samples import preserved_random_state
 from fxmeta.sandbox import Leaves, lent, python_state
-from fxmeta.signature import Number, Signature, autocast_state, leaf_names, normalize_call
-from fxmeta.sizes import Dim, Size, Sizes
-from fxmeta.specs import TensorSpec
-from fxmeta.tracer import PythonWatch, Tracer
+from fxmeta.signature import (
+    Number,
+    Signature,
+    autocast_state,
+    check_model,
+    leaf_names,
+    normalize_call,
+)
+from fxmeta.symbols import Symbols
+from fxmeta.tracer import Tracer
 
 
 def capture(
@@ -64,8 +70,7 @@ def capture(
     Raises:
         CaptureError: If the model does something that a graph can't reproduce.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise CaptureError("The model has lazy parameters. Run it once to give them their shapes.")
     inputs, structure = trees.flatten(normalize_call(args, kwargs))
@@ -82,7 +87,7 @@ def capture(
             }
             tracer.dtypes = dict.fromkeys(floating | narrowed_parameters(model), dtype)
         names = leaf_names(structure)
-        symbols = _Symbols(env, tracer)
+        symbols = Symbols(env, tracer)
         fakes = [symbols.stand_in(name, leaf) for name, leaf in zip(names, inputs, strict=True)]
         template = _trace(model, tracer, trees.unflatten(fakes, structure), leaves, output)
         graph = tracer.recorder.graph
@@ -105,8 +110,9 @@ def capture(
         tracer.recorder.sizes.meta["spec"] = signature.example
         remove_identities(graph)
         remove_dead_nodes(graph)
-        restore_attention_kernels(graph, tracer.attributes, signature.example)
-        return graph_module(graph, tracer.attributes, {"signature": signature})
+        limits = restore_attention_kernels(graph, tracer.attributes, signature.example)
+        signature = replace(signature, guards=(*signature.guards, *limits))
+        return graph_module(*in_fixed_order(graph, tracer.attributes), {"signature": signature})
 
 
 def _trace_device(model: nn.Module, inputs: list[Any]) -> torch.device:
@@ -128,6 +134,7 @@ def _trace(
             with (
                 _torch.intercept_functions(opaque.function),
                 _torch.watch_branches(tracer.note_branch),
+                _torch.distributions_unchecked(),
                 _torch.enable_python_dispatcher(),
                 tracer.fake_mode,
                 _torch.autograd_dispatch(False),
@@ -188,9 +195,11 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
         example = node.meta["example"]
         is_cast = node in tracer.stored_dtypes
         if isinstance(example, nn.Parameter) or example.requires_grad or is_cast:
-            owner = str(node.target).rpartition(".")[0] if node.op == "get_attr" else ""
-            tracer.modules.append((owner, "module"))
-            tracer.refuse(f"writes in place to {node.target}", "write to a clone of it")
+            raise CaptureError(
+                f"The model writes in place to {node.target}, which a graph can't reproduce, even "
+                f"in a leaf.\n  at {last.meta.get('source')}\nTo go on, write to a clone of it, or "
+                "change it outside forward (for max_norm, after the optimizer's step)."
+            )
         write = recorder.emit(ops.write_back, (node, last), {}, None)
         readers = [user for user in node.users if user is not write]
         if readers:
@@ -209,103 +218,3 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
         after_node = max([*write.all_input_nodes, *snapshots])
         if after_node.op == "call_function":
             after_node.append(write)
-
-
-class _Symbols:
-    """Makes the inputs' batch and length symbolic, and at the end names the symbols that remain."""
-
-    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer) -> None:
-        self.env, self.tracer = env, tracer
-        self.made: dict[Any, torch.SymInt] = {}
-        self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}
-        self._settled = cache(self._settle)
-
-    def _size(self, key: Any, example: int) -> Any:
-        if example < 2:
-            return example
-        if (key, example) not in self.made:
-            size = _torch.new_size(self.env, f"n{len(self.made)}", example)
-            self.made[key, example] = size
-            self.tracer.example_sizes[_torch.expression(size)] = example
-        return self.made[key, example]
-
-    def stand_in(self, name: str, leaf: Any) -> Any:
-        if type(leaf) is int:
-            return self._size(name, leaf)
-        if not isinstance(leaf, Tensor):
-            return leaf
-        # Features and image sides are fixed by the weights, or rarely change.
-        fixed = leaf.is_floating_point() and leaf.ndim > 3
-        shape = [
-            size if d and (fixed or leaf.ndim == 3 == d + 1) else self._size(d > 0, size)
-            for d, size in enumerate(leaf.shape)
-        ]
-        dense = TensorSpec.of(leaf).resized(tuple(leaf.shape)).stride
-        order = sorted(range(leaf.ndim), key=lambda d: (-dense[d], d))
-        with self.tracer.fake_mode:
-            dtype = self.tracer.dtypes.get(id(leaf), leaf.dtype)
-            fake = torch.empty_permuted(shape, order, dtype=dtype, device=self.tracer.device)
-        fake.requires_grad_(leaf.requires_grad)
-        identifier = "".join(c if c.isalnum() else "_" for c in name).strip("_")
-        node = self.tracer.recorder.graph.create_node("placeholder", "input", name=identifier)
-        node.target = node.name
-        self.tracer.add_root(fake, node, leaf.dtype)
-        return fake
-
-    def finish(self, graph: fx.Graph) -> None:
-        """Turn every node's example into its spec."""
-        for size in self.made.values():
-            symbol = _torch.expression(size)
-            if isinstance(symbol, sympy.Symbol) and symbol not in self.renamed:
-                name = f"n{len(self.renamed)}"
-                self.renamed[symbol] = sympy.Symbol(name, integer=True, positive=True)
-        for node in list(graph.nodes):
-            example = node.meta.pop("example", None)
-            node.meta["spec"] = self._spec(example)
-            if isinstance(node.target, Size):
-                expr = self._settled(node.target.expr)
-                if getattr(expr, "free_symbols", None):
-                    node.target = Size(expr)
-                    continue
-                for user in list(node.users):
-                    user.args, user.kwargs = fx.node.map_arg(
-                        (user.args, user.kwargs),
-                        lambda n: n.meta["spec"] if n is node else n,  # noqa: B023
-                    )
-
-    def _spec(self, example: Any) -> Any:
-        if isinstance(example, tuple):
-            return tuple(map(self._spec, example))
-        if isinstance(example, Tensor):
-            example = Example.of(example)
-        if not isinstance(example, Example):
-            return _concrete(example)
-        return TensorSpec(
-            tuple(map(_concrete, example.shape)),
-            tuple(map(_concrete, example.stride)),
-            example.dtype,
-            example.requires_grad,
-            example.device,
-            tuple(map(self.dim, example.shape)),
-        )
-
-    def dim(self, size: Any) -> Dim:
-        return self._settled(_torch.expression(size)) if isinstance(size, torch.SymInt) else size
-
-    def _settle(self, expr: Any) -> Any:
-        expr = self.env.replace(expr).xreplace(self.renamed)
-        return int(expr) if expr.is_Integer else expr
-
-    def example(self) -> Sizes:
-        return Sizes(
-            {str(new): self.tracer.example_sizes[old] for old, new in self.renamed.items()}
-        )
-
-    def guards(self) -> tuple[sympy.Basic, ...]:
-        relied_on = [*(guard.expr for guard in self.env.guards), *self.tracer.branches]
-        guards = (self._settled(expr) for expr in relied_on)
-        return tuple(dict.fromkeys(guard for guard in guards if guard.free_symbols))
-
-
-def _concrete(value: Any) -> Any:
-    return _torch.example_value(value) if isinstance(value, trees.SYMBOLIC) else value

@@ -51,5 +51,6 @@ def _profile(options: argparse.Namespace) -> None:
             measure=options.measure,
             optimizer=OPTIMIZERS[options.optimizer],
             accumulate=options.accumulate,
+            leaves=options.leaf,
         )
     print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)

@@ -32,6 +32,10 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer] | None] = {
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors take one line."""
 
+    def __init__(self, **options: Any) -> None:
+        # Or `--batch local` would pass for `--batch-size`.
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
@@ -55,7 +59,7 @@ def _size(text: str) -> int:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """Add MODEL, the batch's sizes, `--dtype`, `--optimizer` and `--accumulate`."""
+    """Add MODEL, and the options that describe its training step."""
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -75,6 +79,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--accumulate", action="store_true", help="keep gradients from one batch to the next"
+    )
+    group.add_argument(
+        "--leaf",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="a submodule that runs as it is, as in leaves=",
     )
 
 

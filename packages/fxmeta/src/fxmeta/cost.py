@@ -40,6 +40,10 @@ class Cost:
         forward_peak: The peak of a forward that records for backward.
         no_grad_peak: The peak of a forward that doesn't.
         backward_peak: The peak of backward.
+        retained_inputs: Inputs that it keeps without saving them, as a custom function does with
+            `ctx.x = x`. They can't be dropped or offloaded, and live as long as autograd's graph.
+        retained_outputs: Outputs that it keeps in that way.
+        retained_bytes: What else it keeps in that way.
     """
 
     forward_flops: int = 0
@@ -54,6 +58,9 @@ class Cost:
     forward_peak: int = 0
     no_grad_peak: int = 0
     backward_peak: int = 0
+    retained_inputs: tuple[int, ...] = ()
+    retained_outputs: tuple[int, ...] = ()
+    retained_bytes: int = 0
 
     @property
     def seconds(self) -> float:
@@ -78,7 +85,8 @@ class Cost:
     @property
     def forward_scratch(self) -> int:
         """What forward allocates and frees again."""
-        return max(0, self.forward_peak - self.output_bytes - self.saved_bytes)
+        lasting = self.output_bytes + self.saved_bytes + self.retained_bytes
+        return max(0, self.forward_peak - lasting)
 
     @property
     def backward_scratch(self) -> int:

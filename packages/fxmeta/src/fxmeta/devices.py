@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from fxmeta.descriptions import Table, parse_share, parse_text, read_description, suggest, to_toml
+from fxmeta.machine import host_bytes
 from fxmeta.units import parse_bandwidth, parse_bytes, parse_flop_rate, parse_seconds
 
 _MIB = 2**20
@@ -98,6 +97,10 @@ class Device:
     def reserve_bytes(self, budget: int) -> int:
         """The part of `budget` that tensors can't have: library workspaces and headroom."""
         return self.workspace_bytes + math.ceil(self.headroom * budget)
+
+    def peak_within(self, budget: int) -> int:
+        """The highest peak, library workspaces included, that `budget` allows."""
+        return budget - self.reserve_bytes(budget) + self.workspace_bytes
 
     def budget_for(self, peak_bytes: int) -> int:
         """The smallest budget that leaves `peak_bytes` for tensors after `reserve_bytes`."""
@@ -201,7 +204,7 @@ def _cpu() -> Device:
     return Device(
         "cpu",
         "cpu",
-        _host_bytes(),
+        host_bytes(),
         bandwidth=min(12e9 * threads, 150e9),
         flop_rates=(("float64", single / 2), ("float32", single)),
         launch_seconds=5e-6,
@@ -248,41 +251,18 @@ def describe_device(device: Device | str | os.PathLike[str] | torch.device) -> D
         closest = "h200" if card.total_memory > 100 * 2**30 else "h100"
     else:
         closest = "a100" if (card.major, card.minor) <= (8, 0) else "rtx4090"
-    return replace(_GPUS[closest], name=card.name, memory_bytes=card.total_memory)
+    return replace(
+        _GPUS[closest],
+        name=card.name,
+        memory_bytes=card.total_memory,
+        workspace_bytes=2 * _cublas_bytes(card.major),
+    )
 
 
-def free_bytes(device: torch.device) -> int:
-    """Bytes that this process can still allocate on `device`, beyond what it holds now."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type != "cpu":
-        raise ValueError(f"cannot tell what is free on {device}; give a budget")
-    free = _host_bytes()
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        free = min(free, _counters("/proc/meminfo")["MemAvailable:"] * 1024)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        free = min(free, _host_bytes() - _counters("/sys/fs/cgroup/memory.stat")["anon"])
-    return max(0, free)
-
-
-def available_bytes(device: torch.device, model: torch.nn.Module) -> int:
-    """The largest budget for a model: what is free on `device`, and what it has there already."""
-    tensors = (*model.parameters(), *model.buffers())
-    return free_bytes(device) + sum(t.nbytes for t in tensors if t.device == device)
-
-
-def _counters(path: str) -> dict[str, int]:
-    rows = (line.split() for line in Path(path).read_text().splitlines())
-    return {row[0]: int(row[1]) for row in rows}
-
-
-def _host_bytes() -> int:
-    """The machine's memory, or its container's limit; 16 GiB where the system tells neither."""
-    total = 16 * 2**30
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return total
+def _cublas_bytes(major: int) -> int:
+    """What cuBLAS and cuBLASLt keep for one thread. Torch 2.11 can't be asked."""
+    cuda = torch.backends.cuda
+    if hasattr(cuda, "cublas_workspace_size"):
+        return cuda.cublas_workspace_size() + cuda.cublaslt_workspace_size()
+    is_large = major >= 9 or "CUBLAS_WORKSPACE_CONFIG" in os.environ
+    return _GPUS["h100" if is_large else "a100"].workspace_bytes // 2

@@ -7,7 +7,7 @@ class BudgetError(ValueError):
     """No plan fits the memory budget.
 
     Attributes:
-        minimum_bytes: The smallest budget with which the same call succeeds.
+        minimum_bytes: The smallest budget with which the same call is sure to succeed.
     """
 
     def __init__(self, message: str, minimum_bytes: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import platform
+import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 
 from fxmeta import _torch, cache, probing
 from fxmeta.cost import Allocation, Cost
-from fxmeta.devices import Device, free_bytes
+from fxmeta.devices import Device
+from fxmeta.machine import free_bytes, machine_name
+from fxmeta.ops import layers, op_name
 from fxmeta.probing import OpCall
 
 Override = Callable[[OpCall, Cost], Cost]
@@ -53,13 +55,11 @@ def op_cost(
     """The cost of a call and the spec of its result; measured if a real device is given."""
     cost, spec = _estimated(call, device)
     if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
-        cost = _measured(call, device, measure_on, torch.get_num_threads()) or cost
-    op: Any = call.op
-    while _overrides and op is not None:
+        cost = _measured(call, device, measure_on, machine_name(measure_on)) or cost
+    for op in layers(call.op) if _overrides else ():
         for key in (op, getattr(op, "overloadpacket", None), type(op)):
             if key in _overrides:
                 return _overrides[key](call, cost), spec
-        op = getattr(op, "wrapped", None)
     return cost, spec
 
 
@@ -69,17 +69,16 @@ def _estimated(call: OpCall, device: Device) -> tuple[Cost, Any]:
         try:
             return probing.estimate(call, device)
         except Exception:
-            if isinstance(call.op, _torch.OpOverload) and call.op.namespace == "aten":
+            if call.is_built_in:
                 raise
-            on = call.inputs[0].device if call.inputs else torch.device("cpu")
-            return probing.observe(call, device, on)
+            return probing.observe(call, device, call.device)
 
 
 @lru_cache(maxsize=2**15)
-def _measured(call: OpCall, device: Device, on: torch.device, threads: int) -> Cost | None:
+def _measured(call: OpCall, device: Device, on: torch.device, machine: str) -> Cost | None:
     """`None` where the op doesn't fit the device, or rejects made-up values."""
     estimate, _ = _estimated(call, device)
-    key = repr((call, machine_name(on), threads))
+    key = repr((call, machine))
     # A user's code can change under the same name.
     lasting = " at 0x" not in key and "Opaque" not in key and "__main__" not in key
     if lasting and (cost := _from_data(cache.load("ops", key))):
@@ -90,7 +89,15 @@ def _measured(call: OpCall, device: Device, on: torch.device, threads: int) -> C
     try:
         with _torch.no_dispatch_modes():
             cost = probing.measure(call, device, on)
-    except (RuntimeError, IndexError, ValueError):
+    except torch.OutOfMemoryError:
+        return None
+    except (RuntimeError, IndexError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        warnings.warn(
+            f"{op_name(call.op)} can't be measured on made-up values ({cause}), so its kernel's "
+            "workspace is not counted. If that is large, add it with fxmeta.register_cost.",
+            stacklevel=1,
+        )
         return None
     cost = dataclasses.replace(
         cost, forward_flops=estimate.forward_flops, backward_flops=estimate.backward_flops
@@ -100,22 +107,10 @@ def _measured(call: OpCall, device: Device, on: torch.device, threads: int) -> C
     return cost
 
 
-def machine_name(device: torch.device) -> str:
-    """What measurements on this device depend on."""
-    if device.type == "cuda":
-        backends = torch.backends
-        flags = (
-            torch.get_float32_matmul_precision(),
-            backends.cudnn.allow_tf32,
-            backends.cudnn.benchmark,
-        )
-        return f"{torch.cuda.get_device_name(device)} {flags} {torch.__version__}"
-    return f"{platform.node()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
-
-
 def _from_data(data: Any) -> Cost | None:
     try:
-        lists = {name: tuple(data[name]) for name in ("saved_inputs", "saved_outputs")}
+        indices = ("saved_inputs", "saved_outputs", "retained_inputs", "retained_outputs")
+        lists = {name: tuple(data[name]) for name in indices}
         for name in ("outputs", "gradients"):
             lists[name] = tuple(entry and Allocation(**entry) for entry in data[name])
         return Cost(**data | lists)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.errors import CaptureError
-from fxmeta.ops import op_name
+from fxmeta.ops import expect_shape, op_name
 from fxmeta.specs import TensorSpec, arguments, fetch
 
 aten = torch.ops.aten
@@ -129,7 +129,8 @@ def remove_dead_nodes(graph: fx.Graph) -> None:
 def remove_identities(graph: fx.Graph) -> None:
     """Drop ops that change nothing, such as `x[:, :]` or a dropout that is off."""
     for node in list(graph.nodes):
-        if node.target in IDENTITIES and _changes_nothing(node):
+        is_unread = node.target is expect_shape and all(n.op == "output" for n in node.users)
+        if is_unread or (node.target in IDENTITIES and _changes_nothing(node)):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
 

@@ -52,6 +52,7 @@ class Memory:
         totals: The running totals.
         values: The storages behind each live node's tensors.
         saved: What each recorded node keeps for its backward.
+        retained: What recorded nodes keep for as long as autograd's graph lives.
         gradients: The gradient so far of each node's tensors, by `(node, index)`.
         lifetimes: Every allocation so far.
         history: For each tick, the time at its end and the peak during it.
@@ -61,6 +62,7 @@ class Memory:
         self.totals = Totals()
         self.values: dict[fx.Node, list[Block]] = {}
         self.saved: dict[fx.Node, list[Block]] = {}
+        self.retained: list[Block] = []
         self.gradients: dict[tuple[fx.Node, int], Block] = {}
         self.lifetimes: list[Lifetime] = []
         self.history: list[tuple[float, int]] = []
@@ -102,11 +104,20 @@ class Memory:
         self.saved[node] += [outputs[i] for i in cost.saved_outputs]
         if cost.saved_bytes:
             self.saved[node].append(self.allocate(cost.saved_bytes, "activation", node))
+        self.retained += [inputs[i] for i in cost.retained_inputs]
+        self.retained += [outputs[i] for i in cost.retained_outputs]
+        if cost.retained_bytes:
+            self.retained.append(self.allocate(cost.retained_bytes, "activation", node))
         self.work(cost.forward_seconds, cost.forward_scratch, node)
 
     def seed(self, node: fx.Node) -> None:
         """Give a node a gradient from outside."""
         self.add_gradient(node, 0, self.allocate(tensor_specs(node)[0].nbytes, "gradient", node))
+
+    def seed_output(self, node: fx.Node) -> Block | None:
+        """Seed an output. A loss's gradient is returned: `backward()` holds it until the end."""
+        self.seed(node)
+        return self.gradients[node, 0] if tensor_specs(node)[0].numel == 1 else None
 
     def backward(self, node: fx.Node) -> None:
         """Turn a node's gradients into its inputs', and free what it saved."""

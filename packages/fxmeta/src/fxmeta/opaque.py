@@ -104,11 +104,11 @@ class OpaqueRecorder:
             try:
                 if not on_fakes:
                     raise NotImplementedError
-                results = trial.on_fakes(target)
+                results, guessed = trial.on_fakes(target), False
             except CaptureError:
                 raise
             except Exception:
-                results = trial.on_samples(target)
+                results, guessed = trial.on_samples(target), True
             # A leaf may update a buffer on some calls only.
             buffers = dict(op.wrapped.named_buffers(remove_duplicate=False)) if op.state else {}
             written = trial.written | {i for i, name in enumerate(op.state) if name in buffers}
@@ -116,6 +116,11 @@ class OpaqueRecorder:
             random = trial.random or not on_fakes
             node = tracer.record_call(target, values, {}, results, random, tuple(sorted(written)))
             node.meta["opaque"] = True
+            for result in results if guessed else ():
+                value = tracer.recorder.values[id(result)]
+                if result.ndim:
+                    arguments = result, list(result.shape), ops.op_name(op)
+                    value.node = tracer.recorder.emit(ops.expect_shape, arguments, {}, result)
         return op.results[0].fill(results)
 
     @contextmanager
@@ -167,7 +172,16 @@ class _Trial(_torch.TorchDispatchMode):
         symbols = sorted({s for d in symbolic for s in _torch.expression(d).free_symbols}, key=str)
         example = {s: self.tracer.example_sizes[s] for s in symbols}
         other = {s: size + 1 if size < 4 else size - 1 for s, size in example.items()}
-        first = self._sample_run(op, example)
+        try:
+            first = self._sample_run(op, example)
+        except CaptureError:
+            raise
+        except Exception as error:
+            raise CaptureError(
+                f"{ops.op_name(op)} at {self.tracer.locate()['source']} fails on the made-up "
+                f"values that it is planned with (reals from 0 to 1, integers 0, masks true): "
+                f"{error}\nTo go on, make it take them, as with lengths.clamp(min=1)."
+            ) from error
         try:
             second = self._sample_run(op, other)
         except CaptureError:

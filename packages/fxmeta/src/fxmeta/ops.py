@@ -17,6 +17,11 @@ def op_name(op: Any) -> str:
     return str(getattr(op, "__name__", type(op).__name__)).split(".")[0]
 
 
+def layers(op: Any) -> list[Any]:
+    """An op, what it wraps, what that wraps, and so on."""
+    return [op, *layers(op.wrapped)] if hasattr(op, "wrapped") else [op]
+
+
 def snapshot(buffer: Tensor) -> Tensor:
     """The value that a buffer had before this step updated it."""
     return buffer.clone()
@@ -29,6 +34,17 @@ def write_back(buffer: Tensor, value: Tensor) -> None:
 
 
 fx.node.has_side_effect(write_back)
+
+
+def expect_shape(result: Tensor, shape: list[int], source: str) -> Tensor:
+    """Check a shape that was found on made-up values, as later nodes have it built in."""
+    if list(result.shape) != list(shape):
+        raise RuntimeError(
+            f"{source} returned the shape {list(result.shape)}, and was planned with {list(shape)}."
+            " The shapes of a leaf's results must not depend on values: pad them, or make the leaf "
+            "take in the code that reads them."
+        )
+    return result.view_as(result)
 
 
 class _Overwrite(torch.autograd.Function):

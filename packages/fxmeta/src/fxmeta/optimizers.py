@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from fxmeta import _torch
 from fxmeta.devices import Device
+from fxmeta.machine import clock
 from fxmeta.samples import preserved_random_state
 from fxmeta.specs import TensorSpec
 from fxmeta.watching import Watcher
@@ -108,6 +108,8 @@ def _watch_step(optimizer: Any, device: Device, scale: float) -> tuple[Optimizer
         if isinstance(t, Tensor)
     ]
     state = sum(device.allocated(round(t.nbytes * scale)) for t in tensors if t.ndim)
+    if fused or device.kind == "cpu":  # Otherwise step counters aren't on the device.
+        state += sum(device.allocated(t.nbytes) for t in tensors if not t.ndim)
     if fused:
         weights = sum(p.nbytes for group in optimizer.param_groups for p in group["params"])
         return OptimizerCost(
@@ -126,10 +128,8 @@ def _timed(factory: Any, dtype: torch.dtype, on: torch.device) -> tuple[float, f
         for shape in TIMED_SHAPES:
             optimizer, runs = _build(factory, [(shape, dtype)] * 8, on), []
             for _ in range(3):
-                start = time.perf_counter()
+                start = clock(on)
                 optimizer.step()
-                if on.type == "cuda":
-                    torch.cuda.synchronize(on)
-                runs.append((time.perf_counter() - start) / 8)
+                runs.append((clock(on) - start) / 8)
             times.append(min(runs))
     return times[0], max(0.0, times[1] - times[0]) / torch.Size(TIMED_SHAPES[1]).numel()

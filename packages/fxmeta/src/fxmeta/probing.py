@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,9 +17,12 @@ from fxmeta._torch import storage_id
 from fxmeta.cost import Allocation, Cost
 from fxmeta.devices import Device
 from fxmeta.kernels import CudaKernels
+from fxmeta.machine import clock
+from fxmeta.opaque import Opaque
+from fxmeta.ops import Autocast, layers, op_name
 from fxmeta.peak import Rise
 from fxmeta.samples import preserved_random_state, sample
-from fxmeta.specs import TensorSpec
+from fxmeta.specs import TensorSpec, tensors_in
 from fxmeta.watching import Watcher
 
 MIN_TIMED_SECONDS = 0.004
@@ -44,16 +47,14 @@ class OpCall:
     number_types: tuple[type, ...] = ()
 
     @classmethod
-    def of(
-        cls, node: fx.Node, op: Any = None, specs: Callable[[fx.Node], Any] | None = None
-    ) -> OpCall:
-        """A node's call, or that of another `op` on other `specs` in its place."""
+    def of(cls, node: fx.Node) -> OpCall:
+        """A node's call."""
         inputs: dict[fx.Node, TensorSpec] = {}
         numbers: list[type] = []
 
         def frozen(value: Any) -> Any:
             if isinstance(value, fx.Node):
-                spec = specs(value) if specs else value.meta["spec"]
+                spec = value.meta["spec"]
                 if not isinstance(spec, TensorSpec):
                     return spec
                 inputs[value] = spec
@@ -66,8 +67,19 @@ class OpCall:
 
         args = frozen(node.args)
         kwargs = tuple((name, frozen(value)) for name, value in node.kwargs.items())
-        op = op or node.target
+        op: Any = node.target
         return cls(op, args, kwargs, tuple(inputs.values()), tuple(numbers))
+
+    @property
+    def device(self) -> torch.device:
+        """Where it was captured: on a GPU if any input is."""
+        devices = (spec.device for spec in self.inputs)
+        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of PyTorch's own ops."""
+        return isinstance(self.op, _torch.OpOverload) and self.op.namespace == "aten"
 
     def run(self, tensors: list[Tensor], device: torch.device) -> Any:
         def thawed(value: Any) -> Any:
@@ -82,14 +94,17 @@ class OpCall:
 
 def estimate(call: OpCall, device: Device) -> tuple[Cost, Any]:
     """The cost on a described device, and the result's spec, from a run on fake tensors."""
-    cpu = torch.device("cpu")  # Autograd aborts on fake CUDA tensors where there is no CUDA.
+    # Autograd aborts on fake CUDA tensors where there is no CUDA, so ops stand on the CPU. Not so
+    # users' code and autocast, which look at the device, and were captured on a real one.
+    minds_device = any(isinstance(op, Autocast | Opaque) for op in layers(call.op))
+    on = call.device if minds_device else torch.device("cpu")
 
     def fake(spec: TensorSpec) -> Tensor:
-        return sample(spec, cpu, fill=False)
+        return sample(spec, on, fill=False)
 
     kernels = CudaKernels() if device.kind == "cuda" else nullcontext()
     with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
-        return _probe(call, fake, cpu, lambda: Watcher(device), device)
+        return _probe(call, fake, on, lambda: Watcher(device), device)
 
 
 def observe(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
@@ -106,14 +121,6 @@ def measure(call: OpCall, device: Device, on: torch.device) -> Cost:
         del tensors
         cost, _ = _probe(call, lambda spec: sample(spec, on), on, lambda: Rise(on), device)
     return replace(cost, forward_seconds=forward, backward_seconds=backward)
-
-
-def _tensors(result: Any) -> list[Tensor]:
-    return [
-        t
-        for t in (result if isinstance(result, tuple | list) else [result])
-        if isinstance(t, Tensor)
-    ]
 
 
 def _spec(result: Any) -> Any:
@@ -162,7 +169,7 @@ def _probe(
                 torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack),
             ):
                 result = call.run(inputs, on)
-            outputs, kept = _tensors(result), saved.storages()
+            outputs, kept = tensors_in(result), saved.storages()
             own = {storage_id(t) for t in (*inputs, *outputs)}
             cost = Cost(
                 forward_flops=getattr(forward, "flops", 0),
@@ -182,6 +189,9 @@ def _probe(
             with watch() as backward:
                 start, whole.peak_bytes = whole.net_bytes, 0
                 found = iter(_backward(outputs, seeds, wanted))
+        # A built-in op retains only Python numbers, as tensors, which real allocations show.
+        if not call.is_built_in or forward.net_bytes > cost.output_bytes + cost.saved_bytes:
+            cost = _with_retained(cost, call, make, on, watch)
         gradients = [next(found) if t.requires_grad else None for t in inputs]
         cost = replace(
             cost,
@@ -191,6 +201,39 @@ def _probe(
         )
         peak = max(whole.peak_bytes - start, 0)
         return replace(cost, backward_peak=peak), _spec(result)
+
+
+def _with_retained(
+    cost: Cost,
+    call: OpCall,
+    make: Callable[[TensorSpec], Tensor],
+    on: torch.device,
+    watch: Callable[[], Any],
+) -> Cost:
+    """Add what stays allocated when all is let go but autograd's graph, with nothing saved."""
+    inputs = [make(spec) for spec in call.inputs]
+    with watch() as run, torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+        outputs = tensors_in(call.run(inputs, on))
+        graph = [t.grad_fn for t in outputs]
+        given, made = ([weakref.ref(t.untyped_storage()) for t in ts] for ts in (inputs, outputs))
+        inputs.clear()
+        outputs.clear()
+    of_inputs, of_outputs = (
+        tuple(i for i, storage in enumerate(storages) if storage() is not None)
+        for storages in (given, made)
+    )
+    nbytes = max(0, run.net_bytes - sum(cost.outputs[i].nbytes for i in of_outputs))
+    del graph
+    if isinstance(run, Watcher) and run.net_bytes:  # Unlike `Rise`, it goes on counting frees.
+        warnings.warn(
+            f"{op_name(call.op)} keeps tensors that outlive autograd's graph, so a step may exceed "
+            "its predicted peak. If a custom function keeps its own result on ctx, which makes a "
+            "reference cycle, use ctx.save_for_backward.",
+            stacklevel=1,
+        )
+    return replace(
+        cost, retained_inputs=of_inputs, retained_outputs=of_outputs, retained_bytes=nbytes
+    )
 
 
 def _backward(outputs: list[Tensor], seeds: list[Any], inputs: list[Tensor]) -> Any:
@@ -223,12 +266,6 @@ class _SavedTensors:
 
 def _time(call: OpCall, inputs: list[Tensor], on: torch.device) -> tuple[float, float]:
     """The fastest of a few runs; the first also warms up."""
-
-    def now() -> float:
-        if on.type == "cuda":
-            torch.cuda.synchronize(on)
-        return time.perf_counter()
-
     wanted = list({id(t): t for t in inputs if t.requires_grad}.values())
     forwards: list[float] = []
     backwards: list[float] = []
@@ -237,15 +274,15 @@ def _time(call: OpCall, inputs: list[Tensor], on: torch.device) -> tuple[float, 
         while len(forwards) < MIN_RUNS or (
             len(forwards) < MAX_RUNS and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
         ):
-            start = now()
-            outputs = _tensors(call.run(inputs, on))
-            forwards.append(now() - start)
+            start = clock(on)
+            outputs = tensors_in(call.run(inputs, on))
+            forwards.append(clock(on) - start)
             if wanted and any(t.requires_grad for t in outputs):
                 seeds = seeds or [
                     sample(_gradient_spec(t), on) if t.requires_grad else None for t in outputs
                 ]
-                start = now()
+                start = clock(on)
                 _backward(outputs, seeds, wanted)
-                backwards.append(now() - start)
+                backwards.append(clock(on) - start)
             del outputs
     return min(forwards), min(backwards, default=0.0)

@@ -187,7 +187,7 @@ def _by_module(model: nn.Module, graph: fx.GraphModule, step: Timeline) -> dict[
             memory.forward(node, node in recorded)
         else:
             memory.values[node] = [memory.allocate(0, "given")]
-    for block in {block for blocks in memory.saved.values() for block in blocks}:
+    for block in set(memory.retained).union(*memory.saved.values()):
         add(block.lifetime.owner, "activation_bytes", block.lifetime.nbytes)
     for name, tensor in attributes_of(graph).items():
         add(name, "weight_bytes", tensor.nbytes)

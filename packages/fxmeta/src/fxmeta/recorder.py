@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 RESHAPES = {
     aten.reshape, aten.reshape_as, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze,
-    aten.alias,
+    aten.alias, aten.contiguous,
 }  # fmt: skip
 SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
 SELF_INVERSE = {aten.transpose, aten.t, aten.swapaxes, aten.mT, aten.numpy_T}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
@@ -72,7 +73,17 @@ def lent(
                 config.use_cache = False  # type: ignore[union-attr]
             call = partial(_call, tracer, opaque, path, module, path in chosen)
             stack.enter_context(_torch.calls_routed(module, call))
+        for kind in {type(module) for module in modules.values() if module not in inside}:
+            names = getattr(inspect.unwrap(kind.forward), "__globals__", None)
+            if names is not None and "len" not in names:
+                stack.callback(names.pop, "len")
+                names["len"] = _symbolic_len
         yield
+
+
+def _symbolic_len(value: Any) -> Any:
+    """Python's `len` makes a plain number of a size, and so would fix the batch."""
+    return value.shape[0] if isinstance(value, _torch.FakeTensor) and value.ndim else len(value)
 
 
 def _call(

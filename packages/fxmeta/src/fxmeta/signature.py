@@ -22,6 +22,12 @@ class SignatureError(ValueError):
     """A call differs from the captured one in a way that its graph doesn't cover."""
 
 
+def check_model(model: object) -> None:
+    """Refuse what is not a module."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
 def normalize_call(args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     """Arguments as a tuple, and keywords in a fixed order."""
     if isinstance(args, Tensor):

@@ -53,6 +53,16 @@ class RestingMemory:
         """All that is there with no gradients."""
         return self.weight_bytes + self.input_bytes + self.optimizer.state_bytes
 
+    @property
+    def parts(self) -> dict[str, int]:
+        """The bytes of each kind, by the name that people see."""
+        return {
+            "weights": self.weight_bytes,
+            "gradients": self.gradient_bytes,
+            "optimizer state": self.optimizer.state_bytes,
+            "inputs": self.input_bytes,
+        }
+
 
 def output_nodes(graph: fx.GraphModule) -> list[fx.Node]:
     """The distinct nodes that a graph returns."""
@@ -127,8 +137,7 @@ def timeline(
     for node in sources:
         if readers := [user for user in node.users if user in reached]:
             finished.setdefault(min(readers), []).append(node)
-    for node in losses:
-        memory.seed(node)
+    held += map(memory.seed_output, losses)
     for node in reversed(calls):
         if node in reached:
             memory.backward(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -34,6 +34,11 @@ def compiled(expr: sympy.Basic) -> Callable[[Mapping[str, int]], Any]:
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     """The value of a size, symbolic or not."""
     return dim if isinstance(dim, int) else compiled(dim)(sizes)
+
+
+def symbols_in(dims: Iterable[Dim]) -> set[str]:
+    """The names of the symbols that these sizes depend on."""
+    return {str(symbol) for dim in dims for symbol in getattr(dim, "free_symbols", ())}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
+from fxmeta.ops import layers
 from fxmeta.sizes import Dim
 
 
@@ -88,10 +89,18 @@ def picked_output(node: fx.Node) -> tuple[fx.Node, int] | None:
 
 def operator_of(node: fx.Node) -> Any:
     """The op that a node runs, without the wrappers that capture puts around some."""
-    target = node.target
-    while hasattr(target, "wrapped"):
-        target = target.wrapped
-    return target
+    return layers(node.target)[-1]
+
+
+def origin(node: fx.Node) -> str:
+    """The module and the line that a node comes from, for messages."""
+    return f"{node.meta.get('module') or 'the model'} ({node.meta.get('source')})"
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    """The tensors that an op has returned."""
+    values = result if isinstance(result, tuple | list) else [result]
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def bind_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -10,32 +10,24 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NoReturn
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
 from fxmeta import _torch, ops
 from fxmeta._torch import OpOverload, pytree
+from fxmeta.effects import draws, pure_variant, written_arguments
 from fxmeta.errors import CaptureError
 from fxmeta.graphs import CONSTANT, is_constant
-from fxmeta.recorder import Recorder, Value
+from fxmeta.recorder import SCATTERS, Recorder, Value
+from fxmeta.recurrent import all_steps, first_step
 from fxmeta.repeats import Repeats
-from fxmeta.signature import autocast_state
-from fxmeta.specs import bind_arguments
 
 aten = torch.ops.aten
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
-# Their schemas don't say that they update running statistics when this flag is set.
-STATISTICS_FLAGS = {
-    aten.batch_norm.default: "training",
-    aten.native_batch_norm.default: "training",
-    aten.instance_norm.default: "use_input_stats",
-}
 # A `view` fails on strides that a later pass may change; `reshape` is a view where it can be.
 STRIDE_FREE = {
     aten.view.default: aten.reshape.default,
@@ -76,9 +68,9 @@ class Tracer(_torch.TorchDispatchMode):
     def refuse(self, problem: str, remedy: str = "") -> NoReturn:
         path, kind = self.modules[-1] if self.modules else ("", "")
         who = f"{path} ({kind})" if path else f"The model{f' ({kind})' if kind else ''}"
-        leaf = (
-            f"pass leaves=[{path!r}]" if path else "move that code to a submodule in leaves=[...]"
-        )
+        leaf = f"pass leaves=[{path!r}]"
+        if not path:
+            leaf = "compute that part (a loss, say) outside the model, or in one of leaves=[...]"
         ways = f"{remedy}, or {leaf}" if remedy else leaf
         raise CaptureError(
             f"{who} {problem}, which a graph can't reproduce.\n  at {self.locate()['source']}\n"
@@ -178,24 +170,36 @@ class Tracer(_torch.TorchDispatchMode):
                 for size in sizes
                 if isinstance(size, torch.SymInt)
             }
-        written = _written_arguments(op, args, kwargs)
-        target = self._with_autocast(op, args, kwargs) if not written else op
+        written = written_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if not written:
-            result = self.repeats.run(target, args, kwargs)
-            if op is aten.lstm.input:  # Torch 2.11's stand-in gives the states an extra dimension.
-                result = result[0], *map(Tensor.reshape_as, result[1:], args[1])
+            trial = first_step(op, args)
+            target = self._with_autocast(op, trial, kwargs)
+            result = all_steps(op, args, self.repeats.run(target, trial, kwargs))
+            if op is aten.contiguous.default and result is args[0]:
+                return self._already_contiguous(result, kwargs)
             if not (args and result is args[0]):
-                self.record_call(target, args, kwargs, result, _draws(op, args, kwargs))
+                self.record_call(target, args, kwargs, result, draws(op, args, kwargs))
             return result
-        if written == (0,) and (pure := _pure_variant(op)):
+        if written == (0,) and (pure := pure_variant(op)):
+            # A write to part of a tensor keeps the history of the rest, and so all of it.
+            loses_history = args[0].requires_grad and not self._is_part(args[0])
             result = op(*args, **kwargs)
-            self.recorder.write(args[0], self._pure_value(pure, args, kwargs))
+            self.recorder.write(args[0], self._pure_value(pure, args, kwargs, loses_history))
             return result
         result = op(*args, **kwargs)
-        self.record_call(op, args, kwargs, result, _draws(op, args, kwargs), written)
+        self.record_call(op, args, kwargs, result, draws(op, args, kwargs), written)
         return result
+
+    def _already_contiguous(self, tensor: Tensor, kwargs: Any) -> Tensor:
+        """Keep the call: with another input, device or sharding it may have work to do."""
+        if isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        with torch.enable_grad():  # Eager gives the tensor itself, with its history.
+            alias: Tensor = aten.alias.default(tensor)
+            self.record_call(aten.contiguous.default, (tensor,), kwargs, alias, False)
+        return alias
 
     def inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Arguments as nodes, detached where the model has turned gradients off."""
@@ -249,7 +253,11 @@ class Tracer(_torch.TorchDispatchMode):
             recorder.write(tensor, recorder.pick(call, index, tensor))
         return call
 
-    def _pure_value(self, pure: OpOverload, args: Any, kwargs: Any) -> fx.Node:
+    def _is_part(self, tensor: Tensor) -> bool:
+        op = self.recorder.values[id(tensor)].op
+        return getattr(op, "overloadpacket", None) in SCATTERS
+
+    def _pure_value(self, pure: OpOverload, args: Any, kwargs: Any, loses_history: bool) -> fx.Node:
         """The node for what an in-place op leaves in its first argument."""
         emit, target = self.recorder.emit, args[0]
         if pure is aten.copy.default:
@@ -260,16 +268,21 @@ class Tracer(_torch.TorchDispatchMode):
                 source = emit(aten.to.device, (source, target.device, target.dtype), {}, value)
             value = value.expand(target.shape)
             source = emit(aten.expand.default, (source, list(target.shape)), {}, value)
-            return emit(aten.clone.default, (source,), {}, target)
+            if not (loses_history and torch.is_grad_enabled()):
+                return emit(aten.clone.default, (source,), {}, target)
+            # What the old values came from gets a gradient of zeros, and so weight decay.
+            always = target.new_ones((), dtype=torch.bool)
+            flag = emit(aten.new_ones.default, (source, []), {"dtype": torch.bool}, always)
+            return emit(aten.where.self, (flag, source, target), {}, target)
         value = pure(*args, **kwargs)
         node = emit(pure, *self.inputs(args, kwargs), value)
-        node.meta["random"] = _draws(pure, args, kwargs)
+        node.meta["random"] = draws(pure, args, kwargs)
         if value.dtype != target.dtype:
             node = emit(aten.to.dtype, (node, target.dtype), {}, target)
         return node
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any) -> Tensor:
-        pure, tensor = _pure_variant(op), args[0]
+        pure, tensor = pure_variant(op), args[0]
         if pure is None or not pure.is_view:
             self.refuse(f"calls {ops.op_name(op)}", "make a new tensor instead")
         old = self.recorder.values[id(tensor)]
@@ -305,76 +318,3 @@ class _CastCounter(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.casts += op is _torch.TO_COPY
         return op(*args, **(kwargs or {}))
-
-
-class PythonWatch(TorchFunctionMode):
-    """Sees what never reaches the dispatcher: hooks, `.data = ...`, and the autocast state."""
-
-    REFUSED = {  # noqa: RUF012
-        Tensor.register_hook: "registers a backward hook on a tensor",
-        Tensor.retain_grad: "calls retain_grad",
-        Tensor.backward: "runs a backward inside forward",
-        torch.autograd.grad: "takes a gradient inside forward",
-        torch.autograd.backward: "runs a backward inside forward",
-        Tensor.data.__set__: "assigns to a tensor's .data",  # type: ignore[attr-defined]
-        Tensor.numpy: "reads a tensor's values with NumPy",
-        Tensor.__array__: "reads a tensor's values with NumPy",
-        Tensor.tolist: "reads a tensor's values as a list",
-    }
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self.tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer = self.tracer
-        if not tracer.spy:
-            if func in self.REFUSED:
-                tracer.refuse(self.REFUSED[func])
-            tracer.autocast = autocast_state(tracer.device.type)
-        return func(*args, **(kwargs or {}))
-
-
-def _written_arguments(op: OpOverload, args: Any, kwargs: Any) -> tuple[int | str, ...]:
-    names = _written_names(op)
-    if not names and op not in STATISTICS_FLAGS:
-        return ()
-    bound = bind_arguments(op, args, kwargs)
-    if op in STATISTICS_FLAGS and bound[STATISTICS_FLAGS[op]]:
-        names = ("running_mean", "running_var")
-    positions = {name: i for i, name in enumerate(bound) if i < len(args)}
-    return tuple(positions.get(name, name) for name in names if bound[name] is not None)
-
-
-@cache
-def _written_names(op: OpOverload) -> tuple[str, ...]:
-    return tuple(
-        a.name for a in _torch.schema(op).arguments if a.alias_info and a.alias_info.is_write
-    )
-
-
-@cache
-def _pure_variant(op: OpOverload) -> OpOverload | None:
-    """`add` for `add_`. Random fills have none that draws the same numbers."""
-    name = ops.op_name(op)
-    if op.namespace != "aten" or (ops.is_random(op) and name != "dropout_"):
-        return None
-    packet = getattr(aten, name.replace("__i", "__") if name.endswith("__") else name[:-1], None)
-    if packet is None or not name.endswith("_"):
-        return None
-
-    def types(overload: OpOverload) -> list[str]:
-        return [str(argument.type) for argument in _torch.schema(overload).arguments]
-
-    overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((pure for pure in overloads if types(pure) == types(op)), None)
-
-
-def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
-    """Whether this call draws random numbers."""
-    if not ops.is_random(op):
-        return False
-    bound = bind_arguments(op, args, kwargs)
-    if bound.get("train") is False or bound.get("training") is False:
-        return False
-    return bool(bound.get("dropout_p", bound.get("dropout", 1)))

@@ -11,14 +11,16 @@ from shardruntime.plans import Plan
 from shardruntime.preparation import prepare
 
 __all__ = [
-    "Overlap",
-    "Plan",
-    "annotate_communication",
-    "apply_sharding",
-    "assemble",
-    "calibrate",
+    # Most users need only these.
     "parallelize",
     "plan",
+    "Plan",
+    "calibrate",
+    # The passes.
+    "apply_sharding",
+    "annotate_communication",
     "plan_overlap",
+    "Overlap",
     "prepare",
+    "assemble",
 ]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxmeta import TensorSpec, trees
 from fxmeta.signature import Call, Signature, leaf_names, normalize_call
+from fxmeta.sizes import symbols_in
 from shardruntime.peers import Peers, number_for
 
 Shapes = tuple[tuple[int, ...] | None, ...]
@@ -120,7 +121,7 @@ class WholeBatch:
                 spec.sizes[self.has_rows[index] :] if isinstance(spec, TensorSpec) else ()
             ):
                 if len({shapes[index][dim] for shapes in self.shapes}) > 1:  # type: ignore[index]
-                    found |= set(map(str, getattr(size, "free_symbols", ())))
+                    found |= symbols_in([size])
         return found
 
     def batch_symbol(self, signature: Signature) -> sympy.Symbol | None:

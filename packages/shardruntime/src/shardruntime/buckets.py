@@ -18,6 +18,7 @@ from torch import fx
 
 import ckptsolve
 from ckptsolve import Action
+from shardruntime.comm_apply import example_frame
 from shardruntime.comm_metainfo import charged_seconds
 from shardruntime.transport import workspace_bytes
 from shardsolve.costs import BUCKET_BYTES, link_seconds
@@ -77,10 +78,7 @@ def plan_overlap(plan: ckptsolve.Plan, *, budget: int, accumulate: bool = False)
         budget: Bytes for everything on the device.
         accumulate: As given to `ckptsolve.solve`.
     """
-    device = plan.stages.device
-    placer = _Placer(
-        plan, budget - device.reserve_bytes(budget) + device.workspace_bytes, accumulate
-    )
+    placer = _Placer(plan, plan.stages.device.peak_within(budget), accumulate)
     for backward in (True, False):
         for uses in placer.alike(backward):
             placer.place(uses, backward)
@@ -114,14 +112,12 @@ class _Placer:
     def __init__(self, plan: ckptsolve.Plan, limit: int, accumulate: bool) -> None:
         self.plan, self.limit, self.accumulate = plan, limit, accumulate
         graph, steps = plan.stages.graph, plan.steps
-        self.cluster = graph.meta["cluster"]
-        self.frame = next(iter(graph.graph.nodes)).meta["spec"]
+        self.frame, self.cluster = example_frame(graph), graph.meta["cluster"]
         used = [n for step in steps for n in (step.peak_bytes, step.resident_bytes)]
         before = plan.resting.nbytes + accumulate * plan.resting.gradient_bytes
         self.room = limit - np.array([before, *used], np.int64)
         self.times = [*(step.start for step in steps), steps[-1].end]
-        last = len(plan.stages) - 1
-        self.turn = 1 + next(i for i, step in enumerate(steps) if step.stage == last)
+        self.turn = plan.turn
         self.backwards = [i for i, step in enumerate(steps) if step.action is Action.BACKWARD]
         self.uses: list[dict[str, list[_Use]]] = [{}, {}]
         for position, step in enumerate(steps):

@@ -6,7 +6,6 @@ import datetime
 import math
 import platform
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxmeta import Device, cache, describe_device
-from fxmeta.estimator import machine_name
+from fxmeta.machine import clock, machine_name
 from shardruntime.peers import Peers
 from shardsolve import Cluster, Link, describe_cluster
 from shardsolve.cluster import COLLECTIVES
@@ -24,6 +23,8 @@ SMALL_BYTES = 1024
 LARGE_BYTES = {"cpu": 2**22, "cuda": 2**26}
 MATRIX_SIDE = {"cpu": 512, "cuda": 4096}
 ROUNDS = 12
+# Below this share of a stored latency, the machine was busy then. Idle, it varies by a quarter.
+STALE_LATENCY_SHARE = 0.6
 
 
 def calibrate(mesh: DeviceMesh) -> Cluster:
@@ -58,33 +59,33 @@ def guess_cluster(peers: Peers) -> Cluster:
 
 
 def calibrated(mesh: DeviceMesh) -> Cluster:
-    """`calibrate`, remembered on disk for a day, so that one on a busy machine doesn't last."""
+    """`calibrate`, remembered on disk for a day, or until the links turn out much quicker."""
     peers = Peers(mesh)
     backend = dist.get_backend_config(mesh.get_group(0))
-    about = machine_name(peers.device), torch.get_num_threads(), backend, tuple(mesh.shape)
+    about = machine_name(peers.device), backend, tuple(mesh.shape)
     key = repr((about, peers.gather(platform.node()), datetime.date.today()))
     data = peers.broadcast(cache.load("clusters", key) if peers.is_leader else None)
-    if data is None:
+    if data is None or _is_stale(Cluster.from_dict(data), peers):
         data = calibrate(mesh).to_dict()
         if peers.is_leader:
             cache.store("clusters", key, data)
     return Cluster.from_dict(data)
 
 
+def _is_stale(stored: Cluster, peers: Peers) -> bool:
+    before = {axis: link.latency for axis, _, link in stored.measured}
+    return any(_latency(peers, axis) < STALE_LATENCY_SHARE * before[axis] for axis in before)
+
+
 def _samples(
     run: Callable[[], object], on: torch.device, between: Callable[[], object]
 ) -> list[float]:
-    def now() -> float:
-        if on.type == "cuda":
-            torch.cuda.synchronize(on)
-        return time.perf_counter()
-
     samples = []
     for _ in range(1 + ROUNDS):
         between()
-        start = now()
+        start = clock(on)
         run()
-        samples.append(now() - start)
+        samples.append(clock(on) - start)
     return samples[1:]
 
 
@@ -92,28 +93,33 @@ def _seconds(run: Callable[[], object], on: torch.device) -> float:
     return statistics.median(_samples(run, on, lambda: None))
 
 
-def _links(peers: Peers, axis: int) -> Iterator[tuple[str, Link]]:
-    """Collectives are timed as a step meets them: after work, which no two ranks end together."""
+def _collective_seconds(peers: Peers, axis: int, collective: str, nbytes: int) -> float:
+    """Timed as a step meets it: after work, which no two ranks end together. All get one figure."""
     ranks, on = peers.mesh.size(axis), peers.device
     matrix = torch.full((MATRIX_SIDE["cpu"],) * 2, 0.01, device=on)
+    rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=on)
+    buffers = {
+        "all_gather": (rows, rows[peers.coordinate[axis]]),
+        "reduce_scatter": (rows[0].clone(), rows),
+        "all_reduce": (rows,),
+        "all_to_all": (rows.clone(), rows),
+    }[collective]
+    start = getattr(peers.transport, collective)
+    samples = _samples(lambda: start(*buffers, axis)(), on, lambda: matrix @ matrix)
+    return statistics.mean(peers.gather(statistics.mean(sorted(samples)[:-1])))
 
-    def mean_seconds(collective: str, nbytes: int) -> float:
-        rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=on)
-        buffers = {
-            "all_gather": (rows, rows[peers.coordinate[axis]]),
-            "reduce_scatter": (rows[0].clone(), rows),
-            "all_reduce": (rows,),
-            "all_to_all": (rows.clone(), rows),
-        }[collective]
-        start = getattr(peers.transport, collective)
-        samples = _samples(lambda: start(*buffers, axis)(), on, lambda: matrix @ matrix)
-        return statistics.mean(peers.gather(statistics.mean(sorted(samples)[:-1])))
 
-    # Latency is mostly waiting, and far too noisy to tell the collectives apart by.
-    latency = min(0.1, statistics.mean(mean_seconds(name, SMALL_BYTES) for name in COLLECTIVES))
+def _latency(peers: Peers, axis: int) -> float:
+    """Mostly waiting, and far too noisy to tell the collectives apart by."""
+    times = [_collective_seconds(peers, axis, name, SMALL_BYTES) for name in COLLECTIVES]
+    return min(0.1, statistics.mean(times))
+
+
+def _links(peers: Peers, axis: int) -> Iterator[tuple[str, Link]]:
+    latency, nbytes = _latency(peers, axis), LARGE_BYTES[peers.device.type]
     for name in COLLECTIVES:
-        whole = mean_seconds(name, LARGE_BYTES[on.type])
-        yield name, Link(latency, max(1e5, LARGE_BYTES[on.type] / max(whole - latency, whole / 2)))
+        whole = _collective_seconds(peers, axis, name, nbytes)
+        yield name, Link(latency, max(1e5, nbytes / max(whole - latency, whole / 2)))
 
 
 def _device(device: Device, on: torch.device) -> Device:

@@ -18,7 +18,6 @@ import torch
 
 from ckptsolve.solving import SOLVERS
 from fxmeta import parse_bytes
-from fxmeta.cache import write_atomically
 from fxmeta.commands import (
     OPTIMIZERS,
     Parser,
@@ -27,6 +26,7 @@ from fxmeta.commands import (
     option_type,
     run,
 )
+from fxmeta.files import write_atomically
 from fxmeta.loading import is_script
 from fxmeta.precision import PRECISIONS
 from shardruntime.calibration import calibrate
@@ -133,6 +133,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "optimizer": OPTIMIZERS[options.optimizer],
         "accumulate": options.accumulate,
         "output": operator.attrgetter("loss") if keep == "loss" else None,
+        "leaves": options.leaf,
         "pins": dict(options.pin or ()),
     }
 

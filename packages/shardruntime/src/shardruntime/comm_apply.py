@@ -14,7 +14,7 @@ from torch import fx, nn
 from fxmeta.graphs import add_note, attributes_of, graph_module, is_parameter
 from fxmeta.ops import op_name, write_back
 from fxmeta.sizes import Size
-from fxmeta.specs import TensorSpec, operator_of, picked_output
+from fxmeta.specs import TensorSpec, operator_of, origin, picked_output
 from shardruntime.moves import Trip
 from shardruntime.ops import Convert, Seeded
 from shardsolve import Cluster, Sharding, describe_cluster
@@ -53,6 +53,13 @@ def apply_sharding(
         attributes[name] = nn.Parameter(piece, whole.requires_grad)
     meta = {"signature": graph.meta["signature"], "sharding": sharding}
     return graph_module(builder.result, attributes, meta, runs=False)
+
+
+def example_frame(graph: fx.GraphModule) -> Frame:
+    """The frame that a per-rank graph is costed in: rank 0's, at the example's sizes."""
+    if "sharding" not in graph.meta:
+        raise ValueError("This is not a per-rank graph: run shardruntime.apply_sharding first")
+    return next(iter(graph.graph.nodes)).meta["spec"]  # type: ignore[no-any-return]
 
 
 class _Builder:
@@ -152,7 +159,7 @@ class _Builder:
         add_note(last, "layout", " ".join(map(format_layout, strategy.outputs)))
 
     def _check(self, node: fx.Node, sources: list[fx.Node], inputs: list[fx.Node]) -> None:
-        where = f"{node.meta.get('module') or 'The model'} ({node.meta.get('source')})"
+        where = f"Code in {origin(node)}"
         if node.target is write_back and inputs[0] is not self.nodes[sources[0]]:
             raise ValueError(f"{where} writes in place to an input, which batch='local' can't do.")
         is_split = math.prod(self.sharding.mesh) > 1

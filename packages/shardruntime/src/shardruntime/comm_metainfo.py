@@ -9,6 +9,7 @@ from torch import fx
 
 import fxmeta
 from fxmeta.probing import OpCall
+from shardruntime.comm_apply import example_frame
 from shardruntime.ops import Convert
 from shardruntime.transport import workspace_bytes
 from shardsolve import Cluster, describe_cluster
@@ -31,11 +32,9 @@ def annotate_communication(
         cluster: The devices and links.
         measure: Run each distinct local op on the graph's device. Nothing is sent.
     """
-    if "sharding" not in graph.meta:
-        raise ValueError("This is not a per-rank graph: run shardruntime.apply_sharding first")
+    frame = example_frame(graph)
     cluster = graph.meta["cluster"] = describe_cluster(cluster)
     fxmeta.annotate(graph, cluster.device, measure=measure, progress=False)
-    frame: Frame = next(iter(graph.graph.nodes)).meta["spec"]
     for node in graph.graph.nodes:
         if not node.meta.get("collective"):
             continue
@@ -43,6 +42,9 @@ def annotate_communication(
         is_weight = "weight" in node.meta
         forward, backward = (charged_seconds(sent, is_weight, frame, cluster) for sent in messages)
         ahead, back = (workspace_bytes(sent, frame.mesh, cluster.device.kind) for sent in messages)
+        if isinstance(node.target, Convert):
+            ahead += node.target.forward.staging_bytes(node.meta["whole_sizes"], frame)
+            back += node.target.backward.staging_bytes(node.meta["whole_sizes"], frame)
         cost = node.meta["cost"]
         node.meta["cost"] = replace(
             cost,

@@ -15,6 +15,7 @@ from ckptsolve.module import PlannedModule
 from fxmeta.sizes import Sizes
 from shardruntime.batches import ADVICE, WholeBatch
 from shardruntime.buckets import Overlap
+from shardruntime.comm_apply import example_frame
 from shardruntime.ops import StepFrame
 from shardruntime.peers import Peers, checksum
 from shardruntime.program import Program, private_symbols
@@ -45,10 +46,11 @@ def assemble(
         overlap: What `plan_overlap` found; without it every collective blocks in its node.
     """
     graph, buckets = schedule.stages.graph, overlap.buckets if overlap else ()
-    if "sharding" not in graph.meta:
-        raise ValueError("This is not a per-rank graph: run shardruntime.apply_sharding first")
+    if (planned := example_frame(graph).mesh) != tuple(mesh.shape):
+        raise ValueError(f"the schedule is for the mesh {planned}, not {tuple(mesh.shape)}")
     peers = Peers(mesh)
-    facts = {"the graph": str(graph), "the schedule": schedule.to_dict(), "the buckets": buckets}
+    listing = str(graph).replace(f"{peers.device}", "device")  # Each rank has another GPU.
+    facts = {"the graph": listing, "the schedule": schedule.to_dict(), "the buckets": buckets}
     peers.agree(facts, "Plan from descriptions, or plan on one rank and send the result.")
     dispatcher = RankDispatcher(model, peers, graph.meta["sharding"].batch, _Fixed())
     dispatcher.adopt(graph, Program(schedule, buckets, overlap or schedule))
@@ -178,7 +180,8 @@ class RankDispatcher(Dispatcher):
                 return self.used(entry)
         raise ValueError(
             f"The ranks' batches differ in size (rows: {batch.rows}) in a way that this model's "
-            "code doesn't allow. Pad them to one shape, or drop the last batch."
+            "code doesn't allow, as when it loops over rows or calls int() on a size. Pad them to "
+            "one shape, or drop the last batch."
         )
 
     def __getstate__(self) -> NoReturn:

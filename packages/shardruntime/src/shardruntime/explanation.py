@@ -12,6 +12,7 @@ from torch import fx
 
 from ckptsolve import Action, tradeoff
 from shardruntime.candidates import Outcome
+from shardruntime.comm_apply import example_frame
 from shardruntime.planner import Rival
 from shardsolve.costs import link_seconds
 from shardsolve.layouts import format_layout
@@ -21,14 +22,9 @@ MOST_CURVE_POINTS = 40
 
 def explain(outcome: Outcome, presets: Sequence[Rival]) -> dict[str, Any]:
     """The figures, by block and over time."""
-    schedule, resting = outcome.schedule, outcome.schedule.resting
+    schedule = outcome.schedule
     return {
-        "memory": {
-            "weights": resting.weight_bytes,
-            "gradients": resting.gradient_bytes,
-            "optimizer state": resting.optimizer.state_bytes,
-            "inputs": resting.input_bytes,
-        },
+        "memory": schedule.resting.parts,
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
         "unruled": outcome.sharding.unruled,
@@ -99,7 +95,7 @@ def _timeline(outcome: Outcome) -> dict[str, list[list[Any]]]:
     """Rows of start, end, kind and label for each lane; and rows of start and bytes."""
     schedule, overlap = outcome.schedule, outcome.overlap
     graph, names = schedule.stages.graph, [stage.name for stage in schedule.stages.chain.stages]
-    frame, cluster = next(iter(graph.graph.nodes)).meta["spec"], graph.meta["cluster"]
+    frame, cluster = example_frame(graph), graph.meta["cluster"]
     bucketed = {(bucket.backward, name) for bucket in overlap.buckets for name in bucket.nodes}
     lanes: dict[str, list[list[Any]]] = {"compute": [], "communication": [], "offload": []}
 

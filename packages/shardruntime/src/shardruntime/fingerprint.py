@@ -32,6 +32,7 @@ def fingerprint(model: nn.Module, graph: fx.GraphModule) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": len(graph.graph.output_node().all_input_nodes),
         "graph": digest([_described(node) for node in graph.graph.nodes]),
+        "device": signature.device.type,
     }
 
 
@@ -54,9 +55,16 @@ def difference(planned: Mapping[str, Any], found: Mapping[str, Any]) -> str | No
     if planned["graph"] != found["graph"]:
         return (
             "the model runs other ops than it was planned with. Its code, config or mode, output=, "
-            "leaves=, autocast, or the version of a library differs"
+            "leaves=, autocast, the version of a library, or the order of a set (PYTHONHASHSEED) "
+            "differs"
         )
     return None
+
+
+def differs_by_device(planned: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
+    """Whether only the ops differ, and the kind of device that the model's code saw."""
+    is_moved = planned.get("device", "cpu") != found["device"]
+    return is_moved and difference({**planned, "graph": found["graph"]}, found) is None
 
 
 def digest(value: Any) -> str:

@@ -40,10 +40,7 @@ def join_world(on: torch.device | None = None) -> str:
         kind = "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cuda":
         # Before any collective: NCCL binds its communicators to the current device.
-        if is_on_cuda:
-            torch.cuda.set_device(on)
-        elif "LOCAL_RANK" in os.environ:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(_own_gpu(on if is_on_cuda else None))
     if not dist.is_initialized():
         backend = "nccl" if kind == "cuda" else "gloo"
         if "RANK" in os.environ:
@@ -51,6 +48,17 @@ def join_world(on: torch.device | None = None) -> str:
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return kind
+
+
+def _own_gpu(weights_on: torch.device | None) -> int:
+    """The GPU that the script chose for this rank, or else the one for its place on the node."""
+    world: Any = dist.group.WORLD
+    if world is not None and world.bound_device_id is not None:
+        return int(world.bound_device_id.index)
+    rank = dist.get_rank() if world is not None else os.environ.get("RANK", 0)
+    usual = int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count()
+    # GPU 0 is no sign of a choice: that is where every rank starts.
+    return (weights_on and weights_on.index) or torch.cuda.current_device() or usual
 
 
 def open_mesh(kind: str, shape: Sequence[int] | None = None) -> DeviceMesh:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxmeta.sizes import Dim
+from fxmeta.sizes import Dim, symbols_in
 from shardsolve.cluster import COLLECTIVES
 from shardsolve.frames import Cut, Frame, Wait
 from shardsolve.layouts import Layout, Split, precedes, split_axes
@@ -104,6 +104,19 @@ class Trip:
     def collectives(self) -> tuple[tuple[str, int], ...]:
         """Each collective, with its axis."""
         return tuple((leg.kind, leg.axis) for leg in self.legs if leg.kind in COLLECTIVES)
+
+    def staging_bytes(self, sizes: Sequence[Dim], frame: Frame) -> int:
+        """What a smaller call may need beyond this one: equal rows travel with no copy."""
+        steps = (
+            s for s in zip(self.legs, self.route.moves, strict=True) if s[0].kind in COLLECTIVES
+        )
+        needs = [0]
+        for (leg, move), message in zip(steps, self.route.messages, strict=True):
+            cuts, shape = [c for c in (leg.old, leg.new) if c], frame.shape(sizes, move.before)
+            may_vary = bool(symbols_in(cutting.cut[0] for cutting in cuts))
+            if may_vary and any(cutting.pieces(frame).are_rows(shape) for cutting in cuts):
+                needs.append(message.nbytes)
+        return max(needs)
 
 
 def finish(journey: Journey) -> list[Tensor]:

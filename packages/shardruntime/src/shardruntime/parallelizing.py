@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import fxmeta
+from ckptsolve.compiling import check_compile
 from ckptsolve.module import PlannedModule
-from fxmeta import Cost
-from fxmeta.devices import available_bytes
-from fxmeta.graphs import is_constant
+from fxmeta.machine import available_bytes
 from fxmeta.optimizers import OptimizerFactory
 from fxmeta.precision import Precision
 from fxmeta.sandbox import Leaves
-from fxmeta.signature import normalize_call
-from fxmeta.units import format_bytes
-from shardruntime.buckets import restore_overlap
+from fxmeta.signature import check_model, normalize_call
 from shardruntime.calibration import calibrated, guess_cluster
-from shardruntime.candidates import Candidate, Request
+from shardruntime.candidates import Request
 from shardruntime.dispatch import RankDispatcher
-from shardruntime.fingerprint import difference, fingerprint
+from shardruntime.factory import PlanningFactory
 from shardruntime.lowering import whole_graph
 from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
-from shardruntime.peers import Peers, checksum
-from shardruntime.planner import refusal
-from shardruntime.planning import as_plan, check_options, make_plan, precision_name, restored
+from shardruntime.peers import Peers
+from shardruntime.planning import check_options, precision_name
 from shardruntime.plans import Plan
 from shardruntime.preparation import Init, check_preparable, prepare
-from shardruntime.program import Program
 from shardsolve import Cluster, describe_cluster
 from shardsolve.pins import Pins
 from shardsolve.solving import mesh_shapes
@@ -111,8 +105,7 @@ def parallelize(
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
         CaptureError: If the model does something that a graph can't reproduce.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     on = next((p.device for p in model.parameters()), None)
     world = mesh if isinstance(mesh, DeviceMesh) else open_mesh(join_world(on), shape_of(mesh))
     peers = Peers(world)
@@ -120,8 +113,7 @@ def parallelize(
     def checked() -> tuple[int | None, Cluster | None]:
         check_options(strategy, batch, solver, time_limit)
         check_preparable(model, init)
-        if compile and not measure:
-            raise ValueError("compile=True needs measure=True, to find what compiled code keeps")
+        check_compile(compile, measure)
         nbytes = None if budget is None else fxmeta.parse_bytes(budget)
         return nbytes, None if cluster is None else describe_cluster(cluster)
 
@@ -151,7 +143,7 @@ def parallelize(
         precision=request.precision,
         device=peers.device,
     )
-    factory = _Factory(model, peers, request, capture, saved, is_shaped=mesh is not None)
+    factory = PlanningFactory(model, peers, request, capture, saved, is_shaped=mesh is not None)
     dispatcher = RankDispatcher(model, peers, batch, factory)
     with torch.enable_grad():
         program = dispatcher.plan_for(*peers.together(lambda: normalize_call(args, kwargs)))
@@ -201,88 +193,3 @@ def _request_for(saved: Plan, request: Request, ranks: int) -> Request:
         name: getattr(saved, name) for name in ("strategy", "accumulate", "precision", "compile")
     }
     return replace(request, **kept)
-
-
-class _Factory:
-    """Plans each variant on rank 0, and builds its program on all ranks."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        peers: Peers,
-        request: Request,
-        capture: Callable[..., fx.GraphModule],
-        saved: Plan | None,
-        is_shaped: bool,
-    ) -> None:
-        self.model, self.peers, self.request, self.capture = model, peers, request, capture
-        self.saved, self.is_shaped = saved, is_shaped
-        self.first: Plan | None = None
-
-    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Program:
-        identity = fingerprint(self.model, graph)
-        facts = {
-            "the model's weights (names, shapes, dtypes)": identity["weights"],
-            "the shapes of the batch": identity["inputs"],
-            "the ops that the model runs": identity["graph"],
-            "the shapes of the buffers": [
-                (n, b.shape, b.dtype) for n, b in self.model.named_buffers()
-            ],
-            "the tensors that the model keeps outside its buffers": [
-                checksum(t) for name, t in graph.named_buffers() if is_constant(name)
-            ],
-        }
-        advice = "All ranks need the same model, and unless batch='local' the same batch."
-        self.peers.agree(facts, advice)
-        request = replace(self.request, ragged=ragged)
-        if self.first is not None:
-            request = self._later_request(request, self.first, graph)
-        made, costs = self.peers.lead(partial(self._plan, graph, identity, request))
-        schedule, buckets = self.peers.together(
-            lambda: restored(graph, made, request.cluster.device, request.optimizer, costs=costs)
-        )
-        if self.first is None:
-            self.first, self.saved = made, None
-            if not self.is_shaped:
-                self.peers = Peers(open_mesh(self.peers.mesh.device_type, made.mesh))
-        return Program(schedule, buckets, made)
-
-    def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
-        """The weights are stored already. Evaluation runs beside the optimizer's state."""
-        outputs = graph.graph.output_node().all_input_nodes
-        trains = any(getattr(node.meta["spec"], "requires_grad", False) for node in outputs)
-        memory = first.explanation["memory"]
-        unseen = 0 if trains else memory["optimizer state"] + first.accumulate * memory["gradients"]
-        return replace(
-            request,
-            meshes=(first.mesh,),
-            pins=first.layouts,
-            budget=request.budget - unseen,
-            is_later=True,
-        )
-
-    def _plan(
-        self, graph: fx.GraphModule, identity: Any, request: Request, tick: Callable[[], None]
-    ) -> tuple[Plan, list[Cost]]:
-        made = self.saved or make_plan(self.model, graph, request, tick)
-        if self.saved and (reason := difference(made.model, identity)):
-            raise ValueError(f"The plan doesn't suit this call: {reason}.")
-        device = request.cluster.device
-        check = partial(
-            restored, graph, device=device, optimizer=request.optimizer, measure=request.measure
-        )
-        schedule, buckets = check(made)
-        peak = restore_overlap(schedule, buckets, made.accumulate).peak_bytes
-        if device.budget_for(peak - device.workspace_bytes) > request.budget:
-            candidate = Candidate(graph, schedule.stages.graph.meta["sharding"], request)
-            if (found := candidate.refine()) is None:
-                raise refusal([candidate], request)
-            if self.saved:
-                warnings.warn(
-                    f"Here the plan would peak at {format_bytes(peak)}, over its budget of "
-                    f"{format_bytes(request.budget)}. It keeps its sharding, and recomputes more.",
-                    stacklevel=1,
-                )
-            made = as_plan(identity, request, found, [])
-            schedule, _ = check(made)
-        return made, [node.meta["cost"] for node in schedule.stages.graph.graph.nodes]

@@ -154,13 +154,7 @@ def refusal(candidates: list[Candidate], request: Request) -> BudgetError:
         if candidate.fixed_bytes < smallest.needs:
             candidate.refine()
             smallest = min(smallest, candidate, key=lambda c: c.needs)
-    resting, minimum = smallest.resting, smallest.needs
-    parts = {
-        "weights": resting.weight_bytes,
-        "gradients": resting.gradient_bytes,
-        "optimizer state": resting.optimizer.state_bytes,
-        "inputs": resting.input_bytes,
-    }
+    parts, minimum = smallest.resting.parts, smallest.needs
     parts["activations, temporaries and buffers"] = max(0, minimum - sum(parts.values()))
     room = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
     pinned = f" with the pins {list(request.pins)}" if request.pins else ""

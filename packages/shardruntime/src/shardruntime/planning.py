@@ -1,4 +1,4 @@
-"""From a model to a `Plan`, and from a `Plan` back to a schedule."""
+"""From a model to a `Plan`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from torch import fx, nn
 import ckptsolve
 import fxmeta
 import shardsolve
-from ckptsolve.plan import restore
 from ckptsolve.solving import check_solver
-from fxmeta import Cost, Device, TensorSpec
+from fxmeta import TensorSpec
 from fxmeta import cache as disk
 from fxmeta.collector import rare_full_collections
 from fxmeta.estimator import has_overrides
@@ -28,18 +27,18 @@ from fxmeta.precision import Precision, parse_precision
 from fxmeta.sandbox import Leaves
 from fxmeta.signature import normalize_call
 from shardruntime.batches import WholeBatch
-from shardruntime.buckets import Bucket
 from shardruntime.candidates import Outcome, Request
 from shardruntime.explanation import explain
 from shardruntime.fingerprint import fingerprint
-from shardruntime.lowering import per_rank_graph, whole_graph
+from shardruntime.lowering import whole_graph
 from shardruntime.meshes import MeshLike, shape_of
 from shardruntime.planner import Rival, search
 from shardruntime.plans import Plan
-from shardsolve import Cluster, Sharding, describe_cluster
+from shardsolve import Cluster, describe_cluster
 from shardsolve.pins import Pins
 from shardsolve.presets import check_strategy
 from shardsolve.registry import registered
+from shardsolve.sharding import check_batch
 from shardsolve.solving import mesh_shapes
 
 
@@ -105,8 +104,7 @@ def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> 
     """Refuse wrong choices before any work is done."""
     check_strategy(strategy)
     check_solver(solver)
-    if batch not in ("global", "local"):
-        raise ValueError(f"batch must be 'global' or 'local', not {batch!r}")
+    check_batch(batch)
     if not (isinstance(time_limit, int | float) and time_limit > 0):
         raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
 
@@ -152,37 +150,6 @@ def as_plan(
         float(best.overlap.seconds), request.strategy, request.accumulate, request.precision,
         request.compile, request.cluster, *data,
     )  # fmt: skip
-
-
-def restored(
-    graph: fx.GraphModule,
-    saved: Plan,
-    device: Device,
-    optimizer: OptimizerFactory,
-    *,
-    measure: bool = False,
-    costs: Sequence[Cost] = (),
-) -> tuple[ckptsolve.Plan, list[Bucket]]:
-    """A plan's schedule and buckets on a real device, with no search.
-
-    Ranks must agree on what each op saves, as that decides which collectives backward repeats. So
-    one rank finds the costs, and the others are given them.
-    """
-    decisions = saved.decisions
-    sharding = Sharding.from_dict(graph, decisions["sharding"])
-    local = per_rank_graph(
-        graph, sharding, saved.cluster, chunked=decisions["chunked_loss"], compile=saved.compile,
-        measure=measure, device=device,
-    )  # fmt: skip
-    if local is None:
-        raise ValueError("the plan runs the loss in chunks, and this model has no such loss")
-    for node, cost in zip(local.graph.nodes, costs, strict=False):
-        node.meta["cost"] = cost
-    options: Any = {"optimizer": optimizer, "accumulate": saved.accumulate, "measure": measure}
-    buckets = [
-        Bucket(back, start, end, tuple(names)) for back, start, end, names in decisions["buckets"]
-    ]
-    return restore(local, decisions["schedule"], **options), buckets
 
 
 def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Request) -> str | None:

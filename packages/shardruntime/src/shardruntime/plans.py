@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmeta.cache import write_atomically
+from fxmeta.files import write_atomically
 from shardruntime.printing import plan_text
 from shardruntime.report import plan_page
 from shardsolve import Cluster

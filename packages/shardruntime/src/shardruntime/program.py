@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import ckptsolve
 from ckptsolve.executor import Executor
+from fxmeta.sizes import symbols_in
 from fxmeta.specs import tensor_inputs, tensor_specs
 from shardruntime import _torch
 from shardruntime.buckets import Bucket
@@ -114,6 +115,5 @@ def private_symbols(graph: fx.GraphModule) -> set[str]:
     shared = set(graph.meta["sharding"].shared_symbols)
     for node in graph.graph.nodes:
         if node.meta.get("collective"):
-            sizes = node.meta.get("whole_sizes", ())
-            shared |= {str(s) for size in sizes for s in getattr(size, "free_symbols", ())}
+            shared |= symbols_in(node.meta.get("whole_sizes", ()))
     return set(graph.meta["signature"].shape_symbols) - shared

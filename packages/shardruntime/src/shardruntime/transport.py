@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,28 +41,58 @@ def workspace_bytes(messages: Sequence[Message], mesh: Sequence[int], device_kin
 
 
 class GroupTransport(Transport):
-    """The backend's own collectives. On NCCL a wait holds up the stream, and not the host."""
+    """The backend's own collectives. On NCCL a wait holds up the stream, and not the host.
+
+    PyTorch asks that NCCL communicators, of which each axis has one, never run at the same time,
+    or they may deadlock. So a collective queues behind one that is in flight on another axis.
+    NCCL can see to that itself and let them overlap, if it is told to.
+    """
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+        self.takes_turns = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
+        self._streams = torch.get_device_module(mesh.device_type)
+        self._side = self._streams.Stream()
+        self._latest: tuple[int, list[Any]] = 0, []
 
     def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
-        return _waiting(dist.all_reduce(tensor, REDUCTIONS[op], self.groups[axis], async_op=True))
+        return self._start(axis, dist.all_reduce, tensor, REDUCTIONS[op])
 
     def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
-        return _waiting(_all_gather(rows.view(-1), mine, group=self.groups[axis], async_op=True))
+        return self._start(axis, _all_gather, rows.view(-1), mine)
 
     def reduce_scatter(self, mine: Tensor, rows: Tensor, axis: int) -> Wait:
-        group = self.groups[axis]
-        return _waiting(_reduce_scatter(mine, rows.view(-1), group=group, async_op=True))
+        return self._start(axis, _reduce_scatter, mine, rows.view(-1))
 
     def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
-        group = self.groups[axis]
-        return _waiting(dist.all_to_all_single(received, rows, group=group, async_op=True))
+        return self._start(axis, dist.all_to_all_single, received, rows)
+
+    def _start(self, axis: int, collective: Callable[..., Any], *args: Any) -> Wait:
+        with self._turn(axis):
+            works = [collective(*args, group=self.groups[axis], async_op=True)]
+        self._latest = axis, works
+        return partial(_wait_for, works)
+
+    @contextmanager
+    def _turn(self, axis: int) -> Iterator[None]:
+        """Each collective comes after the one before, so waiting for the latest is enough."""
+        latest_axis, in_flight = self._latest
+        if not (self.takes_turns and in_flight and latest_axis != axis):
+            yield
+            return
+        # A side stream does the waiting, so that computation goes on.
+        self._side.wait_stream(self._streams.current_stream())
+        with self._streams.stream(self._side):
+            in_flight[0].wait()
+            yield
 
 
 class PairwiseTransport(GroupTransport):
     """Sends and receives in place of gloo's collectives, which take 2 to 3 times the memory."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(mesh)
+        self.takes_turns = False
 
     def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
         wait = self._swap([mine] * len(rows), rows.unbind(), axis)
@@ -90,15 +123,11 @@ class PairwiseTransport(GroupTransport):
         rank, size = group.rank(), group.size()
         peers = [(rank + step) % size for step in range(1, size) if outgoing[0].numel()]
         works = [group.recv([incoming[peer]], peer, 0) for peer in peers]
-        return _waiting(*works, *(group.send([outgoing[peer]], peer, 0) for peer in peers))
+        works += [group.send([outgoing[peer]], peer, 0) for peer in peers]
+        return partial(_wait_for, works)
 
 
-def _waiting(*works: Any) -> Wait:
-    pending = list(works)
-
-    def wait() -> None:
-        # A finished work still holds its tensors, so let go of each.
-        while pending:
-            pending.pop().wait()
-
-    return wait
+def _wait_for(works: list[Any]) -> None:
+    # A finished work still holds its tensors, so let go of each.
+    while works:
+        works.pop().wait()

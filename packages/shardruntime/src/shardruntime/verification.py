@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 import fxmeta
 from fxmeta import trees
 from fxmeta.loading import Example
+from fxmeta.machine import clock
 from fxmeta.signature import Call
 from fxmeta.units import format_bytes, format_seconds
 from shardruntime.batches import WholeBatch
@@ -142,11 +142,9 @@ def _measured(
 
     peak, samples = fxmeta.measure_peak(step, device), []
     for _ in range(TIMED_STEPS):
-        start = time.perf_counter()
+        start = clock(device)
         step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        samples.append((time.perf_counter() - start) / (1 + module.plan.accumulate))
+        samples.append((clock(device) - start) / (1 + module.plan.accumulate))
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, (peak, statistics.median(samples)))
     return max(peak for peak, _ in found), max(seconds for _, seconds in found)

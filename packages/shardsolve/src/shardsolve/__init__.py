@@ -8,12 +8,14 @@ from shardsolve.sharding import Sharding
 from shardsolve.solving import solve
 
 __all__ = [
+    # Solving.
+    "solve",
+    "Sharding",
+    "describe_cluster",
     "Cluster",
     "Link",
-    "Operation",
-    "Sharding",
-    "check_rule",
-    "describe_cluster",
+    # Adding a rule.
     "register_rule",
-    "solve",
+    "Operation",
+    "check_rule",
 ]

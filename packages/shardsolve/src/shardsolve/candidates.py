@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import sympy
+import torch
 from torch import fx
 
 from fxmeta.graphs import is_parameter
@@ -101,6 +102,8 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
 
     sites: dict[fx.Node, Site] = {}
     for node in graph.graph.nodes:
+        if node.op == "call_function" and "spec" not in node.meta:
+            raise ValueError(f"{node.name} has no spec: run fxmeta.annotate after adding nodes")
         if node.op == "call_function" and not picked_output(node) and not is_stored(node):
             operation, sources = Operation.of(node)
             if sources or operation.results:
@@ -110,7 +113,7 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
                 )
                 sites[node] = site
 
-    spread = _Spread(sites)
+    spread = _Spread(sites, graph.meta["signature"].device)
     for node in batch_inputs(graph):
         if node.meta["spec"].sizes[0] != 1:
             spread.add((node, 0), Split(0))
@@ -133,7 +136,8 @@ def _is_atom(size: Dim) -> bool:
 
 
 class _Spread:
-    def __init__(self, sites: dict[fx.Node, Site]) -> None:
+    def __init__(self, sites: dict[fx.Node, Site], device: torch.device) -> None:
+        self.device = device
         self.touching: dict[Value, list[tuple[Site, int]]] = {}
         for site in sites.values():
             for position, value in enumerate(_values(site) if site.factors else ()):
@@ -148,7 +152,8 @@ class _Spread:
             self.queue.append((value, split))
 
     def cut(self, site: Site, piece: Slice, is_batch: bool) -> None:
-        if piece in site.slices:
+        # What a GPU's model keeps on the CPU stays whole, as NCCL couldn't gather it.
+        if piece in site.slices or site.operation.specs[0].device != self.device:
             return
         if sum(s.factor == piece.factor for s in site.slices) < MAX_SLICES_PER_FACTOR:
             site.slices[piece] = is_batch

@@ -1,6 +1,7 @@
 """Runs every strategy that a rule gives, and compares it with the unsharded op.
 
-Ranks are threads of this process, so no process group is needed.
+Ranks are threads of this process, so no process group is needed. They take turns: a leaf's module
+holds one rank's tensors while it runs, and there is one random generator.
 """
 
 from __future__ import annotations
@@ -8,9 +9,10 @@ from __future__ import annotations
 import itertools
 import math
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,6 +20,7 @@ from torch import Tensor, fx, nn
 import fxmeta
 from fxmeta.ops import op_name
 from fxmeta.sizes import Size, evaluate
+from fxmeta.specs import tensors_in
 from shardsolve.candidates import Site, find_sites
 from shardsolve.costs import local_spec
 from shardsolve.frames import Frame, Transport, Wait
@@ -25,9 +28,11 @@ from shardsolve.idling import idle_results, is_idle
 from shardsolve.layouts import Layout, Mesh, P, check_mesh, gradient_layout, split_axes
 from shardsolve.lowering import FRAME, RESULT, communicates, op_call, substitute, traffic
 from shardsolve.operation import Call
+from shardsolve.registry import find_rule
 from shardsolve.strategies import Slice, Strategy, strategies
 
 TIMEOUT_SECONDS = 60
+UNINITIALIZED = ("empty", "empty_like", "new_empty")
 NOTATION = (
     "A strategy has a word for each axis. /k splits the factor k, and /.0 the last dimension of "
     "'...'. R and V run the op whole, and P runs it on partial sums."
@@ -41,8 +46,9 @@ def check_rule(
     """Check the rule of each op that a function calls, in every strategy, gradients included.
 
     Each rank runs its part on its pieces of the arguments. Its results and gradients must be its
-    pieces of the unsharded op's, or add up to them. Random ops are checked for shapes only. Use
-    `float64`, and sizes that don't divide as well as sizes that do.
+    pieces of the unsharded op's, or add up to them. Use `float64`, and sizes that don't divide as
+    well as sizes that do. An op that draws random numbers is checked for shapes only; for a leaf or
+    a custom function that gives a warning.
 
     Example:
         ```python
@@ -55,7 +61,7 @@ def check_rule(
         function: Calls the op. It may be a module.
         *args: Its arguments, on the CPU.
         mesh: The mesh's shape.
-        leaves: Submodules that stay one node.
+        leaves: Submodules that stay one node, beside those whose class has a rule.
 
     Returns:
         How many strategies that split something were checked.
@@ -65,7 +71,11 @@ def check_rule(
         ValueError: If an op has no rule.
     """
     shape = check_mesh(mesh)
-    model = function if isinstance(function, nn.Module) else _Calling(function)
+    # A module that has a rule of its own is what is to be checked, not the ops inside it.
+    is_opened = isinstance(function, nn.Module) and find_rule(function) is None
+    model: Any = function if is_opened else _Calling(function)
+    leaves = [leaves] if isinstance(leaves, str | type) else list(leaves)
+    leaves += [type(module) for module in model.modules() if find_rule(module)]
     graph = fxmeta.capture(model, args, leaves=leaves)
     sizes, tensors = graph.meta["signature"].bind(args, None)
     interpreter = _Values(graph, garbage_collect_values=False)
@@ -77,11 +87,17 @@ def check_rule(
         if not site.has_rule:
             raise ValueError(f"{op_name(node.target)} has no rule")
         seen.add(site.operation)
-        values = [_tensors(interpreter.env[source])[index] for source, index in site.sources]
+        values = [tensors_in(interpreter.env[source])[index] for source, index in site.sources]
         slices = [*site.slices, *map(Slice, _plain_factors(site))]
         options = strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
         frame = Frame(sizes, shape)
         expected = _unsharded(site, values, frame)
+        if expected.drew and node.meta.get("opaque"):
+            warnings.warn(
+                f"{op_name(node.target)} draws random numbers, so only its shapes are checked. "
+                "To check its numbers, turn that off, as with eval().",
+                stacklevel=2,
+            )
         for strategy in options:
             try:
                 _compare(strategy, expected, values, frame, node)
@@ -116,11 +132,6 @@ def _plain_factors(site: Site) -> list[str]:
     return list(site.factors.sizes) if site.factors else []
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    values = result if isinstance(result, tuple | list) else [result]
-    return [value for value in values if isinstance(value, Tensor)]
-
-
 def _run(
     strategy: Strategy, inputs: list[Tensor], seed: Callable[[int, Tensor], Tensor], frame: Frame
 ) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -144,7 +155,7 @@ def _run(
             continue
         keywords = {name: substitute(value, lookup) for name, value in kwargs.items()}
         result = target(*substitute(args, lookup), **keywords)
-    outputs = _tensors(result)
+    outputs = tensors_in(result)
     if roots := [(y, seed(i, y)) for i, y in enumerate(outputs) if y.requires_grad]:
         torch.autograd.backward([y for y, _ in roots], [gradient for _, gradient in roots])
     return [y.detach() for y in outputs], [x.grad for x in inputs]
@@ -157,8 +168,15 @@ def _sends(strategy: Strategy, call: Call, frame: Frame) -> bool:
     return communicates(call[0]) and any(traffic(op_call(call, inputs, frame)))
 
 
-def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> Any:
-    """Gradients for the op's results; and its results and gradients, with no use of its rule."""
+class _Expected(NamedTuple):
+    seeds: list[Any]  # The gradients given to the results.
+    outputs: list[Tensor]
+    gradients: list[Tensor | None]
+    drew: bool
+
+
+def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> _Expected:
+    """The op's results and gradients, with no use of its rule."""
     generator = torch.Generator().manual_seed(0)
     seeds: list[Any] = [
         torch.randn(s.shape, generator=generator, dtype=s.dtype) if s.requires_grad else None
@@ -166,16 +184,16 @@ def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> Any:
     ]
     (plain,) = strategies(site.operation, None, (), frame.mesh, False)
     with torch.random.fork_rng([]):
-        return seeds, *_run(plain, values, lambda i, _: seeds[i], frame)
+        before = torch.get_rng_state()
+        outputs, gradients = _run(plain, values, lambda i, _: seeds[i], frame)
+        return _Expected(seeds, outputs, gradients, not torch.equal(before, torch.get_rng_state()))
 
 
 def _compare(
-    strategy: Strategy, expected: Any, values: list[Tensor], frame: Frame, node: fx.Node
+    strategy: Strategy, expected: _Expected, values: list[Tensor], frame: Frame, node: fx.Node
 ) -> None:
-    operation, mesh, (seeds, outputs, gradients) = strategy.operation, frame.mesh, expected
+    operation, mesh, (seeds, outputs, gradients, drew) = strategy.operation, frame.mesh, expected
     with torch.random.fork_rng([]):
-        for call in strategy.calls:  # Fills a cache, which the threads must not do at once.
-            _sends(strategy, call, frame)
         network = _Network(mesh)
         frames = [Frame(frame, mesh, c, _ThreadTransport(network, c)) for c in network.coordinates]
 
@@ -186,9 +204,9 @@ def _compare(
 
             triples = zip(values, operation.operands, strategy.inputs, strict=True)
             try:
-                return _run(
-                    strategy, [_share(x, o.sizes, at, own) for x, o, at in triples], seed, own
-                )
+                with network.turn:
+                    inputs = [_share(x, o.sizes, at, own) for x, o, at in triples]
+                    return _run(strategy, inputs, seed, own)
             except BaseException:
                 network.barrier.abort()
                 raise
@@ -199,8 +217,7 @@ def _compare(
     if errors:
         raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
     ranks = [future.result() for future in futures]
-    exact = not node.meta.get("random") or node.meta.get("opaque")
-    exact = bool(exact and "empty" not in op_name(node.target))
+    exact = not drew and op_name(node.target) not in UNINITIALIZED
     for i, (y, sizes) in enumerate(zip(outputs, operation.results, strict=True)):
         pieces = [found[0][i] for found in ranks]
         _check_pieces(f"result {i}", pieces, y, sizes, strategy.outputs[i], frames, exact)
@@ -262,6 +279,15 @@ class _Network:
         self.coordinates = list(itertools.product(*map(range, mesh)))
         self.barrier = threading.Barrier(math.prod(mesh), timeout=TIMEOUT_SECONDS)
         self.posted: dict[Coordinate, Tensor] = {}
+        self.turn = threading.Lock()
+
+    def meet(self) -> None:
+        """Let the other ranks run until all have come here."""
+        self.turn.release()
+        try:
+            self.barrier.wait()
+        finally:
+            self.turn.acquire()
 
 
 class _ThreadTransport(Transport):
@@ -273,9 +299,9 @@ class _ThreadTransport(Transport):
     def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
         network, mine = self.network, self.coordinate
         network.posted[mine] = tensor.clone()
-        network.barrier.wait()
+        network.meet()
         peers = [c for c in network.coordinates if (*c[:axis], mine[axis], *c[axis + 1 :]) == mine]
         stacked = torch.stack([network.posted[peer] for peer in peers])
-        network.barrier.wait()
+        network.meet()
         tensor.copy_(stacked.sum(0) if op == "sum" else stacked.amax(0))
         return lambda: None

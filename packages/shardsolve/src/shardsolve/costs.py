@@ -94,11 +94,12 @@ def strategy_cost(
     made = [
         spec.nbytes * bool(out.nbytes) for spec, out in zip(outputs, whole.outputs, strict=True)
     ]
+    private = cost.saved_bytes + cost.retained_bytes
     return vector({
         SECONDS: cost.seconds + forward_link + backward_link,
         FORWARD: cost.forward_seconds + forward_link,
         SLACK: cost.seconds,
-        KEPT: cost.saved_bytes + sum(n for n, keep in zip(made, kept, strict=True) if keep),
+        KEPT: private + sum(n for n, keep in zip(made, kept, strict=True) if keep),
         TRANSIENT: max(cost.forward_peak, cost.backward_peak + sum(made)),
     })  # fmt: skip
 
@@ -114,6 +115,7 @@ def _scaled(cost: Cost, share: float, launch: float) -> Cost:
         forward_seconds=seconds(cost.forward_seconds),
         backward_seconds=seconds(cost.backward_seconds),
         saved_bytes=round(cost.saved_bytes * share),
+        retained_bytes=round(cost.retained_bytes * share),
         forward_peak=round(cost.forward_peak * share),
         backward_peak=round(cost.backward_peak * share),
     )

@@ -21,8 +21,10 @@ def is_idle(strategy: Strategy, frame: Frame) -> bool:
     cuts = (cut for factor in strategy.part.factors for cut in factor.cuts)
     if all(frame.bounds(*cut)[1] for cut in cuts):
         return False
-    added = strategy.factors.added if strategy.factors else ()
-    return not any(P in (strategy.inputs[index] or ()) for index in added)
+    assert strategy.factors
+    # A bias that this rank adds, or a buffer that it hands on, is more than nothing.
+    adds = any(P in (strategy.inputs[index] or ()) for index in strategy.factors.added)
+    return not (adds or strategy.factors.copies)
 
 
 def idle_results(strategy: Strategy, frame: Frame, inputs: list[Tensor], on: Any) -> list[Tensor]:

@@ -70,10 +70,6 @@ def times(a: Dim, b: Dim) -> Dim:
     return a * b
 
 
-def product(dims: Sequence[Dim]) -> Dim:
-    return math.prod(dims)
-
-
 @lru_cache(maxsize=4096)
 def quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if that is whole for every value of the symbols."""

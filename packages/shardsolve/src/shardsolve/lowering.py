@@ -14,7 +14,7 @@ from fxmeta.ops import op_name
 from fxmeta.probing import Input, OpCall
 from fxmeta.samples import sample
 from fxmeta.sizes import Dim, Size, evaluate
-from fxmeta.specs import TensorSpec
+from fxmeta.specs import TensorSpec, tensors_in
 from shardsolve import _torch
 from shardsolve.frames import Cut, Frame, Message, dim_cuts, local_size, logged_messages, reduced
 from shardsolve.layouts import Layout
@@ -162,8 +162,7 @@ def traffic(call: OpCall) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
         inputs = [sample(spec, cpu, fill=False) for spec in call.inputs]
         with logged_messages() as forward:
             result = call.run(inputs, cpu)
-        results = result if isinstance(result, tuple | list) else [result]
-        outputs = [t for t in results if isinstance(t, Tensor) and t.requires_grad]
+        outputs = [t for t in tensors_in(result) if t.requires_grad]
         with logged_messages() as backward:
             if outputs:
                 torch.autograd.backward(outputs, [torch.empty_like(t) for t in outputs])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from fxmeta.ops import layers
 from fxmeta.sizes import Dim, Size
 from fxmeta.specs import TensorSpec, bind_arguments, tensor_specs
-from shardsolve.layouts import product, quotient
+from shardsolve.layouts import quotient
 
 if TYPE_CHECKING:
     from shardsolve.lowering import Part
@@ -70,6 +72,8 @@ class Factors:
     local: Callable[..., Any] | None = None
     local_for: tuple[str, ...] = ()
     finish: Callable[[Part], Call | None] | None = None
+    # The results that are inputs, unchanged.
+    copies: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -125,10 +129,7 @@ class Operation:
     @property
     def op(self) -> Any:
         """The target without capture's wrappers."""
-        target = self.target
-        while hasattr(target, "wrapped"):
-            target = target.wrapped
-        return target
+        return layers(self.target)[-1]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -188,6 +189,13 @@ class Operation:
         count = len(self.operands)
         if isinstance(inputs, str):
             inputs, outputs = _parse(inputs, shapes[:count], shapes[count:])
+        # A leaf also returns its buffers. Unless the rule says otherwise, it only reads them.
+        written = getattr(self.target, "written", ())
+        buffers = [self.args[key].index for key in written if isinstance(key, int)]
+        copies: dict[int, int] = {}
+        if len(inputs) >= count and len(outputs) + len(buffers) == len(self.results):
+            copies = dict(enumerate(buffers, len(outputs)))
+            outputs = [*outputs, *(inputs[index] for index in buffers)]
         if len(inputs) < count or len(outputs) < len(self.results):
             raise ValueError(
                 f"{self.op} has {count} tensor arguments and {len(self.results)} results, and its "
@@ -208,6 +216,7 @@ class Operation:
             local,
             tuple(known if local_for is None else local_for) if local else (),
             finish,
+            copies,
         )
 
 
@@ -256,19 +265,19 @@ def _locate(
             raise ValueError(f"give all but one of the sizes of {names} in sizes=")
         if unknown:
             sizes[unknown[0]] = (
-                quotient(size, product([sizes[n] for n in names if n in sizes])) or 0
+                quotient(size, math.prod([sizes[n] for n in names if n in sizes])) or 0
             )
 
     places: list[dict[str, Place]] = [{} for _ in patterns]
     whole = {name for name, size in sizes.items() if name[0] == "_" or size in (0, 1)}
     for tensor, dim, names, size in entries:
         parts = [sizes[name] for name in names]
-        if 0 in parts or quotient(size, product(parts)) != 1:
+        if 0 in parts or quotient(size, math.prod(parts)) != 1:
             whole.update(names)
         for i, name in enumerate(names):
             if name in places[tensor]:  # A diagonal.
                 whole.add(name)
-            places[tensor][name] = Place(dim, product(parts[:i]), product(parts[i + 1 :]))
+            places[tensor][name] = Place(dim, math.prod(parts[:i]), math.prod(parts[i + 1 :]))
     used = {name for tensor_places in places for name in tensor_places} - whole
     return (
         {name: size for name, size in sizes.items() if name in used},

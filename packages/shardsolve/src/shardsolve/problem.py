@@ -16,6 +16,7 @@ from fxmeta.estimator import op_cost
 from fxmeta.graphs import attributes_of
 from fxmeta.optimizers import OptimizerFactory
 from fxmeta.probing import OpCall
+from fxmeta.sizes import symbols_in
 from fxmeta.specs import TensorSpec, tensor_inputs
 from shardsolve import costs
 from shardsolve.candidates import Site, Value, spec_of, tensor_placeholders, value_of
@@ -154,9 +155,10 @@ def _kept_values(
     arguments: set[tuple[fx.Node, int]] = set()
     for node, site in reversed(sites.items()):
         cost, inputs = whole[node], tensor_inputs(node)
-        values.update((node, i) for i in cost.saved_outputs)
+        values.update((node, i) for i in (*cost.saved_outputs, *cost.retained_outputs))
         viewed = (out.shares for i, out in enumerate(cost.outputs) if (node, i) in values)
-        needed = {value_of(inputs[i]) for i in (*cost.saved_inputs, *viewed) if i is not None}
+        read = (*cost.saved_inputs, *cost.retained_inputs, *viewed)
+        needed = {value_of(inputs[i]) for i in read if i is not None}
         values |= needed
         arguments.update((node, i) for i, value in enumerate(site.sources) if value in needed)
     return values, arguments
@@ -194,7 +196,5 @@ def _fan(
             if not any(starts[a] != ends[b] and convert((a, b))[0].any() for a, b in pairs):
                 continue
         active[port.decision, reader.index.tobytes()] = reader
-    symbols = {str(s) for size in spec.sizes for s in getattr(size, "free_symbols", ())}
-    return (
-        Fan(start, tuple(active.values()), convert, symbols.isdisjoint(ragged)) if active else None
-    )
+    may_send = symbols_in(spec.sizes).isdisjoint(ragged)
+    return Fan(start, tuple(active.values()), convert, may_send) if active else None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from shardsolve import _torch
 from shardsolve.operation import Factors, Operation
 
@@ -39,7 +41,8 @@ def register_rule(*ops: Any) -> Callable[[Rule], Rule]:
 
 def find_rule(op: Any) -> Rule | None:
     """The most specific rule for an op: its own, its packet's or class's, or that of a tag."""
-    keys = (op, getattr(op, "overloadpacket", None), type(op), *getattr(op, "tags", ()))
+    tags = () if isinstance(op, nn.Module) else getattr(op, "tags", ())
+    keys = (op, getattr(op, "overloadpacket", None), type(op), *tags)
     return next((_rules[key] for key in keys if key in _rules), None)
 
 

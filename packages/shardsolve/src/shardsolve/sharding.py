@@ -12,6 +12,7 @@ from typing import Any
 from torch import fx
 
 from fxmeta.ops import op_name, snapshot, write_back
+from fxmeta.sizes import symbols_in
 from fxmeta.specs import tensor_specs
 from fxmeta.units import format_bytes, format_seconds
 from shardsolve.candidates import Site, batch_inputs, find_sites, value_of
@@ -61,7 +62,7 @@ class Sharding:
     @cached_property
     def shared_symbols(self) -> frozenset[str]:
         """The sizes that must be the same on all ranks for these ops to give the right result."""
-        found: set[Any] = set()
+        found: set[str] = set()
         for strategy in set(self.strategies.values()):
             operation, factors = strategy.operation, strategy.part.factors
             sizes = [n for factor in factors for n, _ in factor.cuts]
@@ -72,8 +73,8 @@ class Sharding:
             if mixes or (is_repeated and any(spec.requires_grad for spec in operation.specs)):
                 shapes = (*(x.sizes for x in operation.operands), *operation.results)
                 sizes += [size for shape in shapes for size in shape]
-            found.update(s for size in sizes for s in getattr(size, "free_symbols", ()))
-        return frozenset(map(str, found))
+            found |= symbols_in(sizes)
+        return frozenset(found)
 
     def __str__(self) -> str:
         counts = Counter(
@@ -151,12 +152,17 @@ class Sharding:
         )  # fmt: skip
 
 
+def check_batch(batch: object) -> None:
+    """Refuse a kind of batch that doesn't exist."""
+    if batch not in ("global", "local"):
+        raise ValueError(f"batch must be 'global' or 'local', not {batch!r}")
+
+
 def boundary_layouts(
     graph: fx.GraphModule, sites: dict[fx.Node, Site], mesh: Mesh, batch: str
 ) -> tuple[dict[fx.Node, Layout], dict[fx.Node, Layout]]:
     """The layouts of the inputs that aren't whole, and of all outputs."""
-    if batch not in ("global", "local"):
-        raise ValueError(f"batch must be 'global' or 'local', not {batch!r}")
+    check_batch(batch)
     results = [n for n in graph.graph.output_node().all_input_nodes if tensor_specs(n)]
     if batch == "global":
         return {}, dict.fromkeys(results, (R,) * len(mesh))

@@ -168,6 +168,8 @@ def build(
         return R if choice is V and not operation.operands[index].spec.requires_grad else choice
 
     def made(index: int, choice: Choice) -> Placement:
+        if index in factors.copies:
+            return given(factors.copies[index], choice)
         if isinstance(choice, Slice):
             if place := factors.outputs[index].get(choice.factor):
                 return choice.at(place)

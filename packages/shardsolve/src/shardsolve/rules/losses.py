@@ -122,7 +122,7 @@ def _cross_entropy_by_class(
 ) -> Tensor:
     logs = log_softmax_by_class(shard, x, 1)
     labels, counted = _own_labels(shard, target, ignore_index)
-    skipped = -(2**40)
+    skipped = -(2**30)
     loss: Tensor = aten.nll_loss_nd(
         logs, labels.masked_fill(~counted, skipped), weight, reduction, skipped
     )

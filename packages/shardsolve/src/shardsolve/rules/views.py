@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxmeta.ops import expect_shape
 from fxmeta.sizes import Dim
 from shardsolve.layouts import quotient
 from shardsolve.operation import Factors, Operation
@@ -87,6 +88,18 @@ def expand(op: Operation) -> Factors:
         unread=range(1, len(op.operands)),
         proposes=(),
         rewrite=lambda part: (aten.expand.default, (op.operands[0], part.shape()), {}),
+    )
+
+
+@register_rule(expect_shape)
+def shape_check(op: Operation) -> Factors:
+    dims, (x, _, source) = names(len(op.results[0])), op.args
+    return op.factors(
+        [dims],
+        [dims],
+        linear=[0],
+        proposes=(),
+        rewrite=lambda part: (op.target, (x, part.shape(), source), {}),
     )
 
 

@@ -1,0 +1,44 @@
+"""Capture and planning for a GPU, on fake tensors. That takes a CUDA build of torch, and no GPU."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import fxmeta
+import shardruntime
+import shardsolve
+from shardruntime.fingerprint import difference, fingerprint
+from shardruntime.lowering import whole_graph
+from shardruntime.restoring import restored
+from support.models import BUILDERS
+
+pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
+
+
+@pytest.fixture(autouse=True)
+def no_generator(monkeypatch):
+    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "resnet"])
+def test_a_plan_from_a_laptop_suits_the_gpus_graph(name, precision):
+    example = BUILDERS[name]()
+    made = shardruntime.plan(*example, mesh=2, cluster="h100", strategy="fsdp", precision=precision)
+    graph = whole_graph(*example, ranks=2, precision=precision, device="cuda:0")
+    assert difference(made.model, fingerprint(example.model, graph)) is None
+    schedule, _ = restored(graph, made, made.cluster.device, torch.optim.AdamW)
+    assert schedule.to_dict() == made.decisions["schedule"]
+
+
+class MadeOnTheCpu(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * torch.ones(len(x), 4).cumsum(1).to(x.device)
+
+
+def test_tensors_on_the_cpu_stay_whole():
+    graph = fxmeta.capture(MadeOnTheCpu(4, 4), (torch.randn(8, 4),), device="cuda:0")
+    strategies = shardsolve.solve(graph, mesh=2, cluster="h100", strategy="data").strategies
+    assert [name for name, s in strategies.items() if str(s) == "R"] == ["ones", "cumsum"]
