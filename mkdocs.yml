@@ -9,11 +9,14 @@ theme:
     - content.code.copy
     - navigation.sections
     - navigation.footer
+    - toc.integrate
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+
+extra_css: [wide.css]
 
 exclude_docs: |
   examples/
@@ -30,8 +33,10 @@ plugins:
           paths: [packages/*/src]
           options:
             docstring_style: google
+            docstring_section_style: list
+            group_by_category: false
             heading_level: 2
-            members_order: alphabetical
+            members_order: [__all__, source]
             separate_signature: true
             show_root_heading: true
             show_source: false
@@ -56,6 +61,7 @@ nav:
       - shardruntime: start/shardruntime.md
   - Guides:
       - Moving from DDP or FSDP2: guides/moving.md
+      - Running on GPUs: guides/gpus.md
       - Composing the passes: guides/passes.md
       - Adding a rule or a cost: guides/extending.md
   - How it works:
