@@ -135,6 +135,20 @@ def test_tensors_kept_on_ctx_count(monkeypatch, tmp_path, name, leaves, solver):
     assert_same_step(module, copy.deepcopy(example.model), example)
 
 
+@pytest.mark.filterwarnings("error:.*held through backward")
+def test_an_outputs_gradient_that_the_caller_holds_gives_a_warning():
+    layers = (layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.Tanh()))
+    example = Example(nn.Sequential(*layers), (torch.randn(1024, 64),))
+    module, gradient = tight(example), torch.randn(1024, 64)
+    with pytest.warns(UserWarning, match="256.* of the outputs' gradients were held"):
+        module(*example.args).backward(gradient)
+    for loss in (torch.sum, torch.mean, lambda y: (y * gradient).sum()):
+        module.zero_grad()
+        loss(module(*example.args)).backward()
+    module.zero_grad()
+    ckptsolve.fit(*example, budget="1GiB", measure=False)(*example.args).backward(gradient)
+
+
 @pytest.mark.parametrize("solver", ["rotor", "auto", "chen"])
 def test_the_least_budget_holds_whatever_times_are_measured(solver):
     graph, noise = fxmeta.annotate(fxmeta.capture(*stashing("slope"))), random.Random(0)

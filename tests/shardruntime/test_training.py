@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -317,6 +318,20 @@ def test_gradients_that_the_plan_has_no_room_for_give_a_warning():
     example.loss(module).backward()
     with pytest.warns(UserWarning, match="accumulate=True"):
         example.loss(module)
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+@on_ranks(2)
+def test_an_outputs_gradient_that_the_caller_holds_gives_a_warning(batch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    example = Example(model, (torch.randn(1024, 64),))
+    module = parallel(example, batch=batch, budget=least_budget(example, batch=batch))
+    with warnings.catch_warnings(action="error"):
+        module(*example.args).square().mean().backward()
+    module.zero_grad()
+    with pytest.warns(UserWarning, match="held through backward"):
+        module(*example.args).backward(torch.ones(1024, 64))
 
 
 @pytest.mark.parametrize("name", ["slope", "inputs"])

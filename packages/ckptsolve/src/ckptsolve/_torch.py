@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import Variable
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
 from fxmeta._torch import FakeTensorMode
@@ -29,3 +32,8 @@ DELEGATED_METHODS = ("_save_to_state_dict", "_load_from_state_dict")
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the backward that is now running ends."""
+    Variable._execution_engine.queue_callback(callback)

@@ -16,6 +16,7 @@ from ckptsolve.chunking import charge_at_least, chunk_loss
 from ckptsolve.compiling import check_compile, compile_stages
 from ckptsolve.dispatch import Dispatcher
 from ckptsolve.executor import Executor
+from ckptsolve.held_gradients import watch_held_gradients
 from ckptsolve.link import open_link
 from ckptsolve.module import PlannedModule
 from ckptsolve.plan import Plan
@@ -159,4 +160,6 @@ class _Fitter(Dispatcher):
         plan, given = variant.plan, self._settings
         if not given.accumulate:
             self.watch_gradients(plan.peak_bytes + plan.resting.gradient_bytes, given.budget)
-        return variant.run(sizes, tensors, self.weights(plan.stages.graph, variant.named))
+        outputs = variant.run(sizes, tensors, self.weights(plan.stages.graph, variant.named))
+        watch_held_gradients(outputs, plan.peak_bytes, given.budget)
+        return outputs

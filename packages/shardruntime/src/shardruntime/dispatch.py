@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import ckptsolve
 from ckptsolve.dispatch import Dispatcher, Entry
+from ckptsolve.held_gradients import watch_held_gradients
 from ckptsolve.module import PlannedModule
 from fxmeta.sizes import Sizes
 from shardruntime.batches import ADVICE, WholeBatch
@@ -123,7 +124,12 @@ class RankDispatcher(Dispatcher):
         mesh = tuple(peers.mesh.shape)
         frame = StepFrame(sizes, mesh, peers.coordinate, peers.transport, rows, seed)
         tensors = [tensor.to(peers.device, non_blocking=True) for tensor in tensors]
-        return program.run(frame, tensors, self.weights(program.graph, program.executor.named))
+        outputs = program.run(frame, tensors, self.weights(program.graph, program.executor.named))
+        if self._is_local:
+            outputs = [_averaged(output, 1 / peers.mesh.size()) for output in outputs]
+        if budget := getattr(program.plan, "budget", None):
+            watch_held_gradients(outputs, program.plan.peak_bytes, budget)
+        return outputs
 
     def _whole_batch(self, args: Any, kwargs: Any) -> WholeBatch:
         mine = WholeBatch.of_example((args, kwargs), self._peers.mesh.size(), self._has_rows)
@@ -151,8 +157,7 @@ class RankDispatcher(Dispatcher):
                 torch.tensor(batch.rows).view(peers.mesh.shape),
             )
         outputs = self._run(program, match.sizes, batch.tensors, batch.seed, rows)
-        share = 1 / peers.mesh.size()
-        return entry.signature.restore([_averaged(output, share) for output in outputs])
+        return entry.signature.restore(outputs)
 
     def _entry_for(self, batch: WholeBatch) -> Entry:
         """Every rank knows every rank's sizes, so all choose alike."""
