@@ -9,9 +9,9 @@ from torch import nn
 import fxmeta
 import shardruntime
 import shardsolve
-from shardruntime.fingerprint import difference, fingerprint
-from shardruntime.lowering import whole_graph
-from shardruntime.restoring import restored
+from shardruntime.passes.lowering import whole_graph
+from shardruntime.planner.restoring import restored
+from shardruntime.plans.fingerprints import difference, fingerprint
 from support.models import BUILDERS
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")

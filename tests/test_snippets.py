@@ -14,8 +14,8 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
-from fxmeta import estimator
-from shardsolve import registry
+from fxmeta.costing import estimator
+from shardsolve.spmd import registry
 from support.models import BUILDERS
 from support.ranks import on_ranks
 

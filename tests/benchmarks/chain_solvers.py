@@ -13,10 +13,11 @@ import sys
 import time
 from pathlib import Path
 
+from ckptsolve import chen, minimum_budget, pofo, replay, rotor, tradeoff
+from ckptsolve.chains.rotor_solver import keep_everything
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from ckptsolve import chen, minimum_budget, pofo, replay, rotor, tradeoff
-from ckptsolve.rotor import keep_everything
 from support.chains import MIB, transformer_chain
 
 MEMORY_TARGET = 500 * MIB

@@ -7,7 +7,7 @@ import time
 import measuring  # noqa: F401
 
 import shardruntime
-from shardruntime.printing import comparison_rows
+from shardruntime.plans.printing import comparison_rows
 from support.models import llama_3, only_loss
 
 JOBS = [("8B", (8,)), ("8B", (8, 8)), ("8B", (64, 8)), ("70B", (4, 8)), ("70B", (64, 8))]

@@ -7,8 +7,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardruntime
-from shardruntime.launching import on_ranks
-from shardruntime.meshes import join_world, open_mesh
+from shardruntime.cli.launching import on_ranks
+from shardruntime.running.meshes import join_world, open_mesh
 from support.models import only_loss
 from support.parity import sliced
 

@@ -9,7 +9,7 @@ from measuring import MIB, models
 
 import fxmeta
 import shardruntime
-from shardruntime.launching import on_ranks
+from shardruntime.cli.launching import on_ranks
 from support.parity import sliced, train
 
 STEPS, ALLOWED_RESIDENT_GROWTH = 500, 4 * MIB

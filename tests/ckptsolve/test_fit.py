@@ -15,10 +15,10 @@ from torch import nn
 import ckptsolve
 import fxmeta
 from ckptsolve import fitting
-from ckptsolve.executor import Executor
-from ckptsolve.file_link import FileLink
-from ckptsolve.randomness import Draws
-from ckptsolve.restoring import restore
+from ckptsolve.running.executor import Executor
+from ckptsolve.running.file_link import FileLink
+from ckptsolve.running.randomness import Draws
+from ckptsolve.staging.restoring import restore
 from support.models import BUILDERS, Example, only_loss
 from support.parity import (
     assert_close,

@@ -12,9 +12,10 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
-from shardruntime.meshes import open_mesh
-from shardsolve.goals import Goal
-from shardsolve.search import Search
+from shardruntime.running.meshes import open_mesh
+from shardruntime.running.transport import GroupTransport
+from shardsolve.search.goals import Goal
+from shardsolve.search.search import ShardingSearch
 from support.parity import assert_same_step, pair, sliced
 from support.ranks import on_ranks
 
@@ -81,7 +82,7 @@ def test_passes_composed_by_hand():
 def check_random_plan(name, shape, seed):
     example, plain = pair(name, rows=5, **{} if name in ("resnet", "unet") else {"layers": 1})
     graph, draw = fxmeta.capture(*example), random.Random(seed)
-    search = Search(graph, shape, shardsolve.describe_cluster("cpu"))
+    search = ShardingSearch(graph, shape, shardsolve.describe_cluster("cpu"))
     picks = {decision: draw.randrange(decision.size) for decision in search.problem.options}
     sharding = search.sharding(picks, Goal())
     module = by_hand(example, graph, sharding, open_mesh("cpu", shape), draw.choice([0, 0.5, 2]))
@@ -139,9 +140,7 @@ def test_the_backends_own_collectives(strategy):
     """What NCCL goes through."""
     example, plain = pair("gpt2", layers=1)
     module = shardruntime.parallelize(*example, mesh=(2, 2), strategy=strategy, measure=False)
-    module._dispatcher._peers.transport = shardruntime.transport.GroupTransport(
-        module._dispatcher._peers.mesh
-    )
+    module._dispatcher._peers.transport = GroupTransport(module._dispatcher._peers.mesh)
     assert_same_step(module, plain, example)
 
 

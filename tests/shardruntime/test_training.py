@@ -11,7 +11,7 @@ from torch import nn
 
 import fxmeta
 import shardsolve
-from shardsolve import registry
+from shardsolve.spmd import registry
 from support.models import BUILDERS, Example
 from support.parity import (
     assert_close,

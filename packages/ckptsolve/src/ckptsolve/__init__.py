@@ -1,18 +1,22 @@
 """Fit a training step into a memory budget by recomputing and offloading activations."""
 
-from ckptsolve.budget import minimum_budget
-from ckptsolve.chain import Chain, Recording, Stage
-from ckptsolve.chen import chen
-from ckptsolve.chunking import chunk_loss
-from ckptsolve.compiling import compile_stages
+from ckptsolve.chains import (
+    Action,
+    Chain,
+    Recording,
+    Replay,
+    Schedule,
+    Stage,
+    Step,
+    chen,
+    minimum_budget,
+    pofo,
+    replay,
+    rotor,
+    tradeoff,
+)
 from ckptsolve.fitting import fit
-from ckptsolve.plan import Plan
-from ckptsolve.pofo import pofo
-from ckptsolve.replay import Replay, replay
-from ckptsolve.rotor import rotor, tradeoff
-from ckptsolve.schedule import Action, Schedule, Step
-from ckptsolve.solving import solve
-from ckptsolve.stages import linearize
+from ckptsolve.staging import Plan, chunk_loss, compile_stages, linearize, solve
 
 __all__ = [
     # Most users need only these.

@@ -12,22 +12,22 @@ import torch
 from torch import Tensor, fx, nn
 
 import fxmeta
-from ckptsolve.chunking import charge_at_least, chunk_loss
-from ckptsolve.compiling import check_compile, compile_stages
-from ckptsolve.dispatch import Dispatcher
-from ckptsolve.executor import Executor
-from ckptsolve.held_gradients import watch_held_gradients
-from ckptsolve.link import open_link
-from ckptsolve.module import PlannedModule
-from ckptsolve.plan import Plan
-from ckptsolve.solving import check_solver, solve
-from ckptsolve.stages import linearize
-from fxmeta.machine import available_bytes
-from fxmeta.optimizers import OptimizerFactory
-from fxmeta.precision import Precision
-from fxmeta.sandbox import Leaves
-from fxmeta.signature import normalize_call
-from fxmeta.sizes import Sizes
+from ckptsolve.running import Executor, open_link
+from ckptsolve.staging import (
+    Plan,
+    charge_at_least,
+    check_compile,
+    check_solver,
+    chunk_loss,
+    compile_stages,
+    linearize,
+    solve,
+)
+from fxmeta.calls import Dispatcher, PlannedModule, watch_held_gradients
+from fxmeta.costing import OptimizerFactory
+from fxmeta.graph import Sizes, normalize_call
+from fxmeta.hardware import available_bytes
+from fxmeta.tracing import Leaves, Precision
 
 
 def fit(

@@ -1,17 +1,10 @@
 """Capture a PyTorch model as a graph, and find what each node costs."""
 
-from fxmeta.activations import fuse_activations
-from fxmeta.annotating import annotate
-from fxmeta.capturing import capture
-from fxmeta.cost import Cost
-from fxmeta.devices import Device, describe_device
+from fxmeta.costing import Profile, Timeline, annotate, profile, register_cost, timeline
 from fxmeta.errors import BudgetError, CaptureError
-from fxmeta.estimator import register_cost
-from fxmeta.peak import measure_peak
-from fxmeta.profiling import Profile, profile
-from fxmeta.simulation import Timeline, timeline
-from fxmeta.specs import TensorSpec
-from fxmeta.units import parse_bytes
+from fxmeta.graph import Cost, TensorSpec
+from fxmeta.hardware import Device, describe_device, measure_peak, parse_bytes
+from fxmeta.tracing import capture, fuse_activations
 
 __all__ = [
     # Most users need only these.

@@ -294,3 +294,25 @@ def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Iterator[Non
         yield
     finally:
         torch.SymBool.__bool__ = original  # type: ignore[method-assign]
+
+
+# What a wrapper shares with a module so that both have the same weights and state dict.
+SHARED_TABLES = (
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_non_persistent_buffers_set",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
+
+# Methods that a model may override to change its state dict or how it moves between devices.
+DELEGATED_METHODS = ("_save_to_state_dict", "_load_from_state_dict")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the backward that is now running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -13,26 +13,27 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import fxmeta
-from ckptsolve.compiling import check_compile
-from ckptsolve.module import PlannedModule
-from fxmeta.machine import available_bytes
-from fxmeta.optimizers import OptimizerFactory
-from fxmeta.precision import Precision
-from fxmeta.sandbox import Leaves
-from fxmeta.signature import check_model, normalize_call
-from shardruntime.calibration import calibrated, guess_cluster
-from shardruntime.candidates import Request
-from shardruntime.dispatch import RankDispatcher
-from shardruntime.factory import PlanningFactory
-from shardruntime.lowering import whole_graph
-from shardruntime.meshes import MeshLike, join_world, open_mesh, shape_of
-from shardruntime.peers import Peers
-from shardruntime.planning import check_options, precision_name
+from ckptsolve.staging import check_compile
+from fxmeta.calls import PlannedModule
+from fxmeta.costing import OptimizerFactory
+from fxmeta.graph import check_model, normalize_call
+from fxmeta.hardware import available_bytes
+from fxmeta.tracing import Leaves, Precision
+from shardruntime.passes import whole_graph
+from shardruntime.planner import (
+    PlanningFactory,
+    Request,
+    calibrated,
+    check_options,
+    guess_cluster,
+    precision_name,
+)
 from shardruntime.plans import Plan
-from shardruntime.preparation import Init, check_preparable, prepare
+from shardruntime.running import MeshLike, Peers, RankDispatcher, join_world, open_mesh, shape_of
+from shardruntime.weights import Init, check_preparable, prepare
 from shardsolve import Cluster, describe_cluster
-from shardsolve.pins import Pins
-from shardsolve.solving import mesh_shapes
+from shardsolve.search import mesh_shapes
+from shardsolve.spmd import Pins
 
 
 def parallelize(

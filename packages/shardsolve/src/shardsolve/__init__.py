@@ -1,11 +1,8 @@
 """Choose how to shard each tensor of a graph over a mesh of devices."""
 
 from shardsolve.checking import check_rule
-from shardsolve.cluster import Cluster, Link, describe_cluster
-from shardsolve.operation import Operation
-from shardsolve.registry import register_rule
-from shardsolve.sharding import Sharding
-from shardsolve.solving import solve
+from shardsolve.search import Sharding, solve
+from shardsolve.spmd import Cluster, Link, Operation, describe_cluster, register_rule
 
 __all__ = [
     # Solving.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fxmeta._torch import FakeTensorMode
+from fxmeta.graph import FakeTensorMode
 
 TO_COPY = torch.ops.aten._to_copy
 

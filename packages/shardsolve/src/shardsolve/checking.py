@@ -18,18 +18,32 @@ import torch
 from torch import Tensor, fx, nn
 
 import fxmeta
-from fxmeta.ops import op_name
-from fxmeta.sizes import Size, evaluate
-from fxmeta.specs import tensors_in
-from shardsolve.candidates import Site, find_sites
-from shardsolve.costs import local_spec
-from shardsolve.frames import Frame, Transport, Wait
-from shardsolve.idling import idle_results, is_idle
-from shardsolve.layouts import Layout, Mesh, P, check_mesh, gradient_layout, split_axes
-from shardsolve.lowering import FRAME, RESULT, communicates, op_call, substitute, traffic
-from shardsolve.operation import Call
-from shardsolve.registry import find_rule
-from shardsolve.strategies import Slice, Strategy, strategies
+from fxmeta.graph import Size, evaluate, op_name, tensors_in, write_back
+from shardsolve.search import Site, find_sites, local_spec
+from shardsolve.spmd import (
+    FRAME,
+    RESULT,
+    Frame,
+    Layout,
+    LocalCall,
+    Mesh,
+    P,
+    Slice,
+    Strategy,
+    Transport,
+    Wait,
+    check_mesh,
+    communicates,
+    find_rule,
+    gradient_layout,
+    idle_results,
+    is_idle,
+    list_strategies,
+    op_call,
+    split_axes,
+    substitute,
+    traffic,
+)
 
 TIMEOUT_SECONDS = 60
 UNINITIALIZED = ("empty", "empty_like", "new_empty")
@@ -89,7 +103,7 @@ def check_rule(
         seen.add(site.operation)
         values = [tensors_in(interpreter.env[source])[index] for source, index in site.sources]
         slices = [*site.slices, *map(Slice, _plain_factors(site))]
-        options = strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
+        options = list_strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
         frame = Frame(sizes, shape)
         expected = _unsharded(site, values, frame)
         if expected.drew and node.meta.get("opaque"):
@@ -124,7 +138,7 @@ class _Calling(nn.Module):
 
 class _Values(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
-        is_write = node.target is fxmeta.ops.write_back
+        is_write = node.target is write_back
         return None if is_write else super().run_node(node)
 
 
@@ -161,7 +175,7 @@ def _run(
     return [y.detach() for y in outputs], [x.grad for x in inputs]
 
 
-def _sends(strategy: Strategy, call: Call, frame: Frame) -> bool:
+def _sends(strategy: Strategy, call: LocalCall, frame: Frame) -> bool:
     specs = (*(x.spec for x in strategy.operation.operands), strategy.operation.specs[0])
     layouts = (*strategy.inputs, strategy.outputs[0])
     inputs = [local_spec(spec, x, frame) for spec, x in zip(specs, layouts, strict=True)]
@@ -182,7 +196,7 @@ def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> _Expected:
         torch.randn(s.shape, generator=generator, dtype=s.dtype) if s.requires_grad else None
         for s in site.operation.specs
     ]
-    (plain,) = strategies(site.operation, None, (), frame.mesh, False)
+    (plain,) = list_strategies(site.operation, None, (), frame.mesh, False)
     with torch.random.fork_rng([]):
         before = torch.get_rng_state()
         outputs, gradients = _run(plain, values, lambda i, _: seeds[i], frame)

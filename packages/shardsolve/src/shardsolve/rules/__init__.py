@@ -1,4 +1,4 @@
-"""The built-in sharding rules. Importing a module registers its rules."""
+"""The built-in sharding rules, a module for each family of ops. Importing one registers them."""
 
 from shardsolve.rules import (  # noqa: F401
     attention,
@@ -12,3 +12,6 @@ from shardsolve.rules import (  # noqa: F401
     reductions,
     views,
 )
+from shardsolve.rules.pointwise import CASTS
+
+__all__ = ["CASTS"]

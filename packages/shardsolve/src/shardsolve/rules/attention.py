@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardsolve.lowering import Shard
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import trailing
+from shardsolve.spmd import Factors, LocalContext, Operation, register_rule
 
 aten = torch.ops.aten
 
@@ -38,7 +36,7 @@ def attention(op: Operation) -> Factors | None:
 
 
 def _attention_by_position(
-    shard: Shard,
+    shard: LocalContext,
     query: Tensor,
     key: Tensor,
     value: Tensor,

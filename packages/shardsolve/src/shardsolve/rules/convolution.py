@@ -6,8 +6,7 @@ import re
 
 import torch
 
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
+from shardsolve.spmd import Factors, Operation, register_rule
 
 aten = torch.ops.aten
 

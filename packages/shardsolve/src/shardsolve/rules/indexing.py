@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardsolve.lowering import Shard
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import names, trailing
+from shardsolve.spmd import Factors, LocalContext, Operation, register_rule
 
 aten = torch.ops.aten
 
@@ -27,7 +25,7 @@ def embedding(op: Operation) -> Factors | None:
 
 
 def _embedding_by_vocabulary(
-    shard: Shard, weight: Tensor, indices: Tensor, padding_idx: int = -1, *_: Any
+    shard: LocalContext, weight: Tensor, indices: Tensor, padding_idx: int = -1, *_: Any
 ) -> Tensor:
     start, rows, total = shard.offset("v"), len(weight), shard.size("v")
     elsewhere = (indices >= 0) & (indices < total) & ((indices < start) | (indices >= start + rows))
@@ -115,7 +113,9 @@ def _any(part: Any, shifted: list[tuple[int, str]]) -> bool:
     return any(part.axes(name) for _, name in shifted)
 
 
-def _index_own_rows(shard: Shard, x: Tensor, indices: list[Any], shifted: list[Any]) -> Tensor:
+def _index_own_rows(
+    shard: LocalContext, x: Tensor, indices: list[Any], shifted: list[Any]
+) -> Tensor:
     indices = list(indices)
     for dim, name in shifted:
         indices[dim] = indices[dim] - shard.offset(name)

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardsolve.lowering import Part, Shard
-from shardsolve.operation import Call, Factors, Operand, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import names, trailing
 from shardsolve.rules.reductions import log_softmax_by_class
+from shardsolve.spmd import (
+    Factors,
+    LocalCall,
+    LocalContext,
+    Operand,
+    Operation,
+    Partition,
+    register_rule,
+)
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = 0, 1, 2
 
 
-def _summing(op: Operation) -> Call:
+def _summing(op: Operation) -> LocalCall:
     return op.call(reduction=SUM) if op["reduction"] == MEAN else op.call()
 
 
@@ -41,7 +47,7 @@ def elementwise_loss(op: Operation) -> Factors | None:
     )
 
 
-def _mean_of_elements(shard: Shard, total: Tensor, x: Tensor, group: int) -> Tensor:
+def _mean_of_elements(shard: LocalContext, total: Tensor, x: Tensor, group: int) -> Tensor:
     # Counted, not computed from sizes: ranks' sequences may differ in length.
     count = torch.full((), x.numel() // group, device=total.device)
     return _Mean.apply(total, count, shard)  # type: ignore[no-any-return]
@@ -59,7 +65,7 @@ def cross_entropy(op: Operation) -> Factors | None:
     classes = None if by_probability or op.op is not aten.cross_entropy_loss.default else "c"
     dims[1] = classes
 
-    def finish(part: Part) -> Call | None:
+    def finish(part: Partition) -> LocalCall | None:
         if op["reduction"] != MEAN:
             return None
         if by_probability:
@@ -78,7 +84,7 @@ def cross_entropy(op: Operation) -> Factors | None:
     )
 
 
-def _own_labels(shard: Shard, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+def _own_labels(shard: LocalContext, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Labels within this rank's classes, and which of them count here."""
     counted = target != ignore_index
     if not shard.part.axes("c"):
@@ -90,7 +96,7 @@ def _own_labels(shard: Shard, target: Tensor, ignore_index: int) -> tuple[Tensor
 
 
 def _mean_of_labels(
-    shard: Shard, total: Tensor, target: Tensor, weight: Any, ignore_index: int
+    shard: LocalContext, total: Tensor, target: Tensor, weight: Any, ignore_index: int
 ) -> Tensor:
     labels, counted = _own_labels(shard, target, ignore_index)
     count = counted if weight is None else weight[labels * counted] * counted
@@ -101,7 +107,7 @@ class _Mean(torch.autograd.Function):
     """The ranks' totals over their counts, in one collective. Every rank gets the same."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, count: Tensor, shard: Shard) -> Tensor:
+    def forward(ctx: Any, total: Tensor, count: Tensor, shard: LocalContext) -> Tensor:
         whole, ctx.count = shard.sum(torch.stack([total.double(), count.double()]))
         return (whole / ctx.count).to(total.dtype)
 
@@ -112,7 +118,7 @@ class _Mean(torch.autograd.Function):
 
 
 def _cross_entropy_by_class(
-    shard: Shard,
+    shard: LocalContext,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,

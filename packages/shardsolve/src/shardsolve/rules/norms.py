@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardsolve.lowering import Shard
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import names
+from shardsolve.spmd import Factors, LocalContext, Operation, register_rule
 
 aten = torch.ops.aten
 
@@ -56,7 +54,7 @@ def batch_norm(op: Operation) -> Factors:
 
 
 def _batch_norm_across_ranks(
-    shard: Shard,
+    shard: LocalContext,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -76,7 +74,7 @@ def _batch_norm_across_ranks(
     return y, *(old.lerp(new.to(old.dtype), momentum) for old, new in pairs)
 
 
-def _statistics(shard: Shard, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(shard: LocalContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The whole batch's mean, variance and count, combined in float64 so that nothing cancels."""
     sums = x.new_zeros((3, x.shape[1]), dtype=torch.float64)
     if count := x.numel() // x.shape[1]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 
 from shardsolve import _torch
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import names, trailing
+from shardsolve.spmd import Factors, Operation, register_rule
 
 aten = torch.ops.aten
 

@@ -6,9 +6,8 @@ import re
 
 import torch
 
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import trailing
+from shardsolve.spmd import Factors, Operation, register_rule
 
 aten = torch.ops.aten
 

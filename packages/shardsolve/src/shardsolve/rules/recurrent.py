@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
+from shardsolve.spmd import Factors, Operation, register_rule
 
 aten = torch.ops.aten
 

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardsolve.lowering import Shard
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
 from shardsolve.rules.dims import listed, names, trailing
+from shardsolve.spmd import Factors, LocalContext, Operation, register_rule
 
 aten = torch.ops.aten
 
@@ -46,7 +44,9 @@ def total(op: Operation) -> Factors:
     )
 
 
-def _share_of_mean(shard: Shard, x: Tensor, dims: list[int], keepdim: bool, dtype: Any) -> Tensor:
+def _share_of_mean(
+    shard: LocalContext, x: Tensor, dims: list[int], keepdim: bool, dtype: Any
+) -> Tensor:
     count = math.prod(shard.size(f"d{d}") for d in dims)
     wide = torch.promote_types(dtype or x.dtype, torch.float32)
     return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype or x.dtype)
@@ -94,11 +94,11 @@ def softmax(op: Operation) -> Factors | None:
     return op.factors([dims], [dims], proposes=(), local=local, local_for=["c"])
 
 
-def log_softmax_by_class(shard: Shard, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def log_softmax_by_class(shard: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, True)  # type: ignore[no-any-return]
 
 
-def _softmax(shard: Shard, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _softmax(shard: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, False)  # type: ignore[no-any-return]
 
 
@@ -106,7 +106,7 @@ class _Softmax(torch.autograd.Function):
     """Softmax or its logarithm over the factor `c`, keeping only the result, like the op."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, shard: Shard, log: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dim: int, shard: LocalContext, log: bool) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
         if x.shape[dim]:
             top = x.amax(dim, keepdim=True).to(wide)

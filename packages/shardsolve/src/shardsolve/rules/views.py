@@ -7,12 +7,9 @@ from typing import Any
 
 import torch
 
-from fxmeta.ops import expect_shape
-from fxmeta.sizes import Dim
-from shardsolve.layouts import quotient
-from shardsolve.operation import Factors, Operation
-from shardsolve.registry import register_rule
+from fxmeta.graph import Dim, expect_shape
 from shardsolve.rules.dims import listed, names, trailing
+from shardsolve.spmd import Factors, Operation, quotient, register_rule
 
 aten = torch.ops.aten
 

@@ -1,0 +1,9 @@
+"""Runs a plan: the executor, and the links that offloaded tensors travel over.
+
+`execution.py` allocates what `staging/stage_memory.py` predicts. Change them together.
+"""
+
+from ckptsolve.running.executor import Executor
+from ckptsolve.running.opening import open_link
+
+__all__ = ["Executor", "open_link"]

@@ -1,0 +1,66 @@
+"""Turns a program into a Python function, so that running a node costs little beyond its op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from torch import fx
+
+from ckptsolve.staging import NodeSequence
+from fxmeta.graph import tensor_inputs
+
+# Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
+Runner = Callable[[list[Any], Any, Any, Any], list[Any]]
+
+
+def runner_of(program: NodeSequence, watched: bool = False, swapping: bool = False) -> Runner:
+    """Generate the function. Its source holds no text from the graph: all is passed by name.
+
+    A random node runs inside `with draw(node)`. If `watched`, after each node comes a call of
+    `watch(node, tensor_arguments, result)`. If `swapping`, a node in `swaps` calls what that has.
+    """
+    names = {node: f"v{i}" for i, node in enumerate((*program.inputs, *program.nodes))}
+    scope: dict[str, Any] = {}
+
+    def constant(value: Any) -> str:
+        scope[name := f"c{len(scope)}"] = value
+        return name
+
+    def source(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return names[value]
+        if isinstance(value, list):
+            return f"[{listed(value)}]"
+        if isinstance(value, slice):
+            return f"slice({listed((value.start, value.stop, value.step))})"
+        if isinstance(value, dict):
+            pairs = (f"{constant(key)}: {source(item)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        return f"({listed(value)})" if type(value) is tuple else constant(value)
+
+    def listed(values: Any) -> str:
+        return "".join(f"{source(value)}, " for value in values)
+
+    lines = [f"[{listed(program.inputs)}] = inputs", "inputs.clear()"]
+    for node in program.nodes:
+        keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
+        op = constant(node.target)
+        op = f"swaps.get({constant(node)}, {op})" if swapping else op
+        call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
+        lines.append(f"with draw({constant(node)}): {call}" if node.meta.get("random") else call)
+        if watched:
+            lines.append(f"watch({constant(node)}, [{listed(tensor_inputs(node))}], {names[node]})")
+        if program.dying[node]:
+            lines.append(f"del {listed(program.dying[node])}")
+    lines.append(f"return [{listed(program.outputs)}]")
+    exec(_compiled("\n    ".join(["def stage(inputs, draw, watch, swaps):", *lines])), scope)
+    return scope.pop("stage")  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Layers that are alike have the same source."""
+    return compile(source, "<ckptsolve stage>", "exec")

@@ -1,0 +1,223 @@
+"""Carries out a schedule's steps for one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import saved_tensors_hooks
+
+from ckptsolve.chains import Action
+from ckptsolve.running.prepared import PreparedPlan
+from ckptsolve.running.randomness import Draws
+from ckptsolve.running.record import Gradients, Record, add_gradient, discard, enter
+from ckptsolve.running.slots import Shipment, Slot
+from ckptsolve.staging import Forward, NodeSequence
+from fxmeta.graph import storage_of
+
+Swaps = Mapping[fx.Node, Callable[..., Any]]
+
+
+class Hooks(Protocol):
+    """Code that runs around each step of a schedule, which it knows by position."""
+
+    def before(self, position: int) -> None:
+        """The step is about to run."""
+
+    def after(self, position: int) -> Mapping[str, Tensor] | None:
+        """The step has run. May return gradients to add to those of the named weights."""
+
+    def abort(self) -> None:
+        """A step raised, and no further one will run."""
+
+
+def _held(value: Any) -> Any:
+    return Slot(value) if isinstance(value, Tensor) else value
+
+
+def _value(held: Any) -> Any:
+    return held.get() if isinstance(held, Slot) else held
+
+
+class Execution:
+    """The state of one call, from its first step to its last. Calls share nothing."""
+
+    def __init__(
+        self,
+        prepared: PreparedPlan,
+        given: dict[fx.Node, Any],
+        hooks: Hooks | None,
+        trains: bool,
+        swaps: Swaps | None,
+    ) -> None:
+        self.prepared, self.hooks, self.trains = prepared, hooks, trains
+        self.stages, self.position, self.swaps = prepared.plan.stages, 0, swaps
+        self.draw: Any = Draws(prepared.device) if trains else nullcontext
+        numbers = prepared.numbers
+        sizes = self._run(numbers, [given[node] for node in numbers.inputs])
+        self.values = {node: _held(value) for node, value in given.items()}
+        self.values.update(zip(numbers.outputs, sizes, strict=True))
+        self.constants = {*given, *numbers.outputs}
+        self.gradients: Gradients = {}
+        self.records: dict[int, Record] = {}
+        self.shipments: dict[int, Shipment] = {}
+
+    def _run(self, program: NodeSequence, inputs: list[Any], watch: Any = None) -> list[Any]:
+        runner = self.prepared.runner(program, watch is not None, bool(self.swaps))
+        return runner(inputs, self.draw, watch, self.swaps)
+
+    def result(self, node: fx.Node) -> Any:
+        """One of the graph's outputs."""
+        held = self.values[node]
+        return held.get().detach() if isinstance(held, Slot) else held
+
+    def forget_outputs(self) -> None:
+        """Leave it to the caller how long the outputs live, unless a later step reads them."""
+        for node in self.stages.flow.outputs:
+            if node not in self.constants and len(node.users) == 1:
+                del self.values[node]
+
+    def close(self) -> None:
+        """Free everything, as the caller may keep the outputs, and so this call, for long."""
+        for table in (self.values, self.gradients, self.records, self.shipments):
+            table.clear()
+        self.draw = self.hooks = None
+
+    def advance(self, stop: int) -> None:
+        """Run the steps before position `stop`."""
+        hooks, named = self.hooks, self.prepared.named
+        with self._stepping():
+            while self.position < stop:
+                if hooks is not None:
+                    hooks.before(self.position)
+                self._step()
+                if hooks is not None and (late := hooks.after(self.position)):
+                    for name in late:
+                        add_gradient(self.gradients, named[name], late[name])
+                    del late
+                self.position += 1
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        kind = self.prepared.device.type
+        casting = kind != "meta" and torch.is_autocast_enabled(kind)  # The casts are nodes.
+        try:
+            with torch.autocast(kind, enabled=False) if casting else nullcontext():
+                yield
+        except BaseException:
+            hooks = self.hooks
+            self.close()
+            if hooks is not None:
+                hooks.abort()
+            raise
+
+    def _step(self) -> None:
+        plan = self.prepared.plan
+        step = plan.schedule.steps[self.position]
+        if step.action.is_forward:
+            with torch.set_grad_enabled(self.trains):
+                self._forward(step.stage, plan.forwards[self.position])
+        elif not self.trains:
+            return
+        elif step.action is Action.BACKWARD:
+            self._backward(self.records.pop(step.stage))
+        elif step.action is Action.OFFLOAD:
+            self._offload(step.stage)
+        elif step.action is Action.RELEASE:
+            self.shipments[step.stage].release(self._slots(step.stage, step.stage + 1))
+        else:
+            self.shipments.pop(step.stage).prefetch()
+
+    def _forward(self, stage: int, forward: Forward) -> None:
+        program = forward.program
+        inputs = self._inputs(stage, forward)
+        if self.trains and forward.redo is not None:
+            record = self.records[stage] = Record(forward.redo)
+            outputs = self._record(stage, program, inputs, record)
+        else:
+            # With autograd on, ops pick the kernels, and draw the numbers, that a record would.
+            with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
+                if self.trains:
+                    enter(program.inputs, inputs, [])
+                results = self._run(program, inputs)
+            outputs = dict(zip(program.outputs, results, strict=True))
+        self.values.update((node, _held(outputs[node])) for node in forward.stores)
+
+    def _inputs(self, stage: int, forward: Forward) -> list[Any]:
+        held = [self.values[node] for node in forward.program.inputs]
+        spent: Any = forward.takes
+        if not self.trains:
+            stage_of, end = self.stages.stage_of, len(self.stages)
+            read = forward.program.inputs
+            spent = [n for n in read if all(stage_of.get(user, end) <= stage for user in n.users)]
+        for node in spent:
+            if node not in self.constants:
+                del self.values[node]
+        if forward.is_first:  # A buffer may have been updated by this very sweep.
+            return [slot.tensor if _is_resident(slot) else _value(slot) for slot in held]
+        return [_value(slot) for slot in held]
+
+    def _record(
+        self, stage: int, program: NodeSequence, inputs: list[Any], record: Record
+    ) -> dict[fx.Node, Any]:
+        segment, redo, offloaded = self.stages.segments[stage], record.redo, self.prepared.offloaded
+        storages, drops = segment.flow.storages, bool(redo.program.nodes)
+
+        def watch(node: fx.Node, arguments: list[Tensor], result: Any) -> None:
+            lasting = [i for i, storage in enumerate(storages[node]) if storage not in redo.dropped]
+            record.drop(node, arguments, result, lasting)
+
+        if stage in offloaded:
+            record.foreign.update(_storages(inputs))
+        saving: AbstractContextManager[Any] = nullcontext()
+        if drops or stage in offloaded or stage - 1 in offloaded:
+            saving = record.saving()
+        enter(program.inputs, inputs, record.found)
+        with saving:
+            results = self._run(program, inputs, watch if drops else None)
+        outputs = dict(zip(program.outputs, results, strict=True))
+        record.held = [_held(outputs[node]) for node in redo.program.inputs]
+        for node in segment.roots:
+            record.add_root(node, outputs[node], self.gradients)
+        if stage in offloaded:
+            side = (value for n, value in outputs.items() if segment.side.intersection(storages[n]))
+            record.foreign.update(_storages(side))
+        return outputs
+
+    def _backward(self, record: Record) -> None:
+        program = record.redo.program
+        if program.nodes:
+            inputs, record.held = [_value(slot) for slot in record.held], []
+            saved: list[Tensor] = []
+            with torch.enable_grad(), saved_tensors_hooks(saved.append, discard):
+                enter(program.inputs, inputs, [])
+                self._run(program, inputs, lambda node, _, out: record.refill(node, out, saved))
+        record.backward(self.gradients)
+
+    def _offload(self, stage: int) -> None:
+        segment, record = self.stages.segments[stage], self.records.get(stage)
+        movable = segment.lasting() - segment.side
+        stored = (node for node in segment.exports if node in self.values)
+        slots = [self.values[n] for n in stored if movable.intersection(segment.flow.storages[n])]
+        found = (storage_of(slot.tensor) for slot in (*(record.slots() if record else ()), *slots))
+        own = [s for s in found if s is not None and not (record and s in record.foreign)]
+        assert self.prepared.offload_link is not None
+        self.shipments[stage] = Shipment(self.prepared.offload_link, own)
+
+    def _slots(self, stage: int, reader: int) -> list[Slot]:
+        """Every slot that may hold part of a stage's product."""
+        stored = (self.values.get(node) for node in self.stages.segments[stage].exports)
+        records = (self.records[i] for i in (stage, reader) if i in self.records)
+        saved = (slot for record in records for slot in record.slots())
+        return [*saved, *(slot for slot in stored if isinstance(slot, Slot))]
+
+
+def _is_resident(held: Any) -> bool:
+    return isinstance(held, Slot) and held.tensor is not None
+
+
+def _storages(values: Iterable[Any]) -> list[torch.UntypedStorage]:
+    return [storage for storage in map(storage_of, values) if storage is not None]

@@ -1,0 +1,134 @@
+"""The CPU's link: one nameless file, written and read by a background thread.
+
+The file has no name, so no other user can open it and the system reclaims it however the process
+ends. Bytes go straight between the storage and the kernel, with the GIL released. They may stay in
+the page cache, which the kernel writes out and drops when it needs the memory.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import re
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from ckptsolve.running.link import Copy, OffloadLink
+
+_MOUNTS = Path("/proc/self/mounts")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class FileLink(OffloadLink):
+    """Keeps CPU storages in a file in `folder`."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self.folder = _default_folder() if folder is None else folder
+        self._open()
+        if held_in_memory(self.folder):
+            warnings.warn(
+                f"the scratch folder {self.folder} is held in memory, so offloading to it frees "
+                "none for the machine; set scratch_dir to a folder on a disk",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _open(self) -> None:
+        try:
+            self._file = tempfile.TemporaryFile(buffering=0, dir=self.folder)  # noqa: SIM115
+        except OSError as error:
+            raise self._explained(error) from None
+        weakref.finalize(self, self._file.close)
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="ckptsolve-link")
+        self._process = os.getpid()
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        return torch.UntypedStorage(size, device="cpu")
+
+    def _copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy:
+        # A forked child has no thread, and must not write to its parent's file.
+        if self._process != os.getpid():
+            self._open()
+        return _FileCopy(self._worker, storage, lambda view: self._move(view, offset, outward))
+
+    def _synchronize(self) -> None:
+        """Waiting for a copy already blocks."""
+
+    def _move(self, view: memoryview, offset: int, outward: bool) -> None:
+        try:
+            self._file.seek(offset)
+            # One call moves 2 GiB at most.
+            while view:
+                done = self._file.write(view) if outward else self._file.readinto(view)
+                if not done:
+                    raise OSError(errno.EIO, "the scratch file ended early")
+                view = view[done:]
+        except OSError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: OSError) -> OSError:
+        if error.errno in _NO_ROOM:
+            problem = (
+                f"the scratch folder {self.folder} is full ({error.strerror}) and offloading needs "
+                f"at least {self.reserved_bytes:,} bytes there; free some space, set scratch_dir, "
+                'or use solver="rotor"'
+            )
+        else:
+            problem = f"cannot offload to the scratch folder {self.folder}: {error.strerror}"
+        return OSError(error.errno, problem)
+
+
+class _FileCopy:
+    def __init__(
+        self,
+        worker: ThreadPoolExecutor,
+        storage: torch.UntypedStorage,
+        move: Callable[[memoryview], None],
+    ) -> None:
+        self._held = [storage]
+        self._future = worker.submit(self._run, self._held, move)
+
+    @staticmethod
+    def _run(held: list[torch.UntypedStorage], move: Callable[[memoryview], None]) -> None:
+        """Own the storage while it moves, and let go before anyone hears that it has."""
+        try:
+            if size := held[0].nbytes():
+                move(memoryview((ctypes.c_char * size).from_address(held[0].data_ptr())))
+        finally:
+            held.clear()
+
+    def wait(self) -> None:
+        self._future.result()
+
+    def abandon(self) -> None:
+        if self._future.cancel():
+            self._held.clear()
+
+
+def held_in_memory(folder: Path) -> bool:
+    """Whether the folder is on a tmpfs or ramfs. False where the system does not say."""
+    try:
+        mounts = [line.split() for line in _MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:
+        return False
+    folder, depth, kind = folder.resolve(), 0, ""
+    for _, escaped, filesystem, *_ in mounts:
+        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+        if folder.is_relative_to(point) and len(point.parts) >= depth:
+            depth, kind = len(point.parts), filesystem
+    return kind in ("tmpfs", "ramfs")
+
+
+def _default_folder() -> Path:
+    usual, lasting = Path(tempfile.gettempdir()), Path("/var/tmp")
+    if held_in_memory(usual) and os.access(lasting, os.W_OK) and not held_in_memory(lasting):
+        return lasting
+    return usual

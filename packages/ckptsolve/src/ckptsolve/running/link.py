@@ -1,0 +1,193 @@
+"""Move storages off a device and back, beside the computation."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import functools
+import os
+import statistics
+import sys
+import threading
+import time
+from typing import Protocol
+
+import torch
+
+_PROBE_BYTES = 16 * 2**20
+_PAGE_BYTES = 4096
+
+
+class Copy(Protocol):
+    """A copy that a link has started."""
+
+    def wait(self) -> None:
+        """Make what the caller does next come after the copy. Raises if the copy failed."""
+
+    def abandon(self) -> None:
+        """Make it safe to drop the device storage. Never blocks: a finalizer may call it."""
+
+
+class OffloadLink(abc.ABC):
+    """A place to keep a device's storages, with one queue of copies to and from it.
+
+    The place is one range of addresses, handed out first-fit. Copies run in the order asked, so a
+    range can be given out again while a copy for its last owner is still queued.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._extents = _Extents()
+
+    def send(self, storage: torch.UntypedStorage) -> Ticket:
+        """Start copying a storage out. It may be read meanwhile, but not written or resized."""
+        if storage.device != self.device:
+            raise ValueError(f"this link serves {self.device}, not {storage.device}")
+        return Ticket(self, storage)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """How much file or pinned memory the link has taken. Later steps reuse it."""
+        return self._extents.high_water
+
+    @functools.cached_property
+    def bandwidth(self) -> float:
+        """Bytes per second, measured on first use as the median of three round trips."""
+        seconds = []
+        for _ in range(4):
+            storage = self._probe()
+            self._synchronize()
+            start = time.perf_counter()
+            ticket = self.send(storage)
+            del storage
+            ticket.release()
+            ticket.wait()
+            self._synchronize()
+            seconds.append(time.perf_counter() - start)
+            ticket.discard()
+        # The first trip also pays for making room on the far side.
+        return 2 * _PROBE_BYTES / statistics.median(seconds[1:])
+
+    def _probe(self) -> torch.UntypedStorage:
+        return torch.ones(_PROBE_BYTES, dtype=torch.uint8, device=self.device).untyped_storage()
+
+    @abc.abstractmethod
+    def _allocate(self, size: int) -> torch.UntypedStorage: ...
+
+    @abc.abstractmethod
+    def _copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy: ...
+
+    @abc.abstractmethod
+    def _synchronize(self) -> None:
+        """Block until every copy that has been waited for is really over."""
+
+
+class Ticket:
+    """A storage on its way out and back: `release`, `prefetch`, then `wait`.
+
+    Each call may be repeated or left out. Dropping the ticket discards it.
+    """
+
+    _offset: int | None = None
+    _copy: Copy | None = None
+
+    def __init__(self, link: OffloadLink, storage: torch.UntypedStorage) -> None:
+        self.nbytes = storage.nbytes()
+        self._link = link
+        self._process = os.getpid()
+        self._storage: torch.UntypedStorage | None = storage
+        self._sending = True
+        self._offset = link._extents.take(self.nbytes)
+        self._copy = link._copy(storage, self._offset, outward=True)
+
+    def release(self) -> None:
+        """Wait for the copy out, then let go of the storage.
+
+        Raises:
+            OSError: If the copy failed. Nothing is lost: `wait` still returns the storage.
+        """
+        self._check_process()
+        if self._sending and self._copy is not None:
+            self._copy.wait()
+            self._storage, self._copy, self._sending = None, None, False
+
+    def prefetch(self) -> None:
+        """Allocate a new storage and start copying back into it, if the old one was released."""
+        self._check_process()
+        if self._storage is None and self._offset is not None:
+            storage = self._link._allocate(self.nbytes)
+            self._copy = self._link._copy(storage, self._offset, outward=False)
+            self._storage = storage
+
+    def wait(self) -> torch.UntypedStorage:
+        """Return a storage with the bytes that were sent. The ticket holds it until discarded."""
+        self.prefetch()
+        if self._storage is None:
+            raise RuntimeError("this ticket was discarded")
+        if not self._sending and self._copy is not None:
+            self._copy.wait()
+            self._copy = None
+            self._give_back()
+        return self._storage
+
+    def discard(self) -> None:
+        """Give everything up. Safe at any time: a copy in flight keeps its memory until it ends."""
+        if self._copy is not None and self._process == os.getpid():
+            self._copy.abandon()
+        self._storage = self._copy = None
+        self._give_back()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.discard()
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise RuntimeError("this storage was offloaded before a fork, by the parent process")
+
+    def _give_back(self) -> None:
+        offset, self._offset = self._offset, None
+        if offset is not None:
+            self._link._extents.give_back(offset, self.nbytes)
+
+
+class _Extents:
+    def __init__(self) -> None:
+        self.high_water = 0
+        self._end = 0
+        self._holes: list[tuple[int, int]] = []
+        # The garbage collector may return a range in the middle of `take`, so returns only queue.
+        self._returned: collections.deque[tuple[int, int]] = collections.deque()
+        self._lock = threading.Lock()
+
+    def give_back(self, offset: int, size: int) -> None:
+        self._returned.append((offset, offset + _whole_pages(size)))
+
+    def take(self, size: int) -> int:
+        size = _whole_pages(size)
+        with self._lock:
+            self._merge_returned()
+            for index, (start, stop) in enumerate(self._holes):
+                if stop - start >= size:
+                    self._holes[index] = (start + size, stop)
+                    return start
+            self._end += size
+            self.high_water = max(self.high_water, self._end)
+            return self._end - size
+
+    def _merge_returned(self) -> None:
+        while self._returned:
+            self._holes.append(self._returned.popleft())
+        merged: list[tuple[int, int]] = []
+        for start, stop in sorted(self._holes):
+            if merged and merged[-1][1] == start:
+                merged[-1] = (merged[-1][0], stop)
+            elif start < stop:
+                merged.append((start, stop))
+        if merged and merged[-1][1] == self._end:
+            self._end = merged.pop()[0]
+        self._holes = merged
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // _PAGE_BYTES) * _PAGE_BYTES

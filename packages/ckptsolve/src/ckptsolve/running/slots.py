@@ -1,0 +1,76 @@
+"""Holders for the tensors that wait for a later step. They can be emptied, or sent away."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ckptsolve import _torch
+from ckptsolve.running.link import OffloadLink, Ticket
+from fxmeta.graph import storage_of
+
+
+class Slot:
+    """One tensor, without its history. Like autograd, it notices in-place writes."""
+
+    __slots__ = ("__weakref__", "dtype", "layout", "tensor", "ticket", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.ticket: Ticket | None = None
+        self.fill(tensor)
+
+    def fill(self, tensor: Tensor) -> None:
+        """Hold this tensor."""
+        self.tensor: Tensor | None = tensor.detach()
+        self.version = _torch.version(tensor)
+
+    def empty(self) -> None:
+        """Let go of the tensor, and remember where in its storage it lay."""
+        tensor, self.tensor = self.get(), None
+        self.dtype = tensor.dtype
+        self.layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def get(self) -> Tensor:
+        """The tensor, once it is back if it was offloaded."""
+        if self.ticket is not None:
+            storage, (shape, stride, offset) = self.ticket.wait(), self.layout
+            blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+            self.fill(blank.set_(storage, offset, shape, stride))  # type: ignore[call-overload]
+            self.ticket = None
+        if self.tensor is None:
+            raise RuntimeError("A tensor that was dropped in forward was not recomputed")
+        if _torch.version(self.tensor) != self.version:
+            raise RuntimeError(
+                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been "
+                "modified by an inplace operation since forward. It is a weight, an input or an "
+                "output of the model: change it after backward, or change a clone."
+            )
+        return self.tensor
+
+
+class Shipment:
+    """The storages of one stage's product, on their way out and back."""
+
+    def __init__(self, link: OffloadLink, storages: Iterable[torch.UntypedStorage]) -> None:
+        movable = (s for s in dict.fromkeys(storages) if s.device == link.device and s.nbytes())
+        self._leaving = {storage: link.send(storage) for storage in movable}
+        self._away: dict[Ticket, None] = {}
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        """Wait for the copies, and swap each tensor in these storages for its ticket."""
+        for ticket in self._leaving.values():
+            ticket.release()
+        for slot in slots:
+            storage = storage_of(slot.tensor)
+            if storage is not None and storage in self._leaving:
+                slot.empty()
+                slot.ticket = self._leaving[storage]
+                self._away[slot.ticket] = None
+        self._leaving.clear()
+
+    def prefetch(self) -> None:
+        """Start the copies back, first of what backward needs first."""
+        for ticket in reversed(self._away):
+            ticket.prefetch()

@@ -1,0 +1,107 @@
+"""The pass that hands each stage's runs of light ops to `torch.compile`.
+
+Matrix products, convolutions and attention stay nodes of their own. They gain little from fusion,
+and a schedule can then still keep their results and redo only what is cheap. Random ops stay too,
+so that masks are eager's.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from ckptsolve import _torch
+from ckptsolve.staging.dataflow import Dataflow
+from ckptsolve.staging.stages import NODE_FLAGS
+from fxmeta.costing import differentiated
+from fxmeta.graph import copy_graph
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A run of ops as one node. Runs with the same source share their compiled code."""
+
+    source: str
+    eager: fx.GraphModule = field(compare=False, repr=False)
+    compiled: Callable[..., Any] = field(compare=False, repr=False)
+    __name__ = "compiled"
+
+    def __deepcopy__(self, memo: Any) -> Compiled:
+        return self
+
+    def __call__(self, *values: Any) -> Any:
+        has_data = not any(isinstance(value, _torch.FakeTensor) for value in values)
+        return (self.compiled if has_data else self.eager)(*values)
+
+
+def check_compile(compile: bool, measure: bool) -> None:
+    """Refuse to compile what won't be measured."""
+    if compile and not measure:
+        raise ValueError("compile=True needs measure=True, to find what compiled code keeps")
+
+
+def compile_stages(graph: fx.GraphModule) -> fx.GraphModule:
+    """Replace each run of light ops in an annotated graph by one compiled node.
+
+    Returns:
+        A copy. Annotate it with `measure=True`: the compiler chooses anew what backward needs, and
+        only a real run shows that.
+    """
+    result = copy_graph(graph)
+    known: dict[str, Compiled] = {}
+    for run in list(_light_runs(Dataflow(result))):
+        if sum(bool(node.meta["cost"].output_bytes) for node in run) > 1:
+            _replace(run, known)
+    result.recompile()
+    return result
+
+
+def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
+    reached = [differentiated([output]) for output in flow.outputs]
+    run: list[fx.Node] = []
+    for node in flow.calls:
+        is_pick = node.target is operator.getitem and node.args[0] in run
+        # A run gives all its inputs a gradient, which those behind an ignored output mustn't get.
+        if run and not is_pick and any((node in r) != (run[0] in r) for r in reached):
+            yield run
+            run = []
+        is_plain = isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
+        is_special = node.meta["cost"].flops or any(node.meta.get(flag) for flag in NODE_FLAGS)
+        # Gradients in one autograd node all arrive together, so masks and tables stay apart.
+        if is_pick or (is_plain and not is_special and node in flow.differentiated):
+            run.append(node)
+        elif run:
+            yield run
+            run = []
+    yield run
+
+
+def _replace(run: list[fx.Node], known: dict[str, Compiled]) -> None:
+    graph, inner, own = run[0].graph, fx.Graph(), set(run)
+    inputs = list(dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in own))
+    outputs = [node for node in run if not own.issuperset(node.users)]
+    if any(isinstance(node.meta["spec"], tuple) for node in (*inputs, *outputs)):
+        return
+    copies = {node: inner.placeholder(f"x{i}") for i, node in enumerate(inputs)}
+    for node in run:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = inner.create_node(node.op, node.target, args, kwargs, f"v{len(copies)}")
+    inner.output(tuple(copies[node] for node in outputs))
+    module = fx.GraphModule({}, inner)
+    source = f"{module.code}{[node.meta['spec'] for node in inputs]}"
+    op = known.setdefault(source, Compiled(source, module, torch.compile(module.forward)))
+    notes = {key: run[-1].meta.get(key, "") for key in ("module", "source")}
+    with graph.inserting_before(run[-1].next):
+        fused = graph.create_node("call_function", op, tuple(inputs), name="compiled")
+        fused.meta.update(notes)
+        for index, node in enumerate(outputs):
+            pick = graph.call_function(operator.getitem, (fused, index))
+            pick.meta.update(notes, spec=node.meta["spec"])
+            node.replace_all_uses_with(pick, lambda user: user not in own)
+    for node in reversed(run):
+        graph.erase_node(node)

@@ -1,0 +1,113 @@
+"""Predicts a schedule's peak and time by following every node."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from ckptsolve.chains import Action, Schedule, replay
+from ckptsolve.staging.dataflow import Dataflow
+from ckptsolve.staging.plan import Plan, PlannedStep
+from ckptsolve.staging.segments import Forward, forward_of
+from ckptsolve.staging.stage_memory import StageMemory
+from ckptsolve.staging.stages import Stages
+from fxmeta.costing import RestingMemory
+from fxmeta.graph import add_note, tensor_specs
+
+# The share of a copy's time that kernels lose. On a CPU it takes their cores and their bandwidth.
+COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
+
+
+def predict(
+    stages: Stages, schedule: Schedule, resting: RestingMemory, accumulate: bool, bandwidth: float
+) -> Plan:
+    """The plan that runs a schedule. Raises `ValueError` if the schedule is illegal."""
+    timed = replay(stages.chain, schedule, bandwidth)
+    forwards, finished = _forwards(stages, schedule), stages.finished_at()
+    flow, device = stages.flow, stages.device
+    memory = StageMemory(device.kind == "cpu")
+    fixed = device.workspace_bytes + resting.nbytes + accumulate * resting.gradient_bytes
+    memory.held.append(memory.allocate(fixed, "resting"))
+    for node in stages.graph.graph.nodes:
+        if node.op in ("placeholder", "get_attr") and tensor_specs(node):
+            memory.values[node] = [memory.allocate(0, "given")]
+
+    steps, redone = [], {}
+    for position, (step, times) in enumerate(zip(schedule, timed.steps, strict=True)):
+        segment = stages.segments[step.stage]
+        ran: tuple[fx.Node, ...] = ()
+        differentiated: tuple[fx.Node, ...] = ()
+        memory.restart_peak()
+        if (forward := forwards.get(position)) is not None:
+            memory.run_forward(segment, forward)
+            ran = forward.program.nodes
+            redone[segment] = forward.redo.program.nodes if forward.redo else ()
+            if forward.is_first and step.stage == len(stages) - 1:
+                _turn(memory, flow)
+        elif step.action is Action.BACKWARD:
+            memory.run_backward(segment)
+            memory.deliver(finished[step.stage], accumulate)
+            ran = redone[segment]
+            differentiated = tuple(n for n in reversed(segment.nodes) if n in flow.differentiated)
+        else:
+            getattr(memory, step.action.value)(segment)
+        peak, resident, seconds = (
+            memory.totals.peak,
+            memory.totals.resident,
+            times.end - times.start,
+        )
+        steps.append(
+            PlannedStep(
+                step.action, step.stage, times.start, seconds, peak, resident, ran, differentiated
+            )
+        )
+    copying = sum(copy.end - copy.start for copy in timed.transfers)
+    stepping = memory.totals.resident + resting.optimizer.scratch_bytes
+    return Plan(
+        max(stepping, *(step.peak_bytes for step in steps)),
+        timed.seconds + resting.optimizer.seconds + COPY_INTERFERENCE[device.kind] * copying,
+        schedule,
+        stages,
+        resting,
+        tuple(steps),
+        timed.transfers,
+        forwards,
+    )
+
+
+def _turn(memory: StageMemory, flow: Dataflow) -> None:
+    """The caller holds the outputs from here on, and gives each a gradient."""
+    for node in flow.outputs:
+        memory.held += memory.values.get(node, ())
+        if node in flow.differentiated:
+            memory.held.append(memory.seed_output(node))
+
+
+def _forwards(stages: Stages, schedule: Schedule) -> dict[int, Forward]:
+    """Each forward step's program. Going backwards tells which values a later step reads."""
+    positions = [i for i, step in enumerate(schedule) if step.action.is_forward]
+    needed: set[fx.Node] = set()
+    forwards = {}
+    for rank, position in reversed(list(enumerate(positions))):
+        step = schedule.steps[position]
+        if rank == len(stages) - 1:
+            needed.update(stages.flow.outputs)
+        redo = stages.redo(step.stage, step.recording) if step.action is Action.RECORD else None
+        forward = forward_of(stages.segments[step.stage], needed, rank < len(stages), redo)
+        needed.difference_update(forward.stores)
+        needed.update(forward.program.inputs)
+        forwards[position] = forward
+    return forwards
+
+
+def noted(plan: Plan) -> Plan:
+    """Show on the printed graph each node's stage, and how often it runs."""
+    runs = dict.fromkeys(plan.stages.flow.calls, 0)
+    for step in plan.steps:
+        for node in step.ran:
+            runs[node] += 1
+    offloaded = {copy.stage for copy in plan.transfers}
+    for node, count in runs.items():
+        stage = plan.stages.stage_of[node]
+        text = f"stage {stage}" + ", offloaded" * (stage in offloaded)
+        add_note(node, "schedule", text + f", runs {count} times" * (count > 1))
+    return plan

@@ -1,0 +1,73 @@
+"""A module that stands in for a model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+from torch import nn
+
+from fxmeta import _torch
+from fxmeta.calls.dispatch import Dispatcher
+
+
+class PlannedModule(nn.Module):
+    """Has the weights, state dict, mode and attributes of a model, and runs a plan in its place.
+
+    It adds few names of its own, as each would hide one of the model's.
+    """
+
+    _dispatcher: Dispatcher
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        own, model = vars(self), dispatcher.model
+        own.update({name: vars(model)[name] for name in _torch.SHARED_TABLES})
+        own.update({name: getattr(model, name) for name in _torch.DELEGATED_METHODS})
+        del own["training"]
+        own["_dispatcher"] = dispatcher
+
+    @property
+    def plan(self) -> Any:
+        """The example's plan."""
+        return self._dispatcher.plan
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """Runs the plan. It has the model's signature, by which trainers choose what to pass."""
+        call, model = self._dispatcher.call, self._dispatcher.model
+        return functools.update_wrapper(functools.partial(call), model.forward)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the model's mode."""
+        self._dispatcher.model.train(mode)
+        return self
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Does nothing, so that DDP loops run as they are.
+
+        Every backward reduces its gradients, which keeps them at their sharded size.
+        """
+        return nullcontext()
+
+    def __getattr__(self, name: str) -> Any:
+        if "_dispatcher" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        model = self._dispatcher.model
+        if name == "module" and not hasattr(model, name):  # As scripts for DDP expect.
+            return model
+        return getattr(model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or "_dispatcher" not in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._dispatcher.model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._dispatcher.model, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._dispatcher.model!r})"

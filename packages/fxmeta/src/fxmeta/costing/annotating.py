@@ -1,0 +1,72 @@
+"""The pass that puts a cost on every node."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxmeta.costing.estimator import op_cost
+from fxmeta.costing.probing import OpCall
+from fxmeta.costing.progress import progress_bar
+from fxmeta.graph import Cost, Size, Sizes, TensorSpec, op_name, origin
+from fxmeta.hardware import Device, describe_device
+from fxmeta.tracing import with_symbols
+
+FREE = Cost()
+
+
+def annotate(
+    graph: fx.GraphModule,
+    device: Device | str | torch.device | None = None,
+    *,
+    measure: bool = False,
+    progress: bool = True,
+) -> fx.GraphModule:
+    """Put a `Cost` in every node's `meta["cost"]`, and bring `meta["spec"]` up to date.
+
+    Nodes that a pass has added need no meta information: only inputs and weights need a spec.
+
+    Args:
+        graph: A captured graph, changed in place and returned.
+        device: A description, a built-in one's name or a TOML file; by default the graph's device.
+        measure: Run each distinct op on the graph's device for its time and kernel workspace.
+        progress: Show a bar on a terminal if measuring takes a while.
+    """
+    on = graph.meta["signature"].device
+    described = describe_device(on if device is None else device)
+    if measure and described.kind != on.type:
+        raise ValueError(f"measure=True needs the model on a {described.kind} device, not on {on}")
+    sizes = next(iter(graph.graph.nodes)).meta["spec"]
+    for node in progress_bar("Measuring ops", graph.graph.nodes, measure and progress):
+        if node.op != "call_function":
+            node.meta["cost"] = FREE
+        elif node.target is operator.getitem or isinstance(node.target, Size):
+            spec = node.target(*fx.node.map_arg(node.args, lambda n: n.meta["spec"]))
+            node.meta.update(spec=spec, cost=FREE)
+        else:
+            try:
+                cost, spec = op_cost(OpCall.of(node), described, on if measure else None)
+            except Exception as error:
+                error.add_note(f"While costing {op_name(node.target)} in {origin(node)}")
+                raise
+            # In a per-rank graph, whose first input is more than sizes, all shapes are numbers.
+            if "spec" not in node.meta and type(sizes) is Sizes and getattr(spec, "shape", True):
+                spec = with_symbols(node, spec, sizes)
+            node.meta.update(spec=_keeping_symbols(spec, node.meta.get("spec"), on), cost=cost)
+    graph.meta["device"] = described
+    return graph
+
+
+def _keeping_symbols(new: Any, old: Any, on: torch.device) -> Any:
+    if isinstance(new, tuple):
+        olds = old if isinstance(old, tuple) and len(old) == len(new) else (None,) * len(new)
+        return tuple(_keeping_symbols(n, o, on) for n, o in zip(new, olds, strict=True))
+    if not isinstance(new, TensorSpec):
+        return new
+    if isinstance(old, TensorSpec) and old.shape == new.shape:
+        return old if old == new else replace(new, sizes=old.sizes, device=old.device)
+    return new if new.device == on else replace(new, device=on)

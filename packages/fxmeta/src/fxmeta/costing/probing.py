@@ -1,0 +1,293 @@
+"""Finds one op's cost by running it, forward and backward, and watching its storages."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxmeta import _torch
+from fxmeta._torch import storage_id
+from fxmeta.costing.kernels import CudaKernels
+from fxmeta.costing.watching import Watcher
+from fxmeta.graph import (
+    Allocation,
+    Autocast,
+    Cost,
+    TensorSpec,
+    layers,
+    op_name,
+    preserved_random_state,
+    sample,
+    tensors_in,
+)
+from fxmeta.hardware import Device, Rise, clock
+from fxmeta.tracing import Opaque
+
+MIN_TIMED_SECONDS = 0.004
+MIN_RUNS, MAX_RUNS = 2, 20
+
+
+@dataclass(frozen=True)
+class Input:
+    """Stands for the tensor input with this index."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class OpCall:
+    """An op and all that its cost depends on. Equal calls cost the same."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    inputs: tuple[TensorSpec, ...]
+    number_types: tuple[type, ...] = ()
+
+    @classmethod
+    def of(cls, node: fx.Node) -> OpCall:
+        """A node's call."""
+        inputs: dict[fx.Node, TensorSpec] = {}
+        numbers: list[type] = []
+
+        def frozen(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                spec = value.meta["spec"]
+                if not isinstance(spec, TensorSpec):
+                    return spec
+                inputs[value] = spec
+                return Input(list(inputs).index(value))
+            if isinstance(value, list | tuple):
+                return tuple(map(frozen, value))
+            if isinstance(value, int | float):
+                numbers.append(type(value))  # 1 and 1.0 are equal, but promote differently.
+            return value
+
+        args = frozen(node.args)
+        kwargs = tuple((name, frozen(value)) for name, value in node.kwargs.items())
+        op: Any = node.target
+        return cls(op, args, kwargs, tuple(inputs.values()), tuple(numbers))
+
+    @property
+    def device(self) -> torch.device:
+        """Where it was captured: on a GPU if any input is."""
+        devices = (spec.device for spec in self.inputs)
+        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of PyTorch's own ops."""
+        return isinstance(self.op, _torch.OpOverload) and self.op.namespace == "aten"
+
+    def run(self, tensors: list[Tensor], device: torch.device) -> Any:
+        def thawed(value: Any) -> Any:
+            if isinstance(value, Input):
+                return tensors[value.index]
+            if isinstance(value, torch.device) and value.type != "cpu":
+                return device
+            return list(map(thawed, value)) if isinstance(value, tuple) else value
+
+        return self.op(*map(thawed, self.args), **{name: thawed(v) for name, v in self.kwargs})
+
+
+def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
+    """The cost on a described device, and the result's spec, from a run on fake tensors."""
+    # Autograd aborts on fake CUDA tensors where there is no CUDA, so ops stand on the CPU. Not so
+    # users' code and autocast, which look at the device, and were captured on a real one.
+    minds_device = any(isinstance(op, Autocast | Opaque) for op in layers(call.op))
+    on = call.device if minds_device else torch.device("cpu")
+
+    def fake(spec: TensorSpec) -> Tensor:
+        return sample(spec, on, fill=False)
+
+    kernels = CudaKernels() if device.kind == "cuda" else nullcontext()
+    with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
+        return _probe(call, fake, on, lambda: Watcher(device), device)
+
+
+def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
+    """As `estimate_cost`, on made-up values, for code that fake tensors can't run."""
+    with preserved_random_state(on):
+        return _probe(call, lambda spec: sample(spec, on), on, lambda: Watcher(device), device)
+
+
+def measure_cost(call: OpCall, device: Device, on: torch.device) -> Cost:
+    """The time and memory of the real kernels. FLOPs are left at zero."""
+    with preserved_random_state(on):
+        tensors = {spec: sample(spec, on) for spec in set(call.inputs)}
+        forward, backward = _time(call, [tensors[spec] for spec in call.inputs], on)
+        del tensors
+        cost, _ = _probe(call, lambda spec: sample(spec, on), on, lambda: Rise(on), device)
+    return replace(cost, forward_seconds=forward, backward_seconds=backward)
+
+
+def _spec(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_spec, result))
+    return TensorSpec.of(result) if isinstance(result, Tensor) else result
+
+
+def _gradient_spec(output: Tensor) -> TensorSpec:
+    return replace(TensorSpec.of(output).resized(tuple(output.shape)), requires_grad=False)
+
+
+def _allocations(tensors: list[Any], given: list[Any], device: Device) -> list[Any]:
+    """For each tensor, the given one whose storage it shares, or else its new bytes."""
+    owners = {storage_id(t): i for i, t in enumerate(given) if t is not None}
+    seen: set[int] = set()
+    found: list[Allocation | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            found.append(None)
+        elif (storage := storage_id(tensor)) in owners:
+            found.append(Allocation(0, owners[storage]))
+        else:
+            nbytes = 0 if storage in seen else device.allocated(tensor.untyped_storage().nbytes())
+            found.append(Allocation(nbytes))
+            seen.add(storage)
+    return found
+
+
+def _probe(
+    call: OpCall,
+    make: Callable[[TensorSpec], Tensor],
+    on: torch.device,
+    watch: Callable[[], Any],
+    device: Device,
+) -> tuple[Cost, Any]:
+    with torch.enable_grad(), torch.autocast(on.type, enabled=False):
+        inputs = [make(spec) for spec in call.inputs]
+        with torch.no_grad(), watch() as plain:
+            call.run(inputs, on)
+        # One watch spans both passes, so that backward is credited for the saved tensors it frees.
+        with watch() as whole:
+            saved = _SavedTensors()
+            with (
+                watch() as forward,
+                torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack),
+            ):
+                result = call.run(inputs, on)
+            outputs, kept = tensors_in(result), saved.storages()
+            own = {storage_id(t) for t in (*inputs, *outputs)}
+            cost = Cost(
+                forward_flops=getattr(forward, "flops", 0),
+                forward_seconds=getattr(forward, "seconds", 0.0),
+                outputs=tuple(_allocations(outputs, inputs, device)),
+                saved_inputs=tuple(i for i, t in enumerate(inputs) if storage_id(t) in kept),
+                saved_outputs=tuple(i for i, t in enumerate(outputs) if storage_id(t) in kept),
+                saved_bytes=sum(device.allocated(n) for key, n in kept.items() if key not in own),
+                gradients=(None,) * len(inputs),
+                forward_peak=forward.peak_bytes,
+                no_grad_peak=plain.peak_bytes,
+            )
+            wanted = [t for t in inputs if t.requires_grad]
+            if not wanted or not any(t.requires_grad for t in outputs):
+                return cost, _spec(result)
+            seeds = [make(_gradient_spec(t)) if t.requires_grad else None for t in outputs]
+            with watch() as backward:
+                start, whole.peak_bytes = whole.net_bytes, 0
+                found = iter(_backward(outputs, seeds, wanted))
+        # A built-in op retains only Python numbers, as tensors, which real allocations show.
+        if not call.is_built_in or forward.net_bytes > cost.output_bytes + cost.saved_bytes:
+            cost = _with_retained(cost, call, make, on, watch)
+        gradients = [next(found) if t.requires_grad else None for t in inputs]
+        cost = replace(
+            cost,
+            backward_flops=getattr(backward, "flops", 0),
+            backward_seconds=getattr(backward, "seconds", 0.0),
+            gradients=tuple(_allocations(gradients, seeds, device)),
+        )
+        peak = max(whole.peak_bytes - start, 0)
+        return replace(cost, backward_peak=peak), _spec(result)
+
+
+def _with_retained(
+    cost: Cost,
+    call: OpCall,
+    make: Callable[[TensorSpec], Tensor],
+    on: torch.device,
+    watch: Callable[[], Any],
+) -> Cost:
+    """Add what stays allocated when all is let go but autograd's graph, with nothing saved."""
+    inputs = [make(spec) for spec in call.inputs]
+    with watch() as run, torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+        outputs = tensors_in(call.run(inputs, on))
+        graph = [t.grad_fn for t in outputs]
+        given, made = ([weakref.ref(t.untyped_storage()) for t in ts] for ts in (inputs, outputs))
+        inputs.clear()
+        outputs.clear()
+    of_inputs, of_outputs = (
+        tuple(i for i, storage in enumerate(storages) if storage() is not None)
+        for storages in (given, made)
+    )
+    nbytes = max(0, run.net_bytes - sum(cost.outputs[i].nbytes for i in of_outputs))
+    del graph
+    if isinstance(run, Watcher) and run.net_bytes:  # Unlike `Rise`, it goes on counting frees.
+        warnings.warn(
+            f"{op_name(call.op)} keeps tensors that outlive autograd's graph, so a step may exceed "
+            "its predicted peak. If a custom function keeps its own result on ctx, which makes a "
+            "reference cycle, use ctx.save_for_backward.",
+            stacklevel=1,
+        )
+    return replace(
+        cost, retained_inputs=of_inputs, retained_outputs=of_outputs, retained_bytes=nbytes
+    )
+
+
+def _backward(outputs: list[Tensor], seeds: list[Any], inputs: list[Tensor]) -> Any:
+    pairs = [(t, seed) for t, seed in zip(outputs, seeds, strict=True) if seed is not None]
+    return torch.autograd.grad(
+        [t for t, _ in pairs], inputs, [s for _, s in pairs], allow_unused=True
+    )
+
+
+class _SavedTensors:
+    """Notes what autograd saves and still holds, without holding it longer."""
+
+    class Holder:
+        def __init__(self, tensor: Tensor) -> None:
+            self.tensor = tensor
+
+    def __init__(self) -> None:
+        self.holders: weakref.WeakSet[_SavedTensors.Holder] = weakref.WeakSet()
+
+    def pack(self, tensor: Tensor) -> Holder:
+        self.holders.add(holder := self.Holder(tensor.detach()))
+        return holder
+
+    def unpack(self, holder: Holder) -> Tensor:
+        return holder.tensor
+
+    def storages(self) -> dict[int, int]:
+        return {storage_id(s.tensor): s.tensor.untyped_storage().nbytes() for s in self.holders}
+
+
+def _time(call: OpCall, inputs: list[Tensor], on: torch.device) -> tuple[float, float]:
+    """The fastest of a few runs; the first also warms up."""
+    wanted = list({id(t): t for t in inputs if t.requires_grad}.values())
+    forwards: list[float] = []
+    backwards: list[float] = []
+    seeds = None
+    with torch.enable_grad(), torch.autocast(on.type, enabled=False):
+        while len(forwards) < MIN_RUNS or (
+            len(forwards) < MAX_RUNS and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
+        ):
+            start = clock(on)
+            outputs = tensors_in(call.run(inputs, on))
+            forwards.append(clock(on) - start)
+            if wanted and any(t.requires_grad for t in outputs):
+                seeds = seeds or [
+                    sample(_gradient_spec(t), on) if t.requires_grad else None for t in outputs
+                ]
+                start = clock(on)
+                _backward(outputs, seeds, wanted)
+                backwards.append(clock(on) - start)
+            del outputs
+    return min(forwards), min(backwards, default=0.0)

@@ -1,0 +1,53 @@
+"""Devices: their descriptions and files, units, and what this machine really has.
+
+Nothing here knows of graphs. `devices.py` predicts a kernel's time, `machine.py` asks the real
+device, and `peak.py` measures its allocations.
+"""
+
+from fxmeta.hardware.descriptions import (
+    Table,
+    parse_count,
+    parse_share,
+    parse_text,
+    read_description,
+    suggest,
+    to_toml,
+)
+from fxmeta.hardware.devices import DEVICE_NAMES, Device, describe_device
+from fxmeta.hardware.files import write_atomically
+from fxmeta.hardware.machine import available_bytes, clock, free_bytes, machine_name
+from fxmeta.hardware.peak import Rise, measure_peak
+from fxmeta.hardware.units import (
+    format_bytes,
+    format_flops,
+    format_seconds,
+    parse_bandwidth,
+    parse_bytes,
+    parse_seconds,
+)
+
+__all__ = [
+    "DEVICE_NAMES",
+    "Device",
+    "Rise",
+    "Table",
+    "available_bytes",
+    "clock",
+    "describe_device",
+    "format_bytes",
+    "format_flops",
+    "format_seconds",
+    "free_bytes",
+    "machine_name",
+    "measure_peak",
+    "parse_bandwidth",
+    "parse_bytes",
+    "parse_count",
+    "parse_seconds",
+    "parse_share",
+    "parse_text",
+    "read_description",
+    "suggest",
+    "to_toml",
+    "write_atomically",
+]

@@ -1,0 +1,23 @@
+"""From an unchanged model to a graph.
+
+`capturing.py` lends the model (`sandbox.py`) to a dispatch mode (`tracer.py`), which records pure
+ops (`recorder.py`). The other modules handle one kind of op each, or tidy the graph.
+"""
+
+from fxmeta.tracing.activations import fuse_activations
+from fxmeta.tracing.capturing import capture
+from fxmeta.tracing.opaque import Opaque
+from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
+from fxmeta.tracing.sandbox import Leaves
+from fxmeta.tracing.symbols import with_symbols
+
+__all__ = [
+    "Leaves",
+    "Opaque",
+    "PRECISIONS",
+    "Precision",
+    "capture",
+    "fuse_activations",
+    "parse_precision",
+    "with_symbols",
+]

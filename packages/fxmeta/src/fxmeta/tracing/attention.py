@@ -1,0 +1,139 @@
+"""Gives attention back the kernel that eager execution would use.
+
+Models look at their masks to choose a kernel, and under a tracer fall back to a dense mask and
+repeated keys. A mask that depends on sizes alone can be computed here instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fxmeta.graph import Size, Sizes, arguments, is_constant, remove_dead_nodes, symbols_in
+
+aten = torch.ops.aten
+ATTENTION = aten.scaled_dot_product_attention.default
+MAX_MASK_ELEMENTS = 2**31
+
+
+def restore_attention_kernels(
+    graph: fx.Graph, constants: Mapping[str, Tensor], sizes: Sizes
+) -> list[sympy.Basic]:
+    """Replace masks that are always causal, or hide nothing, by attention's own flags.
+
+    Returns:
+        Guards against longer inputs, where a mask may have a window that the example didn't reach.
+    """
+    kinds: dict[fx.Node, str | None] = {}
+    replaced: dict[fx.Node, None] = {}
+    for node in graph.find_nodes(op="call_function", target=ATTENTION):
+        call = arguments(node)
+        mask = call["attn_mask"]
+        if mask is None or call["is_causal"]:
+            continue
+        if mask not in kinds:
+            kinds[mask] = _mask_kind(mask, constants, sizes)
+        query, key, value = call["query"], call["key"], call["value"]
+        causal = kinds[mask] == "causal"
+        square = (query.meta["spec"].sizes[-2], key.meta["spec"].sizes[-2])
+        if kinds[mask] is None or (causal and mask.meta["spec"].sizes[-2:] != square):
+            continue
+        grouped = call["enable_gqa"]
+        if (one := _before_repeat(key)) and (two := _before_repeat(value)):
+            key, value, grouped = one, two, True
+        node.args = (query, key, value, None, call["dropout_p"], causal)
+        node.kwargs = {"scale": call["scale"], "enable_gqa": grouped}
+        replaced[mask] = None
+    guards = [guard for mask in replaced for guard in _guards(mask, constants, sizes)]
+    remove_dead_nodes(graph)
+    return guards
+
+
+def _ancestors(node: fx.Node) -> list[fx.Node]:
+    found, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> list[sympy.Basic]:
+    """A window's width shows among the numbers that the mask is made from."""
+    numbers: list[Any] = []
+    for node in _ancestors(mask):
+        fx.node.map_aggregate((node.args, node.kwargs), numbers.append)
+        if isinstance(node.target, Size):
+            numbers += map(float, node.target.expr.atoms(sympy.Number))
+        elif node.op == "get_attr":
+            table = constants[str(node.target)]
+            numbers.append(table.item() if table.numel() == 1 else table.numel())
+    spec = mask.meta["spec"]
+    # Smaller numbers are dimensions and steps; larger ones stand for "the end" and "hidden".
+    least = min(max(spec.shape[-2:]) - 1, 8)
+    if not any(isinstance(n, int | float) and least <= abs(n) < 2**31 for n in numbers):
+        return []
+    lengths = sympy.Tuple(*spec.sizes[-2:]).free_symbols
+    return [length <= example[str(length)] for length in sorted(lengths, key=str)]
+
+
+def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> str | None:
+    """`"causal"`, `"open"` or neither, judged at the example's length and at a short one."""
+    ancestors = _ancestors(mask)
+    for node in ancestors:
+        given = node.op == "placeholder" and node.meta["spec"] is not example
+        stored = node.op == "get_attr" and not is_constant(str(node.target))
+        if given or stored or node.meta.get("random") or node.meta.get("opaque"):
+            return None
+    spec = mask.meta["spec"]
+    if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
+        return None
+    lengths = symbols_in(spec.sizes[-2:])
+    trials = (
+        Sizes({name: size if name in lengths else 2 for name, size in example.items()}),
+        Sizes({name: min(size, 3) for name, size in example.items()}),
+    )
+    try:
+        kinds = {_kind_of(_run(ancestors, constants, sizes)) for sizes in trials}
+    except (RuntimeError, IndexError):  # Those sizes aren't valid for this model.
+        return None
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _run(nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes) -> Any:
+    values: dict[fx.Node, Any] = {}
+    for node in nodes:
+        if node.op == "call_function":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+        else:
+            values[node] = sizes if node.op == "placeholder" else constants[node.target]
+    return values[nodes[-1]]
+
+
+def _kind_of(mask: Tensor) -> str | None:
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    if mask.is_floating_point() and not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+        return None
+    if visible.all():
+        return "open"
+    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
+    return "causal" if torch.equal(visible, causal.expand_as(visible)) else None
+
+
+def _before_repeat(node: Any) -> fx.Node | None:
+    """The keys or values whose heads `node` repeats, if that is all it does."""
+    shape = node.meta["spec"].sizes
+    if node.target is not aten.reshape.default or node.args[0].target is not aten.expand.default:
+        return None
+    expanded = node.args[0].meta["spec"].sizes
+    source = node.args[0].args[0]
+    if source.target is not aten.unsqueeze.default or source.args[1] != 2 or len(shape) != 4:
+        return None
+    batch, heads, *rest = source.args[0].meta["spec"].sizes
+    same = expanded == (batch, heads, expanded[2], *rest)
+    return source.args[0] if same and shape == (batch, heads * expanded[2], *rest) else None

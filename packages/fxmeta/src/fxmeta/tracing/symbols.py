@@ -1,0 +1,154 @@
+"""The symbolic sizes of one trace."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fxmeta import _torch
+from fxmeta.graph import SYMBOLIC, Dim, Size, Sizes, TensorSpec, evaluate
+from fxmeta.tracing.recorder import TensorMetadata
+from fxmeta.tracing.tracer import Tracer
+
+
+class Symbols:
+    """Makes the inputs' batch and length symbolic, and at the end names the symbols that remain."""
+
+    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer) -> None:
+        self.env, self.tracer = env, tracer
+        self.made: dict[Any, torch.SymInt] = {}
+        self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._settled = cache(self._settle)
+
+    def _size(self, key: Any, example: int) -> Any:
+        if example < 2:
+            return example
+        if (key, example) not in self.made:
+            size = _torch.new_size(self.env, f"n{len(self.made)}", example)
+            self.made[key, example] = size
+            self.tracer.example_sizes[_torch.expression(size)] = example
+        return self.made[key, example]
+
+    def stand_in(self, name: str, leaf: Any) -> Any:
+        if type(leaf) is int:
+            return self._size(name, leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # Features and image sides are fixed by the weights, or rarely change.
+        fixed = leaf.is_floating_point() and leaf.ndim > 3
+        shape = [
+            size if d and (fixed or leaf.ndim == 3 == d + 1) else self._size(d > 0, size)
+            for d, size in enumerate(leaf.shape)
+        ]
+        dense = TensorSpec.of(leaf).resized(tuple(leaf.shape)).stride
+        order = sorted(range(leaf.ndim), key=lambda d: (-dense[d], d))
+        with self.tracer.fake_mode:
+            dtype = self.tracer.dtypes.get(id(leaf), leaf.dtype)
+            fake = torch.empty_permuted(shape, order, dtype=dtype, device=self.tracer.device)
+        fake.requires_grad_(leaf.requires_grad)
+        identifier = "".join(c if c.isalnum() else "_" for c in name).strip("_")
+        node = self.tracer.recorder.graph.create_node("placeholder", "input", name=identifier)
+        node.target = node.name
+        self.tracer.add_root(fake, node, leaf.dtype)
+        return fake
+
+    def finish(self, graph: fx.Graph) -> None:
+        """Turn every node's example into its spec."""
+        for size in self.made.values():
+            symbol = _torch.expression(size)
+            if isinstance(symbol, sympy.Symbol) and symbol not in self.renamed:
+                self.renamed[symbol] = _symbol(f"n{len(self.renamed)}")
+        for node in list(graph.nodes):
+            example = node.meta.pop("example", None)
+            node.meta["spec"] = self._spec(example)
+            if isinstance(node.target, Size):
+                expr = self._settled(node.target.expr)
+                if getattr(expr, "free_symbols", None):
+                    node.target = Size(expr)
+                    continue
+                for user in list(node.users):
+                    user.args, user.kwargs = fx.node.map_arg(
+                        (user.args, user.kwargs),
+                        lambda n: n.meta["spec"] if n is node else n,  # noqa: B023
+                    )
+
+    def _spec(self, example: Any) -> Any:
+        if isinstance(example, tuple):
+            return tuple(map(self._spec, example))
+        if isinstance(example, Tensor):
+            example = TensorMetadata.of(example)
+        if not isinstance(example, TensorMetadata):
+            return _concrete(example)
+        return TensorSpec(
+            tuple(map(_concrete, example.shape)),
+            tuple(map(_concrete, example.stride)),
+            example.dtype,
+            example.requires_grad,
+            example.device,
+            tuple(map(self.dim, example.shape)),
+        )
+
+    def dim(self, size: Any) -> Dim:
+        return self._settled(_torch.expression(size)) if isinstance(size, torch.SymInt) else size
+
+    def _settle(self, expr: Any) -> Any:
+        expr = self.env.replace(expr).xreplace(self.renamed)
+        return int(expr) if expr.is_Integer else expr
+
+    def example(self) -> Sizes:
+        return Sizes(
+            {str(new): self.tracer.example_sizes[old] for old, new in self.renamed.items()}
+        )
+
+    def guards(self) -> tuple[sympy.Basic, ...]:
+        relied_on = [*(guard.expr for guard in self.env.guards), *self.tracer.branches]
+        guards = (self._settled(expr) for expr in relied_on)
+        return tuple(dict.fromkeys(guard for guard in guards if guard.free_symbols))
+
+
+def _concrete(value: Any) -> Any:
+    return _torch.example_value(value) if isinstance(value, SYMBOLIC) else value
+
+
+def with_symbols(node: fx.Node, spec: Any, example: Sizes) -> Any:
+    """The spec of a node that a pass has added, with its shape in terms of the graph's symbols."""
+    env = _torch.shape_environment()
+    sizes: Any = {name: _torch.new_size(env, name, size) for name, size in example.items()}
+    symbols = {_torch.expression(size): _symbol(name) for name, size in sizes.items()}
+
+    def stand_in(source: fx.Node) -> Any:
+        given = source.meta["spec"]
+        if isinstance(given, TensorSpec):
+            return torch.empty([evaluate(n, sizes) for n in given.sizes], dtype=given.dtype)
+        return source.target(sizes) if isinstance(source.target, Size) else given
+
+    def dim(size: Any) -> Dim:
+        expr = sympy.sympify(_torch.expression(size) if isinstance(size, torch.SymInt) else size)
+        return int(expr) if expr.is_Integer else expr.xreplace(symbols)
+
+    def described(old: Any, result: Any) -> Any:
+        if isinstance(old, tuple):
+            return tuple(map(described, old, result))
+        is_tensor = isinstance(old, TensorSpec)
+        return replace(old, sizes=tuple(map(dim, result.shape))) if is_tensor else old
+
+    op: Any = node.target
+    try:
+        with (
+            _torch.no_dispatch_modes(),
+            _torch.enable_python_dispatcher(),
+            _torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True),
+        ):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), stand_in)
+            return described(spec, op(*args, **kwargs))
+    except Exception:  # It can't run without data, so its sizes stay the example's.
+        return spec
+
+
+def _symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, positive=True)

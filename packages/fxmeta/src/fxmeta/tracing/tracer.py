@@ -1,0 +1,321 @@
+"""Records the high-level ops that a model runs on fake tensors.
+
+The model runs with autograd's dispatch keys off, so that this mode sees `linear` and
+`scaled_dot_product_attention` whole, after autocast has cast their inputs. Each op is then run with
+autograd back on, which keeps `requires_grad` what the model's code expects.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fxmeta import _torch
+from fxmeta._torch import OpOverload, pytree
+from fxmeta.errors import CaptureError
+from fxmeta.graph import CONSTANT, Autocast, OutOfPlace, is_constant, op_name
+from fxmeta.tracing.effects import draws, pure_variant, written_arguments
+from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
+from fxmeta.tracing.recurrent import all_steps, first_step
+from fxmeta.tracing.repeats import Repeats
+
+aten = torch.ops.aten
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep)
+# A `view` fails on strides that a later pass may change; `reshape` is a view where it can be.
+STRIDE_FREE = {
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+    _torch.UNSAFE_VIEW: aten.reshape.default,
+}
+
+
+class Tracer(_torch.TorchDispatchMode):
+    """The dispatch mode that records."""
+
+    def __init__(self, fake_mode: _torch.FakeTensorMode, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fake_mode, self.device = fake_mode, device
+        self.recorder = Recorder(self.locate, self.refuse)
+        self.repeats = Repeats()
+        self.modules: list[tuple[str, str]] = []
+        self.attributes: dict[str, Tensor] = {}
+        self.stand_ins: dict[int, Tensor] = {}
+        self.roots: dict[fx.Node, TracedValue] = {}
+        # The dtype to trace a real tensor in, by its id; and the real dtypes of those so traced.
+        self.dtypes: dict[int, torch.dtype] = {}
+        self.stored_dtypes: dict[fx.Node, torch.dtype] = {}
+        self.example_sizes: dict[Any, int] = {}
+        self.branches: set[sympy.Basic] = set()
+        self.inside_op = False
+        self.autocast: torch.dtype | None = None
+        self.spy: Callable[..., Any] | None = None
+
+    def locate(self) -> dict[str, Any]:
+        """The module and the line of the user's code that is running."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            frame = frame.f_back
+        source = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        return {"module": self.modules[-1][0] if self.modules else "", "source": source}
+
+    def refuse(self, problem: str, remedy: str = "") -> NoReturn:
+        path, kind = self.modules[-1] if self.modules else ("", "")
+        who = f"{path} ({kind})" if path else f"The model{f' ({kind})' if kind else ''}"
+        leaf = f"pass leaves=[{path!r}]"
+        if not path:
+            leaf = "compute that part (a loss, say) outside the model, or in one of leaves=[...]"
+        ways = f"{remedy}, or {leaf}" if remedy else leaf
+        raise CaptureError(
+            f"{who} {problem}, which a graph can't reproduce.\n  at {self.locate()['source']}\n"
+            f"To go on, {ways}, which then runs as it is."
+        ) from None
+
+    def note_branch(self, condition: sympy.Basic, taken: bool) -> None:
+        """Torch takes sizes to be at least 2 without a guard, so keep the model's own tests."""
+        if not self.inside_op and not self.spy:
+            self.branches.add(condition if taken else sympy.Not(condition))
+
+    def attribute(self, name: str, real: Tensor) -> Tensor:
+        """The fake tensor that stands for a parameter, buffer or constant."""
+        if id(real) not in self.stand_ins:
+            # Tensors that the model keeps on the CPU on purpose stay there.
+            device = real.device if is_constant(name) and not real.is_meta else self.device
+            with self.fake_mode:
+                dtype = self.dtypes.get(id(real), real.dtype)
+                fake = torch.empty_strided(real.shape, real.stride(), dtype=dtype, device=device)
+                if isinstance(real, torch.nn.Parameter):
+                    fake = torch.nn.Parameter(fake, real.requires_grad)
+            self.attributes[name], self.stand_ins[id(real)] = real, fake
+            self.add_root(fake, self.recorder.graph.create_node("get_attr", name), real.dtype)
+        return self.stand_ins[id(real)]
+
+    def named_fakes(self) -> list[tuple[str, Tensor]]:
+        return [(name, self.stand_ins[id(real)]) for name, real in self.attributes.items()]
+
+    def add_root(self, fake: Tensor, node: fx.Node, stored: torch.dtype) -> None:
+        node.meta["example"] = fake
+        if stored != fake.dtype:
+            self.stored_dtypes[node] = stored
+        self.roots[node] = self.recorder.bind(fake, node)
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """The traced tensor for one that the model's code uses."""
+        if id(tensor) in self.recorder.values:
+            return tensor
+        if isinstance(tensor, _torch.FakeTensor):
+            self.refuse("uses a tensor that was made outside of PyTorch's ops")
+        if tensor.requires_grad and id(tensor) not in self.stand_ins:
+            self.refuse(
+                "uses a tensor that needs a gradient and is neither an input nor a parameter",
+                "register it as a parameter",
+            )
+        return self.attribute(f"{CONSTANT}{len(self.attributes)}", tensor)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.spy:
+            return self.spy(op, args, kwargs)
+        if op.namespace in ("prim", "profiler") or op.__name__.startswith(("sym_", "is_contig")):
+            return op(*args, **kwargs)
+        if _torch.inside_custom_function():
+            self.refuse("calls a custom function by an alias of its apply", "call Function.apply")
+        with _torch.no_function_modes(), _torch.autograd_dispatch(True):
+            if op is aten.lift_fresh.default:
+                return self._literal(args[0])
+            args, kwargs = pytree.tree_map_only(Tensor, self.adopt, (args, kwargs))
+            if op in _torch.SCALAR_READS or op in (aten.equal.default, aten.allclose.default):
+                return self._read_value(op, args, kwargs)
+            self.inside_op = True
+            try:
+                return self._record(STRIDE_FREE.get(op, op), args, kwargs)
+            except (_torch.DynamicOutputShapeException, _torch.DataDependentOutputException):
+                self.refuse(
+                    f"calls {op_name(op)} in a way that makes a shape depend on tensor values",
+                    "use a mask with torch.where",
+                )
+            finally:
+                self.inside_op = False
+
+    def _literal(self, real: Tensor) -> Tensor:
+        """A `torch.tensor(...)` in forward."""
+        if isinstance(real, _torch.FakeTensor):
+            return real
+        source, fake = self.adopt(real), aten.lift_fresh.default(real)
+        self.recorder.bind(fake, self.recorder.emit(aten.clone.default, (source,), {}, fake))
+        return fake  # type: ignore[no-any-return]
+
+    def _read_value(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if all(getattr(t, "constant", None) is not None for t in args if isinstance(t, Tensor)):
+            return op(*args, **kwargs)
+        node = self.recorder.argument(args[0])
+        if node.target is aten.lt.Scalar and node.args[0].target is aten.rand.default:
+            limit = node.args[1]
+            if isinstance(limit, int | float) and limit <= 0:  # A random skip that is turned off.
+                return False
+        self.refuse("branches on a tensor's value, or reads it as a number", "use torch.where")
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].ndim:
+            dims = args[1] if len(args) > 1 else range(args[0].ndim)
+            sizes = [args[0].shape[d] for d in ([dims] if isinstance(dims, int) else dims)]
+            self.branches |= {
+                sympy.Ne(_torch.expression(size), 1)
+                for size in sizes
+                if isinstance(size, torch.SymInt)
+            }
+        written = written_arguments(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return self._reshape_in_place(op, args, kwargs)
+        if not written:
+            trial = first_step(op, args)
+            target = self._with_autocast(op, trial, kwargs)
+            result = all_steps(op, args, self.repeats.run(target, trial, kwargs))
+            if op is aten.contiguous.default and result is args[0]:
+                return self._already_contiguous(result, kwargs)
+            if not (args and result is args[0]):
+                self.record_call(target, args, kwargs, result, draws(op, args, kwargs))
+            return result
+        if written == (0,) and (pure := pure_variant(op)):
+            # A write to part of a tensor keeps the history of the rest, and so all of it.
+            loses_history = args[0].requires_grad and not self._is_part(args[0])
+            result = op(*args, **kwargs)
+            self.recorder.write(args[0], self._pure_value(pure, args, kwargs, loses_history))
+            return result
+        result = op(*args, **kwargs)
+        self.record_call(op, args, kwargs, result, draws(op, args, kwargs), written)
+        return result
+
+    def _already_contiguous(self, tensor: Tensor, kwargs: Any) -> Tensor:
+        """Keep the call: with another input, device or sharding it may have work to do."""
+        if isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        with torch.enable_grad():  # Eager gives the tensor itself, with its history.
+            alias: Tensor = aten.alias.default(tensor)
+            self.record_call(aten.contiguous.default, (tensor,), kwargs, alias, False)
+        return alias
+
+    def inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Arguments as nodes, detached where the model has turned gradients off."""
+
+        def node(tensor: Tensor) -> Any:
+            if tensor.requires_grad and not torch.is_grad_enabled():
+                return self.recorder.emit(aten.detach.default, (tensor,), {}, tensor.detach())
+            return self.recorder.argument(tensor)
+
+        return pytree.tree_map_only(Tensor, node, (args, kwargs))
+
+    def record_call(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        random: bool,
+        written: tuple[int | str, ...] = (),
+    ) -> fx.Node:
+        """Add the node for a call that has run, and make its results stand for that node."""
+        recorder = self.recorder
+        given = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        changed = [args[key] if isinstance(key, int) else kwargs[key] for key in written]
+        several = bool(written) or isinstance(result, tuple | list)
+        results = tuple(result) if isinstance(result, tuple | list) else (result,)
+        target = OutOfPlace(op, written) if written else op
+        example = (*results, *changed) if several else result
+        call = recorder.emit(target, *self.inputs(args, kwargs), example)
+        call.meta["random"] = random
+        for index, tensor in enumerate(results):
+            if not isinstance(tensor, Tensor) or any(tensor is t for t in changed):
+                continue
+            node = recorder.pick(call, index, tensor) if several else call
+            storage = _torch.storage_id(tensor)
+            base = next((t for t in given if _torch.storage_id(t) == storage), None)
+            if base is None:
+                recorder.bind(tensor, node)
+                continue
+            parent = recorder.values[id(base)]
+            if base.requires_grad and not torch.is_grad_enabled() and base is args[0]:
+                detach: Any = call.args[0]
+                detached = base.detach()
+                recorder.bind_view(detached, detach, parent, detach, None)
+                parent = recorder.values[id(detached)]
+            derivable = isinstance(target, OpOverload) and base is args[0]
+            recorder.bind_view(
+                tensor, node, parent, call if derivable else None, index if several else None
+            )
+        for index, tensor in enumerate(changed, len(results)):
+            recorder.write(tensor, recorder.pick(call, index, tensor))
+        return call
+
+    def _is_part(self, tensor: Tensor) -> bool:
+        op = self.recorder.values[id(tensor)].op
+        return getattr(op, "overloadpacket", None) in SCATTERS
+
+    def _pure_value(self, pure: OpOverload, args: Any, kwargs: Any, loses_history: bool) -> fx.Node:
+        """The node for what an in-place op leaves in its first argument."""
+        emit, target = self.recorder.emit, args[0]
+        if pure is aten.copy.default:
+            (source,), _ = self.inputs((args[1],), {})
+            value = args[1]
+            if (value.dtype, value.device) != (target.dtype, target.device):
+                value = value.to(target.device, target.dtype)
+                source = emit(aten.to.device, (source, target.device, target.dtype), {}, value)
+            value = value.expand(target.shape)
+            source = emit(aten.expand.default, (source, list(target.shape)), {}, value)
+            if not (loses_history and torch.is_grad_enabled()):
+                return emit(aten.clone.default, (source,), {}, target)
+            # What the old values came from gets a gradient of zeros, and so weight decay.
+            always = target.new_ones((), dtype=torch.bool)
+            flag = emit(aten.new_ones.default, (source, []), {"dtype": torch.bool}, always)
+            return emit(aten.where.self, (flag, source, target), {}, target)
+        value = pure(*args, **kwargs)
+        node = emit(pure, *self.inputs(args, kwargs), value)
+        node.meta["random"] = draws(pure, args, kwargs)
+        if value.dtype != target.dtype:
+            node = emit(aten.to.dtype, (node, target.dtype), {}, target)
+        return node
+
+    def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any) -> Tensor:
+        pure, tensor = pure_variant(op), args[0]
+        if pure is None or not pure.is_view:
+            self.refuse(f"calls {op_name(op)}", "make a new tensor instead")
+        old = self.recorder.values[id(tensor)]
+        old.example = tensor.view_as(tensor)
+        node = self.recorder.emit(pure, args, kwargs, pure(*args, **kwargs))
+        op(*args, **kwargs)
+        self.recorder.bind_view(tensor, node, old, node, None)
+        return tensor  # type: ignore[no-any-return]
+
+    def _with_autocast(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Wrap an op that autocast leaves alone but whose inner ops it casts."""
+        kind = self.device.type
+        if self.autocast is None or op.is_view or not _torch.is_composite(op):
+            return op
+        if _torch.has_autocast_rule(op, kind):
+            return op
+        wrapped = Autocast(op, kind, self.autocast)
+        with _CastCounter() as with_autocast:
+            wrapped(*args, **kwargs)
+        if not with_autocast.casts:
+            return op
+        try:
+            with _CastCounter() as without:
+                op(*args, **kwargs)
+        except RuntimeError:  # Its inputs' dtypes only agree once they are cast.
+            return wrapped
+        return op if without.casts == with_autocast.casts else wrapped
+
+
+class _CastCounter(_torch.TorchDispatchMode):
+    casts = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.casts += op is _torch.TO_COPY
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,73 @@
+"""The comm-metainfo pass: gives communication nodes the same costs as any other node."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from torch import fx
+
+import fxmeta
+from fxmeta.costing import OpCall
+from shardruntime.passes.comm_apply import example_frame
+from shardruntime.running import Convert, workspace_bytes
+from shardsolve import Cluster, describe_cluster
+from shardsolve.search import link_seconds, merged_link_seconds
+from shardsolve.spmd import Frame, Message, traffic
+
+
+def annotate_communication(
+    graph: fx.GraphModule, cluster: Cluster | str | os.PathLike[str], *, measure: bool = False
+) -> fx.GraphModule:
+    """Put a `Cost` on every node of a per-rank graph, with the time and buffers of collectives.
+
+    Costs are those of rank 0, whose pieces are the largest. A weight's collectives are charged as
+    if merged and overlapped; `plan_overlap` adds what it can't hide. Each node that communicates
+    lists its messages, forward and backward, in `meta["messages"]`.
+
+    Args:
+        graph: What `apply_sharding` gave. It is changed in place and returned.
+        cluster: The devices and links.
+        measure: Run each distinct local op on the graph's device. Nothing is sent.
+    """
+    frame = example_frame(graph)
+    cluster = graph.meta["cluster"] = describe_cluster(cluster)
+    fxmeta.annotate(graph, cluster.device, measure=measure, progress=False)
+    for node in graph.graph.nodes:
+        if not node.meta.get("collective"):
+            continue
+        messages = node.meta["messages"] = _messages(node)
+        is_weight = "weight" in node.meta
+        forward, backward = (charged_seconds(sent, is_weight, frame, cluster) for sent in messages)
+        ahead, back = (workspace_bytes(sent, frame.mesh, cluster.device.kind) for sent in messages)
+        if isinstance(node.target, Convert):
+            ahead += node.target.forward.staging_bytes(node.meta["whole_sizes"], frame)
+            back += node.target.backward.staging_bytes(node.meta["whole_sizes"], frame)
+        cost = node.meta["cost"]
+        node.meta["cost"] = replace(
+            cost,
+            forward_seconds=cost.forward_seconds + forward,
+            backward_seconds=cost.backward_seconds + backward,
+            forward_peak=cost.forward_peak + ahead,
+            no_grad_peak=cost.no_grad_peak + ahead,
+            backward_peak=cost.backward_peak + back,
+        )
+    return graph
+
+
+def charged_seconds(
+    messages: tuple[Message, ...], is_weight: bool, frame: Frame, cluster: Cluster
+) -> float:
+    """The part of these messages' time that their node's cost includes."""
+    if is_weight:
+        return merged_link_seconds(messages, frame, cluster) * (1 - cluster.overlap)
+    return link_seconds(messages, frame, cluster)
+
+
+def _messages(node: fx.Node) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
+    if isinstance(node.target, Convert):
+        return (
+            node.target.forward.redistribution.messages,
+            node.target.backward.redistribution.messages,
+        )
+    return traffic(OpCall.of(node))

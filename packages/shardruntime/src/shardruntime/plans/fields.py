@@ -1,0 +1,28 @@
+"""What a plan holds, for the code that prints and draws it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardsolve import Cluster
+
+
+@dataclass(frozen=True)
+class PlanFields:
+    """The fields of `Plan`, which documents them."""
+
+    mesh: tuple[int, ...]
+    batch: str
+    budget: int
+    peak_bytes: int
+    seconds: float
+    strategy: str
+    accumulate: bool
+    precision: str | None
+    compile: bool
+    cluster: Cluster = field(repr=False)
+    model: Mapping[str, Any] = field(repr=False)
+    decisions: Mapping[str, Any] = field(repr=False)
+    explanation: Mapping[str, Any] = field(repr=False)

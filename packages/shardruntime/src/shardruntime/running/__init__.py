@@ -1,0 +1,33 @@
+"""Runs a per-rank graph on real ranks.
+
+`transport.py` sends, `redistributing.py` changes a tensor's layout, and `exchange.py` runs the
+buckets that `passes/overlap.py` predicts. `peers.py` makes ranks agree and fail together.
+"""
+
+from shardruntime.running.batches import WholeBatch
+from shardruntime.running.dispatch import RankDispatcher
+from shardruntime.running.exchange import Bucket
+from shardruntime.running.executor import RankExecutor
+from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
+from shardruntime.running.ops import Convert, Seeded
+from shardruntime.running.peers import Peers, checksum, portable
+from shardruntime.running.redistributing import Redistributor
+from shardruntime.running.transport import workspace_bytes
+
+__all__ = [
+    "Bucket",
+    "Convert",
+    "MeshLike",
+    "Peers",
+    "RankDispatcher",
+    "RankExecutor",
+    "Redistributor",
+    "Seeded",
+    "WholeBatch",
+    "checksum",
+    "join_world",
+    "open_mesh",
+    "portable",
+    "shape_of",
+    "workspace_bytes",
+]

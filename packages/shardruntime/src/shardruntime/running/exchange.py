@@ -1,0 +1,131 @@
+"""Runs one call's buckets between the steps of its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from shardruntime.running.ops import Convert, redistribute_gradients, redistribute_values
+from shardruntime.running.redistributing import PendingRedistribution, abandon, finish
+from shardsolve.spmd import Frame
+
+START, HOP, FINISH = range(3)
+
+
+class Bucket(NamedTuple):
+    """Conversions of weights that travel together.
+
+    Attributes:
+        backward: Whether it reduces gradients, as opposed to gathering values.
+        start: The step before which a gather starts, or after which a reduction does.
+        finish: Likewise, where it is waited for.
+        nodes: The names of the conversions.
+    """
+
+    backward: bool
+    start: int
+    finish: int
+    nodes: tuple[str, ...]
+
+
+class BucketSchedule:
+    """What happens around each step, worked out once for all calls."""
+
+    def __init__(self, graph: fx.GraphModule, buckets: Sequence[Bucket]) -> None:
+        nodes = {node.name: node for node in graph.graph.nodes if "weight" in node.meta}
+        self.converts: dict[str, Convert] = {name: node.target for name, node in nodes.items()}
+        self.weight_of: dict[str, str] = {name: node.meta["weight"] for name, node in nodes.items()}
+        self.buckets = buckets
+        self.delayed = {name for bucket in buckets if bucket.backward for name in bucket.nodes}
+        self.events: dict[tuple[bool, int], list[tuple[int, int]]] = {}
+        # Redistributions that a failed or unfinished call left in flight.
+        self.abandoned: list[PendingRedistribution] = []
+        for index, (backward, start, end, names) in enumerate(buckets):
+            convert = self.converts[names[0]]
+            hops = len((convert.backward if backward else convert.forward).collectives)
+            moments = [(START, start), (FINISH, end)]
+            moments += [(HOP, start + (end - start) * hop // hops) for hop in range(1, hops)]
+            for event, position in moments:
+                self.events.setdefault((backward, position), []).append((event, index))
+        for events in self.events.values():
+            # A bucket that ends here frees its memory before others take theirs.
+            events.sort(key=lambda e: (buckets[e[1]].start, buckets[e[1]].finish, e[1], e[0]))
+
+
+class Exchange:
+    """The executor's hooks for one call, and the mailbox that its conversions use."""
+
+    def __init__(
+        self, bucket_schedule: BucketSchedule, weights: Mapping[str, Tensor], frame: Frame
+    ) -> None:
+        self.bucket_schedule, self.weights, self.frame = bucket_schedule, weights, frame
+        self.values: dict[str, list[Tensor]] = {}
+        self.gradients: dict[str, Tensor] = {}
+        self.in_flight: dict[int, tuple[Sequence[str], PendingRedistribution]] = {}
+        while bucket_schedule.abandoned:
+            abandon(bucket_schedule.abandoned.pop())
+
+    def take_value(self, node: str) -> Tensor | None:
+        """A weight that was gathered ahead for this node."""
+        return ready.pop() if (ready := self.values.get(node)) else None
+
+    def keep_gradient(self, node: str, gradient: Tensor) -> bool:
+        """Whether a bucket takes over this node's gradient."""
+        if node in self.bucket_schedule.delayed:
+            self.gradients[node] = gradient
+        return node in self.bucket_schedule.delayed
+
+    def before(self, position: int) -> None:
+        """Start gathers, and finish those that this step reads."""
+        for node, value in self._run(False, position):
+            self.values.setdefault(node, []).append(value)
+
+    def after(self, position: int) -> dict[str, Tensor]:
+        """Start reductions, and give the gradients of those that are due."""
+        reduced: dict[str, Tensor] = {}
+        for node, gradient in self._run(True, position):
+            name = self.bucket_schedule.weight_of[node]
+            reduced[name] = reduced[name] + gradient if name in reduced else gradient
+        return reduced
+
+    def abort(self) -> None:
+        """Buffers must outlive their collectives, so leave those for the next call to wait for."""
+        self.bucket_schedule.abandoned += [pending for _, pending in self.in_flight.values()]
+        for table in (self.values, self.gradients, self.in_flight):
+            table.clear()
+
+    def __del__(self) -> None:
+        self.abort()
+
+    @torch.no_grad()
+    def _run(self, backward: bool, position: int) -> list[tuple[str, Tensor]]:
+        arrived: list[tuple[str, Tensor]] = []
+        for event, index in self.bucket_schedule.events.get((backward, position), ()):
+            if event == START:
+                self._start(index)
+            if index not in self.in_flight:
+                continue
+            names, pending = self.in_flight[index]
+            if event == FINISH:
+                del self.in_flight[index]
+                arrived += zip(names, finish(pending), strict=True)
+            else:
+                next(pending)
+        return arrived
+
+    def _start(self, index: int) -> None:
+        bucket_schedule = self.bucket_schedule
+        backward, _, _, names = bucket_schedule.buckets[index]
+        if backward:
+            # A weight has no gradient if the caller didn't use the outputs that it feeds.
+            names = tuple(name for name in names if name in self.gradients)
+            tensors = [self.gradients.pop(name) for name in names]
+        else:
+            tensors = [self.weights[bucket_schedule.weight_of[name]] for name in names]
+        if names:
+            start = redistribute_gradients if backward else redistribute_values
+            converts = [bucket_schedule.converts[name] for name in names]
+            self.in_flight[index] = names, start(converts, tensors, self.frame)

@@ -1,0 +1,118 @@
+"""What one rank runs for one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.distributed.tensor import DTensor
+
+import ckptsolve
+from ckptsolve.running import Executor
+from fxmeta.graph import symbols_in, tensor_inputs, tensor_specs
+from shardruntime import _torch
+from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
+from shardruntime.running.ops import Seeded, StepFrame
+from shardsolve.spmd import Strategy, idle_results, is_idle
+
+
+class RankExecutor:
+    """A scheduled per-rank graph with its buckets.
+
+    Attributes:
+        plan: What the module shows as its plan.
+        draws: Whether it needs a seed.
+        is_checked: Whether the ranks have compared the inputs of a call.
+    """
+
+    def __init__(self, schedule: ckptsolve.Plan, buckets: Sequence[Bucket], plan: Any) -> None:
+        self.plan, self.graph = plan, schedule.stages.graph
+        self.bucket_schedule = BucketSchedule(self.graph, buckets)
+        self.draws = any(isinstance(node.target, Seeded) for node in self.graph.graph.nodes)
+        self.is_checked = False
+        self.skippable: dict[Strategy, list[fx.Node]] = {}
+        for node in self.graph.graph.nodes:
+            if "strategy" in node.meta and not any(node.meta.get("messages", ())):
+                self.skippable.setdefault(node.meta["strategy"], []).append(node)
+        factors = (factor for strategy in self.skippable for factor in strategy.part.factors)
+        self.cuts = {cut for f in factors for cut in f.cuts if not isinstance(cut[0], int)}
+        late: dict[str, int] = {}
+        first_reader = {
+            str(n.target): s
+            for n, (s, _) in schedule.stages.gradient_stages.items()
+            if n.op == "get_attr"
+        }
+        for bucket in buckets:
+            for name in map(
+                self.bucket_schedule.weight_of.__getitem__, bucket.nodes * bucket.backward
+            ):
+                late[name] = min(
+                    late.get(name, first_reader[name]), schedule.steps[bucket.finish].stage
+                )
+        self.executor = Executor(schedule, late=late)
+
+    def run(self, frame: StepFrame, tensors: list[Tensor], weights: Mapping[str, Tensor]) -> Any:
+        """Run forward on this rank's pieces, and give the graph's flat outputs."""
+        pieces = {
+            name: _torch.local_tensor(weight) if isinstance(weight, DTensor) else weight
+            for name, weight in weights.items()
+        }
+        # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
+        own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
+        frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
+        return self.executor.run(
+            frame, tensors, pieces, hooks=exchange, link=lambda name: _linked(weights[name]),
+            swaps=self._idle_ops(own),
+        )  # fmt: skip
+
+    def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
+        if all(frame.bounds(*cut)[1] for cut in self.cuts):
+            return {}
+        idle = (s for s in self.skippable if is_idle(s, frame))
+        return {node: partial(_idle, node, frame) for s in idle for node in self.skippable[s]}
+
+
+def _idle(node: fx.Node, frame: StepFrame, *args: Any, **kwargs: Any) -> Any:
+    # Exactly the inputs that get a gradient on other ranks must get one here.
+    flows = zip(tensor_inputs(node), node.meta["cost"].gradients, strict=True)
+    values = dict(_bound((*node.args, *node.kwargs.values()), (*args, *kwargs.values())))
+    inputs = [values[source] for source, gradient in flows if gradient]
+    results = idle_results(node.meta["strategy"], frame, inputs, tensor_specs(node)[0].device)
+    return tuple(results) if isinstance(node.meta["spec"], tuple) else results[0]
+
+
+def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx.Node, Any]]:
+    for argument, value in zip(arguments, values, strict=True):
+        if isinstance(argument, fx.Node):
+            yield argument, value
+        elif isinstance(argument, list | tuple):
+            yield from _bound(argument, value)
+
+
+def _linked(weight: Tensor) -> Tensor:
+    """A rank's piece, through which a gradient reaches the parameter."""
+    return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
+
+
+class _Piece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parameter = parameter
+        return _torch.local_tensor(parameter).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
+        return None if gradient is None else _torch.like(ctx.parameter, gradient.contiguous())
+
+
+def private_symbols(graph: fx.GraphModule) -> set[str]:
+    """The symbols of a per-rank graph that may have another value on each rank."""
+    shared = set(graph.meta["sharding"].shared_symbols)
+    for node in graph.graph.nodes:
+        if node.meta.get("collective"):
+            shared |= symbols_in(node.meta.get("whole_sizes", ()))
+    return set(graph.meta["signature"].shape_symbols) - shared

@@ -1,0 +1,133 @@
+"""Collectives between real ranks, along the axes of a `DeviceMesh`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardsolve.spmd import Message, Transport, Wait
+
+REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+GLOO_SEGMENTS_BYTES = 2 * 2**20
+
+# Torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def open_transport(mesh: DeviceMesh) -> GroupTransport:
+    """The transport that suits a mesh's backend."""
+    is_gloo = mesh.device_type == "cpu" and "gloo" in dist.get_backend_config(mesh.get_group(0))
+    return PairwiseTransport(mesh) if is_gloo else GroupTransport(mesh)
+
+
+def workspace_bytes(messages: Sequence[Message], mesh: Sequence[int], device_kind: str) -> int:
+    """What the backend allocates for itself during any one of these collectives."""
+    needs = [0]
+    for collective, nbytes, axis in messages if device_kind == "cpu" else ():
+        if collective == "all_reduce":
+            needs.append(min(nbytes // mesh[axis], GLOO_SEGMENTS_BYTES))
+        elif collective == "reduce_scatter":
+            needs.append(nbytes // mesh[axis] * (mesh[axis] - 2))
+    return max(needs)
+
+
+class GroupTransport(Transport):
+    """The backend's own collectives. On NCCL a wait holds up the stream, and not the host.
+
+    PyTorch asks that NCCL communicators, of which each axis has one, never run at the same time,
+    or they may deadlock. So a collective queues behind one that is in flight on another axis.
+    NCCL can see to that itself and let them overlap, if it is told to.
+    """
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+        self.takes_turns = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
+        self._streams = torch.get_device_module(mesh.device_type)
+        self._side = self._streams.Stream()
+        self._latest: tuple[int, list[Any]] = 0, []
+
+    def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
+        return self._start(axis, dist.all_reduce, tensor, REDUCTIONS[op])
+
+    def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
+        return self._start(axis, _all_gather, rows.view(-1), mine)
+
+    def reduce_scatter(self, mine: Tensor, rows: Tensor, axis: int) -> Wait:
+        return self._start(axis, _reduce_scatter, mine, rows.view(-1))
+
+    def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
+        return self._start(axis, dist.all_to_all_single, received, rows)
+
+    def _start(self, axis: int, collective: Callable[..., Any], *args: Any) -> Wait:
+        with self._turn(axis):
+            works = [collective(*args, group=self.groups[axis], async_op=True)]
+        self._latest = axis, works
+        return partial(_wait_for, works)
+
+    @contextmanager
+    def _turn(self, axis: int) -> Iterator[None]:
+        """Each collective comes after the one before, so waiting for the latest is enough."""
+        latest_axis, in_flight = self._latest
+        if not (self.takes_turns and in_flight and latest_axis != axis):
+            yield
+            return
+        # A side stream does the waiting, so that computation goes on.
+        self._side.wait_stream(self._streams.current_stream())
+        with self._streams.stream(self._side):
+            in_flight[0].wait()
+            yield
+
+
+class PairwiseTransport(GroupTransport):
+    """Sends and receives in place of gloo's collectives, which take 2 to 3 times the memory."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(mesh)
+        self.takes_turns = False
+
+    def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
+        wait = self._swap([mine] * len(rows), rows.unbind(), axis)
+        rows[self.groups[axis].rank()].copy_(mine)
+        return wait
+
+    def reduce_scatter(self, mine: Tensor, rows: Tensor, axis: int) -> Wait:
+        rank = self.groups[axis].rank()
+        others = [torch.empty_like(mine) for _ in range(len(rows) - 2)]
+        inbox = [mine, *others]
+        inbox.insert(rank, mine)
+        arrived = self._swap(rows.unbind(), inbox, axis)
+
+        def wait() -> None:
+            arrived()
+            for part in (*others, rows[rank]):
+                mine.add_(part)
+
+        return wait
+
+    def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
+        wait, rank = self._swap(rows.unbind(), received.unbind(), axis), self.groups[axis].rank()
+        received[rank].copy_(rows[rank])
+        return wait
+
+    def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], axis: int) -> Wait:
+        group = self.groups[axis]
+        rank, size = group.rank(), group.size()
+        peers = [(rank + step) % size for step in range(1, size) if outgoing[0].numel()]
+        works = [group.recv([incoming[peer]], peer, 0) for peer in peers]
+        works += [group.send([outgoing[peer]], peer, 0) for peer in peers]
+        return partial(_wait_for, works)
+
+
+def _wait_for(works: list[Any]) -> None:
+    # A finished work still holds its tensors, so let go of each.
+    while works:
+        works.pop().wait()

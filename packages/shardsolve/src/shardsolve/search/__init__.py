@@ -1,0 +1,44 @@
+"""Chooses a strategy for each op and a stored layout for each parameter.
+
+`decisions.py` shrinks a graph to a few decisions, `problem.py` costs their options, and `search.py`
+drives the integer program in `ilp.py`.
+"""
+
+from shardsolve.search.costs import (
+    BUCKET_BYTES,
+    GRADIENTS,
+    RESTING,
+    link_seconds,
+    local_spec,
+    merged_link_seconds,
+)
+from shardsolve.search.frontier import RECOMPUTED_SHARE, pareto_shardings
+from shardsolve.search.goals import Goal
+from shardsolve.search.presets import PRESETS, STRATEGIES, check_strategy
+from shardsolve.search.search import ShardingSearch
+from shardsolve.search.sharding import Sharding, check_batch
+from shardsolve.search.sites import Site, cast_parameter, find_sites
+from shardsolve.search.solving import mesh_shapes, solve
+
+__all__ = [
+    "BUCKET_BYTES",
+    "GRADIENTS",
+    "Goal",
+    "PRESETS",
+    "RECOMPUTED_SHARE",
+    "RESTING",
+    "STRATEGIES",
+    "Sharding",
+    "ShardingSearch",
+    "Site",
+    "cast_parameter",
+    "check_batch",
+    "check_strategy",
+    "find_sites",
+    "link_seconds",
+    "local_spec",
+    "merged_link_seconds",
+    "mesh_shapes",
+    "pareto_shardings",
+    "solve",
+]

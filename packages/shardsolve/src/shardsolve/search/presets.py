@@ -1,0 +1,77 @@
+"""The `data`, `fsdp` and `tensor` strategies, as limits on the options of each decision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from shardsolve.search.decisions import Decision, Decisions, NodeOptions
+from shardsolve.search.sites import Site, is_stored
+from shardsolve.spmd import Choice, Slice, Split
+
+PRESETS = ("data", "fsdp", "tensor")
+STRATEGIES = ("auto", *PRESETS)
+# Split the batch, and store the weights in any way.
+BY_ROWS = "rows"
+
+
+def check_strategy(strategy: object) -> None:
+    """Refuse a strategy that doesn't exist."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+
+
+def allowed_options(
+    decisions: Decisions, sites: dict[fx.Node, Site], strategy: str
+) -> dict[Decision, list[int]]:
+    """The options that come closest to a strategy."""
+    allowed: dict[Decision, list[int]] = {}
+
+    def narrow(decision: Any, merits: list[int]) -> None:
+        options = allowed.get(decision, range(decision.size))
+        best = max(merits[option] for option in options)
+        allowed[decision] = [option for option in options if merits[option] == best]
+
+    for node_options, site in {
+        node_options: sites[node] for node, node_options in decisions.nodes.items()
+    }.items():
+        weighted = _weight_factors(site, sites)
+        choices = (option.choices for option in node_options.strategies)
+        narrow(
+            node_options.decision,
+            [sum(_suits(strategy, c, node_options, weighted) for c in cs) for cs in choices],
+        )
+    for node, port in decisions.parameters.items():
+        is_matrix = len(node.meta["spec"].shape) > 1
+        cut = {"data": False, "fsdp": True, "tensor": is_matrix or None}.get(strategy)
+        layouts = (storage.layout for storage in port.layouts)
+        narrow(port.decision, [sum(isinstance(p, Split) == cut for p in x) for x in layouts])
+    return allowed
+
+
+def _weight_factors(site: Site, sites: dict[fx.Node, Site]) -> set[str]:
+    """The factors of the weight matrices that a heavy op applies."""
+    if not site.factors or not site.factors.proposes or site.from_weights:
+        return set()
+    return {
+        name
+        for (node, _), x, places in zip(
+            site.sources, site.operation.operands, site.factors.inputs, strict=True
+        )
+        if x.ndim > 1
+        and (
+            is_stored(node) or (x.spec.requires_grad and node in sites and sites[node].from_weights)
+        )
+        for name in places
+    }
+
+
+def _suits(strategy: str, choice: Choice, node_options: NodeOptions, weighted: set[str]) -> bool:
+    if strategy == "auto":
+        return True
+    if strategy != "tensor":
+        return choice in node_options.batch if node_options.batch else not isinstance(choice, Slice)
+    if weighted:
+        return isinstance(choice, Slice) and choice.factor in weighted
+    return choice not in node_options.batch

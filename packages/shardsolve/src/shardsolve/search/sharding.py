@@ -1,0 +1,201 @@
+"""The result of a search."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+from torch import fx
+
+from fxmeta.graph import op_name, snapshot, symbols_in, tensor_specs, write_back
+from fxmeta.hardware import format_bytes, format_seconds
+from shardsolve.search.sites import Site, batch_inputs, find_sites, value_of
+from shardsolve.spmd import (
+    Layout,
+    Mesh,
+    P,
+    R,
+    Split,
+    Strategy,
+    V,
+    build,
+    check_mesh,
+    communicates,
+    format_layout,
+    parse_layout,
+)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How every op and parameter of one graph is split over a mesh.
+
+    Attributes:
+        mesh: The mesh's shape.
+        batch: `"global"` if each rank is given the whole batch, `"local"` if its own rows.
+        strategies: Each computing node's strategy, by name.
+        stored: Each parameter's stored layout, which its optimizer state follows.
+        regathered: The parameters that backward gathers again (ZeRO-3) and forward doesn't keep.
+        inputs: The layouts of the inputs that aren't whole, by node name.
+        outputs: The layout of each output, by node name.
+        seconds: The search's estimate of a step's time.
+        peak_bytes: Its estimate of the peak on a device.
+        gap: How far above the optimum the objective may be, as a share of it.
+    """
+
+    mesh: Mesh
+    batch: str
+    strategies: Mapping[str, Strategy] = field(repr=False)
+    stored: Mapping[str, Layout] = field(repr=False)
+    regathered: frozenset[str] = field(repr=False)
+    inputs: Mapping[str, Layout] = field(repr=False)
+    outputs: Mapping[str, Layout] = field(repr=False)
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    gap: float = 0.0
+    costs: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def unruled(self) -> list[str]:
+        """The ops that run whole because they have no rule."""
+        lacking = (s.operation for s in self.strategies.values() if s.factors is None)
+        return sorted(
+            {op_name(o.target) for o in lacking if o.target not in (snapshot, write_back)}
+        )
+
+    @cached_property
+    def shared_symbols(self) -> frozenset[str]:
+        """The sizes that must be the same on all ranks for these ops to give the right result."""
+        found: set[str] = set()
+        for strategy in set(self.strategies.values()):
+            operation, factors = strategy.operation, strategy.part.factors
+            sizes = [n for factor in factors for n, _ in factor.cuts]
+            pairs = zip(strategy.choices, self.mesh, strict=True)
+            is_repeated = any(choice is R and ranks > 1 for choice, ranks in pairs)
+            # Replicas would part ways; a rule's own collectives would differ in size.
+            mixes = communicates(strategy.calls[0][0]) and any(isinstance(n, int) for n in sizes)
+            if mixes or (is_repeated and any(spec.requires_grad for spec in operation.specs)):
+                shapes = (*(x.sizes for x in operation.operands), *operation.results)
+                sizes += [size for shape in shapes for size in shape]
+            found |= symbols_in(sizes)
+        return frozenset(found)
+
+    def __str__(self) -> str:
+        counts = Counter(
+            (re.sub(r"\.\d+\.", ".*.", name), format_layout(x), name in self.regathered)
+            for name, x in self.stored.items()
+        )
+        width = max((len(name) for name, _, _ in counts), default=0)
+        return "\n".join([
+            f"Mesh {self.mesh}, estimated: {format_seconds(self.seconds)} a step, and a peak of "
+            f"{format_bytes(self.peak_bytes)}; within {self.gap:.1%} of the optimum.",
+            *(
+                f"{name:{width}}  {layout}" + ", gathered again" * again + f" ({n}x)" * (n > 1)
+                for (name, layout, again), n in counts.items()
+            ),
+            *[f"Without a rule, and so run whole: {', '.join(self.unruled)}"] * bool(self.unruled),
+        ])  # fmt: skip
+
+    def to_dict(self) -> dict[str, Any]:
+        """The decisions as plain data."""
+        return {
+            "mesh": list(self.mesh),
+            "batch": self.batch,
+            "stored": {name: format_layout(layout) for name, layout in self.stored.items()},
+            "regathered": sorted(self.regathered),
+            "strategies": {
+                name: [str(c) for c in s.choices] for name, s in self.strategies.items()
+            },
+            "seconds": self.seconds,
+            "peak_bytes": self.peak_bytes,
+            "gap": self.gap,
+        }
+
+    @classmethod
+    def from_dict(cls, graph: fx.GraphModule, data: Mapping[str, Any]) -> Sharding:
+        """Read `to_dict`'s data for the same graph, with no search.
+
+        Raises:
+            ValueError: If the data doesn't fit the graph.
+        """
+        mesh, sites = check_mesh(data["mesh"]), find_sites(graph)
+        shapes = {name: parameter.shape for name, parameter in graph.named_parameters()}
+        for kind, ours, theirs in (
+            ("op", {node.name for node in sites}, data["strategies"]),
+            ("parameter", shapes, data["stored"]),
+        ):
+            if odd := set(ours) ^ set(theirs):
+                raise ValueError(f"only one of the model and the plan has the {kind} {min(odd)!r}")
+        stored = {name: parse_layout(text, mesh) for name, text in data["stored"].items()}
+        for name, layout in stored.items():
+            if any(isinstance(p, Split) and p.dim >= len(shapes[name]) for p in layout):
+                raise ValueError(f"{name} can't be stored as {format_layout(layout)}")
+
+        @cache
+        def strategy(operation: Any, factors: Any, slices: Any, labels: tuple[str, ...]) -> Any:
+            wholes = [R] if factors is None else [R, V, *[P] * bool(factors.linear)]
+            known = {str(choice): choice for choice in (*wholes, *slices)}
+            if len(labels) != len(mesh) or not known.keys() >= set(labels):
+                return None
+            return build(operation, factors, tuple(known[label] for label in labels), mesh)
+
+        strategies = {}
+        for node, site in sites.items():
+            labels = tuple(data["strategies"][node.name])
+            strategies[node.name] = strategy(
+                site.operation, site.factors, tuple(site.slices), labels
+            )
+            if strategies[node.name] is None:
+                raise ValueError(f"{node.name} has no strategy {' '.join(labels)!r}")
+        inputs, outputs = boundary_layouts(graph, sites, mesh, data["batch"])
+        return cls(
+            mesh, data["batch"], strategies, stored, frozenset(data["regathered"]),
+            {node.name: x for node, x in inputs.items()},
+            {node.name: x for node, x in outputs.items()},
+            float(data["seconds"]), int(data["peak_bytes"]), float(data["gap"]),
+        )  # fmt: skip
+
+
+def check_batch(batch: object) -> None:
+    """Refuse a kind of batch that doesn't exist."""
+    if batch not in ("global", "local"):
+        raise ValueError(f"batch must be 'global' or 'local', not {batch!r}")
+
+
+def boundary_layouts(
+    graph: fx.GraphModule, sites: dict[fx.Node, Site], mesh: Mesh, batch: str
+) -> tuple[dict[fx.Node, Layout], dict[fx.Node, Layout]]:
+    """The layouts of the inputs that aren't whole, and of all outputs."""
+    check_batch(batch)
+    results = [n for n in graph.graph.output_node().all_input_nodes if tensor_specs(n)]
+    if batch == "global":
+        return {}, dict.fromkeys(results, (R,) * len(mesh))
+    inputs = batch_inputs(graph)
+    if not inputs:
+        raise ValueError("batch='local' needs an input whose first dimension is the batch")
+
+    def everywhere(placement: Any) -> Layout:
+        return tuple(placement if n > 1 else R for n in mesh)
+
+    def rows(node: fx.Node) -> Any:
+        source, index = value_of(node)
+        if (site := sites.get(source)) and site.factors:
+            places = site.factors.outputs[index]
+            cuts = [
+                s.at(places[s.factor])
+                for s, is_batch in site.slices.items()
+                if is_batch and s.factor in places
+            ]
+            if cuts:
+                return min(cuts, key=lambda split: split.dim)
+        spec, size = node.meta["spec"], inputs[0].meta["spec"].sizes[0]
+        if size in (spec.sizes[:1] if isinstance(size, int) else spec.sizes):
+            return Split(spec.sizes.index(size))
+        # Each rank may use a whole output in its own loss, so its gradients are summed.
+        return V if spec.requires_grad else R
+
+    return dict.fromkeys(inputs, everywhere(Split(0))), {n: everywhere(rows(n)) for n in results}

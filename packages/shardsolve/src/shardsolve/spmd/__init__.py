@@ -1,0 +1,98 @@
+"""The vocabulary of sharding: meshes, layouts, an op's strategies, and redistributions.
+
+`operation.py` is what a rule is given, `strategies.py` derives every way to split an op from the
+rule's answer, and `routes.py` finds the cheapest collectives between two layouts.
+"""
+
+from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
+from shardsolve.spmd.frames import Cut, Frame, Message, Transport, Wait
+from shardsolve.spmd.idling import idle_results, is_idle
+from shardsolve.spmd.layouts import (
+    Layout,
+    Mesh,
+    P,
+    Placement,
+    R,
+    Split,
+    V,
+    canonical,
+    check_mesh,
+    chunks,
+    format_layout,
+    gradient_layout,
+    precedes,
+    quotient,
+    split_axes,
+)
+from shardsolve.spmd.lowering import (
+    FRAME,
+    RESULT,
+    LocalContext,
+    communicates,
+    op_call,
+    substitute,
+    traffic,
+)
+from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
+from shardsolve.spmd.partition import Partition
+from shardsolve.spmd.pins import Pins, parse_layout, resolve_pins
+from shardsolve.spmd.registry import find_rule, register_rule, registered
+from shardsolve.spmd.routes import Redistribution, conversion, local_numel
+from shardsolve.spmd.strategies import Choice, Slice, Strategy, build, list_strategies, slice_of
+
+__all__ = [
+    "CLUSTER_NAMES",
+    "COLLECTIVES",
+    "Choice",
+    "Cluster",
+    "Cut",
+    "FRAME",
+    "Factors",
+    "Frame",
+    "Layout",
+    "Link",
+    "LocalCall",
+    "LocalContext",
+    "Mesh",
+    "Message",
+    "Operand",
+    "Operation",
+    "P",
+    "Partition",
+    "Pins",
+    "Placement",
+    "R",
+    "RESULT",
+    "Redistribution",
+    "Slice",
+    "Split",
+    "Strategy",
+    "Transport",
+    "V",
+    "Wait",
+    "build",
+    "canonical",
+    "check_mesh",
+    "chunks",
+    "communicates",
+    "conversion",
+    "describe_cluster",
+    "find_rule",
+    "format_layout",
+    "gradient_layout",
+    "idle_results",
+    "is_idle",
+    "list_strategies",
+    "local_numel",
+    "op_call",
+    "parse_layout",
+    "precedes",
+    "quotient",
+    "register_rule",
+    "registered",
+    "resolve_pins",
+    "slice_of",
+    "split_axes",
+    "substitute",
+    "traffic",
+]

@@ -1,0 +1,188 @@
+"""The ways to run one op on a mesh, derived from its factors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from fxmeta.graph import Dim
+from shardsolve.spmd.layouts import (
+    Layout,
+    Mesh,
+    P,
+    Placement,
+    R,
+    Split,
+    V,
+    Whole,
+    chunks,
+    is_valid,
+    quotient,
+    times,
+)
+from shardsolve.spmd.lowering import lower
+from shardsolve.spmd.operation import Factors, LocalCall, Operation, Place
+from shardsolve.spmd.partition import FactorCuts, Partition
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A part of an op's factor to cut: the factor is seen as `[outer, n, inner]`."""
+
+    factor: str
+    outer: Dim = 1
+    inner: Dim = 1
+
+    def at(self, place: Place) -> Split:
+        """The cut that this makes in a tensor."""
+        return Split(place.dim, times(place.outer, self.outer), times(self.inner, place.inner))
+
+    def size(self, factors: Factors) -> Dim:
+        """Its `n`."""
+        return Split(0, self.outer, self.inner).factor([factors.sizes[self.factor]])
+
+    def __str__(self) -> str:
+        plain = self.outer == self.inner == 1
+        return f"/{self.factor}" if plain else f"/{self.factor}({self.outer}|{self.inner})"
+
+
+# What an op does on one axis: cut a factor; or run whole, on values that are all replicated, all
+# shared, or partial sums.
+Choice = Slice | Whole
+
+
+@dataclass(frozen=True, eq=False)
+class Strategy:
+    """One way to run an op: a choice for each axis, and the layouts that follow.
+
+    Attributes:
+        choices: What the op does on each axis.
+        inputs: The layout that each tensor argument must have; `None` if any will do.
+        outputs: The layouts of its results.
+    """
+
+    operation: Operation
+    factors: Factors | None
+    choices: tuple[Choice, ...]
+    inputs: tuple[Layout | None, ...]
+    outputs: tuple[Layout, ...]
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.choices))
+
+    @cached_property
+    def part(self) -> Partition:
+        """How each factor is cut."""
+        found = []
+        for name, size in self.factors.sizes.items() if self.factors else ():
+            assert self.factors
+            slices = dict.fromkeys(
+                c for c in self.choices if isinstance(c, Slice) and c.factor == name
+            )
+            cuts = tuple(
+                (s.size(self.factors), tuple(a for a, c in enumerate(self.choices) if c == s))
+                for s in slices
+            )
+            found.append(FactorCuts(name, size, cuts, next(iter(slices)).inner if slices else 1))
+        return Partition(
+            tuple(found), tuple(zip(self.operation.results, self.outputs, strict=True))
+        )
+
+    @cached_property
+    def calls(self) -> list[LocalCall]:
+        """What a rank runs."""
+        return lower(self.operation, self.factors, self.part)
+
+
+def slice_of(split: Split, places: dict[str, Place], factors: Factors) -> Slice | None:
+    """The part of an op's factor that a cut of one of its tensors is, if it is one."""
+    for name, place in places.items():
+        if place.dim == split.dim:
+            outer, inner = quotient(split.outer, place.outer), quotient(split.inner, place.inner)
+            # A rule's own function gets one unbroken range of a factor.
+            if (
+                outer is not None
+                and inner is not None
+                and (outer == 1 or name not in factors.local_for)
+            ):
+                return Slice(name, outer, inner)
+    return None
+
+
+def list_strategies(
+    operation: Operation, factors: Factors | None, slices: Iterable[Slice], mesh: Mesh, shared: bool
+) -> list[Strategy]:
+    """Every valid mix of choices over the axes; running whole comes first."""
+    choices: list[Choice] = [R]
+    if factors:
+        choices += [V] * (shared and any(spec.requires_grad for spec in operation.specs))
+        is_real = all(spec.dtype.is_floating_point for spec in operation.specs)
+        choices += [P] * bool(factors.linear and is_real)
+    slices = list(slices)
+    per_axis = [choices + _coarsest(slices, factors, n) if n > 1 else [R] for n in mesh]
+    mixes = (build(operation, factors, mix, mesh) for mix in itertools.product(*per_axis))
+    return [strategy for strategy in mixes if strategy]
+
+
+def _coarsest(slices: list[Slice], factors: Factors | None, parts: int) -> list[Choice]:
+    """Where whole heads divide evenly, a cut by features is the same cut, and is left out."""
+
+    def repeats(fine: Slice, coarse: Slice) -> bool:
+        assert factors
+        n, finer = coarse.size(factors), quotient(coarse.inner, fine.inner)
+        same_start = (fine.factor, fine.outer) == (coarse.factor, coarse.outer) and fine != coarse
+        return same_start and finer is not None and isinstance(n, int) and n % parts == 0
+
+    return [s for s in slices if not any(repeats(s, other) for other in slices)]
+
+
+def build(
+    operation: Operation, factors: Factors | None, choices: tuple[Choice, ...], mesh: Mesh
+) -> Strategy | None:
+    """The strategy for these choices, unless they conflict or leave a rank with no weights."""
+    if factors is None:
+        whole = (R,) * len(mesh)
+        return Strategy(
+            operation,
+            None,
+            choices,
+            (whole,) * len(operation.operands),
+            (whole,) * len(operation.specs),
+        )
+    slices = list(dict.fromkeys(c for c in choices if isinstance(c, Slice)))
+    for piece in slices:
+        n = piece.size(factors)
+        for axis, choice in enumerate(choices):
+            n = chunks(n, mesh[axis])[-1] if choice == piece and isinstance(n, int) else n
+        several = sum(s.factor == piece.factor for s in slices) > 1
+        if n == 0 or (several and piece.factor in factors.local_for):
+            return None
+
+    def given(index: int, choice: Choice) -> Placement:
+        if isinstance(choice, Slice):
+            if place := factors.inputs[index].get(choice.factor):
+                return choice.at(place)
+            summed = choice.factor not in factors.outputs[0]
+            choice = P if summed and index in factors.added else V
+        elif choice is P:
+            choice = P if index in factors.linear else V
+        return R if choice is V and not operation.operands[index].spec.requires_grad else choice
+
+    def made(index: int, choice: Choice) -> Placement:
+        if index in factors.copies:
+            return given(factors.copies[index], choice)
+        if isinstance(choice, Slice):
+            if place := factors.outputs[index].get(choice.factor):
+                return choice.at(place)
+            return R if choice.factor in factors.joined else P
+        return R if choice is V and not operation.specs[index].requires_grad else choice
+
+    inputs = [tuple(given(i, c) for c in choices) for i in range(len(operation.operands))]
+    outputs = [tuple(made(i, c) for c in choices) for i in range(len(operation.specs))]
+    shapes = [*(x.sizes for x in operation.operands), *operation.results]
+    if not all(map(is_valid, [*inputs, *outputs], shapes)):
+        return None
+    read = tuple(None if i in factors.unread else layout for i, layout in enumerate(inputs))
+    return Strategy(operation, factors, choices, read, tuple(outputs))

@@ -1,0 +1,148 @@
+import dataclasses
+import json
+import os
+import warnings
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shardruntime
+from shardruntime import Plan
+from shardsolve.search import search
+from support.models import BUILDERS
+from support.parity import assert_same_step, pair, sliced
+from support.ranks import on_ranks
+
+FIXTURES = Path(__file__).with_name("files")
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return Plan.load(FIXTURES / "version-1.json")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+@on_ranks(2)
+def test_a_stored_plan_of_each_version_runs_with_no_search(name):
+    """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory."""
+    example, plain = pair("mlp", layers=6, rows=256)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "solve_ilp", None)
+        module = shardruntime.parallelize(*example, plan=FIXTURES / name, measure=False)
+    assert module.plan == Plan.load(FIXTURES / name)
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_a_plan_made_on_meta_for_gpus_runs_here():
+    example, plain = pair("llama", layers=1)
+    with torch.device("meta"):
+        planned = pair("llama", layers=1)[0]
+    made = shardruntime.plan(*planned, mesh=2, cluster="h100", strategy="tensor")
+    module = shardruntime.parallelize(*example, plan=made)
+    assert_same_step(module, plain, example)
+    assert_same_step(module.eval(), plain.eval(), example)
+
+
+@on_ranks(2)
+def test_a_plan_that_would_exceed_the_budget_here_is_scheduled_again():
+    example, plain = pair("mlp", layers=6, rows=256)
+    made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="fsdp")
+    budget = int(0.7 * made.peak_bytes)
+    with pytest.warns(UserWarning) if torch.distributed.get_rank() == 0 else torch.enable_grad():
+        module = shardruntime.parallelize(*example, plan=made, budget=budget)
+    assert module.plan.peak_bytes <= budget and module.plan.layouts == made.layouts
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_a_model_that_runs_other_ops_on_another_device_keeps_the_plans_layouts():
+    example, plain = pair("mlp", layers=6, rows=256)
+    made = Plan.load(FIXTURES / "version-1.json")
+    made = dataclasses.replace(made, model={**made.model, "device": "cuda"})
+    example.model.blocks[0][1], plain.blocks[0][1] = nn.ReLU(), nn.ReLU()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        module = shardruntime.parallelize(*example, plan=made, measure=False)
+    assert torch.distributed.get_rank() or "runs other ops" in str(seen[0].message)
+    assert module.plan.layouts == made.layouts and module.plan.peak_bytes <= made.budget
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_a_plan_for_something_else_is_refused_with_the_cause():
+    example, _ = pair("mlp", layers=6, rows=256)
+    other_code, _ = pair("mlp", layers=6, rows=256)
+    other_code.model.blocks[0][1] = nn.ReLU()
+    path = FIXTURES / "version-1.json"
+    for call, options, message in [
+        (pair("mlp", layers=5, rows=256)[0], {}, "another model"),
+        (sliced(example, slice(128)), {}, r"another shape .*\[256, 32\]"),
+        (other_code, {}, "other ops"),
+        (example, {"mesh": (1, 2)}, r"the mesh \(2,\)"),
+        (example, {"batch": "local"}, "batch='global'"),
+        (example, {"accumulate": True}, "accumulate"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shardruntime.parallelize(*call, plan=path, **options)
+
+
+def test_a_file_gives_the_plan_back_also_once_reformatted(saved, tmp_path):
+    saved.save(path := tmp_path / "plan.json")
+    assert Plan.load(path) == saved
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
+    path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    assert Plan.load(path) == saved
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "cut off"),
+        (lambda text: text.replace('"S0"', '"S1"', 1), "edited"),
+        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: "[]", "not a plan"),
+        (lambda text: "", "not a plan"),
+        (lambda text: "[" * 10**5, "not a plan"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(saved, tmp_path, damage, message):
+    saved.save(path := tmp_path / "plan.json")
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(ValueError, match=message):
+        Plan.load(path)
+
+
+def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
+    (path := tmp_path / "plan.json").write_text("old")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        saved.save(path)
+    assert [p.read_text() for p in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_printed_plan_fits_a_screen():
+    with torch.device("meta"):
+        example = BUILDERS["llama"](layers=6)
+    lines = str(shardruntime.plan(*example, mesh=2, cluster="h100")).splitlines()
+    assert len(lines) <= 32 and max(map(len, lines)) <= 132
+    assert [line.split()[0] for line in lines[-3:]] == ["data", "fsdp", "tensor"]
+
+
+def test_names_from_the_model_stay_text():
+    name = "</td></title><script>alert(1)</script>\x1b[2J\"'"
+    model = type(name, (nn.Sequential,), {})()
+    model.add_module(name, nn.Linear(8, 8))
+    made = shardruntime.plan(model, (torch.randn(4, 8),), mesh=2, cluster="h100")
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(made.to_html())
+    assert {"svg", "table"} <= tags and not tags & {"script", "link", "img"}
+    assert name in texts and "\x1b" not in str(made)
