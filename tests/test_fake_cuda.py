@@ -9,7 +9,7 @@ from torch import nn
 import fxmeta
 import shardruntime
 import shardsolve
-from shardruntime.passes.lowering import whole_graph
+from shardruntime.planner.planning import whole_graph
 from shardruntime.planner.restoring import restored
 from shardruntime.plans.fingerprints import difference, fingerprint
 from support.models import BUILDERS

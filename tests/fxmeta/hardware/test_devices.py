@@ -11,7 +11,7 @@ from fxmeta.hardware.devices import DEVICE_NAMES
 from fxmeta.hardware.machine import free_bytes
 
 MIB = 2**20
-SAMPLE = Path(__file__).parents[2] / "docs/examples/device.toml"
+SAMPLE = Path(__file__).parents[3] / "docs/examples/device.toml"
 TEXT = SAMPLE.read_text()
 
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxmeta
+from fxmeta.graph.nodes import arguments
 from fxmeta.graph.signature import SignatureError
-from fxmeta.graph.specs import arguments
 from fxmeta.graph.trees import flatten
 from support.models import BUILDERS, Example
 from support.parity import assert_close, assert_same_gradients, assert_same_state, sliced

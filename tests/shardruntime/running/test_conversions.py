@@ -19,7 +19,7 @@ from support.ranks import on_ranks
 CLUSTER = describe_cluster("cpu")
 
 
-def trip(source, target, sizes, mesh):
+def redistributor(source, target, sizes, mesh):
     return Redistributor.of(
         find_redistribution(source, target, sizes, 4, Frame({}, mesh), CLUSTER), sizes
     )
@@ -34,7 +34,7 @@ def test_any_layout_to_any_other_alone_and_merged():
     pairs = random.Random(0).sample(list(itertools.product(layouts, repeat=2)), 150)
     for index, (source, target) in enumerate(pairs):
         count, piece = 1 + index % 2, _share(whole, sizes, source, frame)
-        trips = [trip(source, target, sizes, (2, 2))] * count
+        trips = [redistributor(source, target, sizes, (2, 2))] * count
         results = finish(
             redistribute([piece * (i + 1) for i in range(count)], trips, frame, view=False)
         )
@@ -49,8 +49,8 @@ def test_any_layout_to_any_other_alone_and_merged():
 
 def test_a_split_over_two_axes_allocates_only_its_result():
     x, frame = torch.randn(4, 128, 64, 64), Frame({}, (2, 2), (1, 0))
-    sliced = trip((R, R), (Split(1), Split(1)), tuple(x.shape), (2, 2))
+    sliced = redistributor((R, R), (Split(1), Split(1)), tuple(x.shape), (2, 2))
     with Rise() as rise:
         (piece,) = finish(redistribute([x], [sliced], frame, view=False))
     assert torch.equal(piece, x[:, 64:96])
-    assert rise.peak_bytes == sliced.find_redistribution.peak_bytes == 2 * 2**20
+    assert rise.peak_bytes == sliced.redistribution.peak_bytes == 2 * 2**20

@@ -8,7 +8,7 @@ from fxmeta import describe_device
 from shardsolve import Cluster, Link, describe_cluster
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES
 
-SAMPLE = Path(__file__).parents[2] / "docs/examples/cluster.toml"
+SAMPLE = Path(__file__).parents[3] / "docs/examples/cluster.toml"
 TEXT = SAMPLE.read_text()
 MEASURED = """base = "h100"
 measured_mesh = [2]

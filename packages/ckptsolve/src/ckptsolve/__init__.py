@@ -16,6 +16,7 @@ from ckptsolve.chains import (
     tradeoff,
 )
 from ckptsolve.fitting import fit
+from ckptsolve.running import assemble
 from ckptsolve.staging import Plan, chunk_loss, compile_stages, linearize, solve
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "compile_stages",
     "linearize",
     "solve",
+    "assemble",
     # The solvers, on plain numbers.
     "Chain",
     "Stage",

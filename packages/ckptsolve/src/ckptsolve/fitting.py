@@ -9,23 +9,24 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 import fxmeta
-from ckptsolve.running import Executor, open_link
+from ckptsolve.running import DeviceDispatcher, Executor, open_link
 from ckptsolve.staging import (
+    Branch,
+    Forms,
+    OneDevice,
     Plan,
-    charge_at_least,
+    ScheduleOptions,
     check_compile,
     check_solver,
-    chunk_loss,
-    compile_stages,
-    linearize,
-    solve,
+    plan_within,
 )
-from fxmeta.calls import Dispatcher, PlannedModule, watch_held_gradients
+from fxmeta import PlannedModule
+from fxmeta.calls import Demand
 from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import Sizes, normalize_call
+from fxmeta.graph import CallArguments, graph_meta, normalize_call, signature_of
 from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
 
@@ -45,7 +46,7 @@ def fit(
     precision: Precision = None,
     compile: bool = False,
     scratch_dir: str | os.PathLike[str] | None = None,
-) -> nn.Module:
+) -> PlannedModule[Plan]:
     """Make a model train on one device within a memory budget, as fast as it can.
 
     The result shares the model's weights, is called like it, and gives the same numbers. Its
@@ -88,7 +89,7 @@ def fit(
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(f"{name} is on the meta device; fit needs real weights")
     with torch.enable_grad():
-        fitter.create(*normalize_call(args, kwargs))
+        fitter.lookup(Demand([normalize_call(args, kwargs)]))
     return PlannedModule(fitter)
 
 
@@ -103,63 +104,29 @@ class _Settings:
     scratch_dir: str | os.PathLike[str] | None
 
 
-class _Fitter(Dispatcher):
+class _Fitter(DeviceDispatcher):
+    """Plans each new way of calling the model."""
+
+    # Modules that users have pickled name this class, `_Settings`, and their attributes.
     def __init__(self, model: nn.Module, capture: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(model)
         self._capture, self._settings = capture, settings
 
-    def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
-        return self._capture(self.model, args, kwargs)
+    def capture(self, call: CallArguments) -> fx.GraphModule:
+        return self._capture(self.model, *call)
 
-    def build(self, graph: fx.GraphModule) -> Executor:
-        given, device = self._settings, graph.meta["signature"].device
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Executor:
+        given, on = self._settings, signature_of(graph).device
         if given.budget is None:
-            given.budget = available_bytes(device, self.model)
-        offloads = given.solver in ("auto", "pofo")
-        plans: list[Plan] = []
-        refusals: list[fxmeta.BudgetError] = []
+            given.budget = available_bytes(on, self.model)
 
-        def annotated(form: fx.GraphModule) -> fx.GraphModule:
-            if given.compile:
-                form = compile_stages(fxmeta.annotate(form))
-            return fxmeta.annotate(form, measure=given.measure)
+        def bandwidth() -> float:
+            return open_link(on, given.scratch_dir).bandwidth
 
-        def schedule(form: fx.GraphModule) -> None:
-            try:
-                plans.append(
-                    solve(
-                        linearize(form),
-                        budget=given.budget or 0,
-                        solver=given.solver,
-                        optimizer=given.optimizer,
-                        accumulate=given.accumulate,
-                        measure=given.measure,
-                        bandwidth=lambda: (
-                            offloads and open_link(device, given.scratch_dir).bandwidth
-                        ),
-                    )
-                )
-            except fxmeta.BudgetError as error:
-                refusals.append(error)
-
-        schedule(plain := annotated(graph))
-        if (
-            not (plans and plans[0].keeps_everything)
-            and (chunked := chunk_loss(graph)) is not graph
-        ):
-            charge_at_least(chunked := annotated(chunked), plain)
-            schedule(chunked)
-        if not plans:
-            raise min(refusals, key=lambda error: error.minimum_bytes)
-        plan = min(plans, key=lambda plan: plan.seconds)
-        return Executor(
-            plan, offload_link=open_link(device, given.scratch_dir) if plan.transfers else None
+        options = ScheduleOptions(
+            given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
         )
-
-    def execute(self, variant: Executor, sizes: Sizes, tensors: list[Tensor]) -> Any:
-        plan, given = variant.plan, self._settings
-        if not given.accumulate:
-            self.watch_gradients(plan.peak_bytes + plan.resting.gradient_bytes, given.budget)
-        outputs = variant.run(sizes, tensors, self.weights(plan.stages.graph, variant.named))
-        watch_held_gradients(outputs, plan.peak_bytes, given.budget)
-        return outputs
+        forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
+        root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
+        plan = plan_within(root, given.budget, graph_meta(graph)["device"], given.measure)
+        return Executor(plan, scratch_dir=given.scratch_dir)

@@ -1,5 +1,6 @@
 """Capture a PyTorch model as a graph, and find what each node costs."""
 
+from fxmeta.calls import PlannedModule, StepPlan
 from fxmeta.costing import Profile, Timeline, annotate, profile, register_cost, timeline
 from fxmeta.errors import BudgetError, CaptureError
 from fxmeta.graph import Cost, TensorSpec
@@ -26,4 +27,7 @@ __all__ = [
     "Device",
     "register_cost",
     "parse_bytes",
+    # What fit, parallelize and assemble return.
+    "PlannedModule",
+    "StepPlan",
 ]

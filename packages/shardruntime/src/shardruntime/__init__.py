@@ -8,7 +8,7 @@ from shardruntime.passes import (
     assemble,
     plan_overlap,
 )
-from shardruntime.planner import calibrate, plan
+from shardruntime.planner import Solution, calibrate, plan, solve
 from shardruntime.plans import Plan
 from shardruntime.weights import prepare
 
@@ -19,6 +19,8 @@ __all__ = [
     "Plan",
     "calibrate",
     # The passes.
+    "solve",
+    "Solution",
     "apply_sharding",
     "annotate_communication",
     "plan_overlap",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,22 +15,22 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fxmeta
 from ckptsolve.staging import check_compile
-from fxmeta.calls import PlannedModule
+from fxmeta import PlannedModule
 from fxmeta.costing import OptimizerFactory
 from fxmeta.graph import check_model, normalize_call
 from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
-from shardruntime.passes import whole_graph
 from shardruntime.planner import (
-    PlanningFactory,
+    PlanningDispatcher,
     Request,
     calibrated,
     check_options,
     guess_cluster,
     precision_name,
+    whole_graph,
 )
 from shardruntime.plans import Plan
-from shardruntime.running import MeshLike, Peers, RankDispatcher, join_world, open_mesh, shape_of
+from shardruntime.running import MeshLike, Peers, join_world, open_mesh, shape_of, sharding_of
 from shardruntime.weights import Init, check_preparable, prepare
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import mesh_shapes
@@ -58,7 +59,8 @@ def parallelize(
     solver: str = "auto",
     compile: bool = False,
     time_limit: float = 60.0,
-) -> nn.Module:
+    scratch_dir: str | os.PathLike[str] | None = None,
+) -> PlannedModule[Plan]:
     """Make a model train across ranks within a memory budget, as fast as it can.
 
     Call it on every rank. Rank 0 plans, and all ranks start from its weights. The model's
@@ -101,6 +103,7 @@ def parallelize(
         solver: As for `ckptsolve.fit`.
         compile: Run the light ops of each stage through `torch.compile`.
         time_limit: Seconds that any one sharding search may take.
+        scratch_dir: On CPUs, the folder that this rank's offloaded tensors go to.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -119,7 +122,7 @@ def parallelize(
         return nbytes, None if cluster is None else describe_cluster(cluster)
 
     nbytes, links = peers.together(checked)
-    saved = peers.lead(lambda _: plan if isinstance(plan, Plan | None) else Plan.load(plan))
+    saved = peers.lead(lambda: plan if isinstance(plan, Plan | None) else Plan.load(plan))
     options = {"batch": batch, "measure": measure, "cluster": links is not None}
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
@@ -128,14 +131,15 @@ def parallelize(
     free = _free_budget(peers, model, described)
     given = [n for n in peers.gather(nbytes) if n is not None]
     shape = shape_of(mesh) or (saved.mesh if saved else None)
+    mesh_shapes(shape, world.size(), described, pins)  # Refuses pins that have no mesh.
     request = Request(
-        tuple(mesh_shapes(shape, world.size(), described, pins)),
-        described, min(given) if given else saved.budget if saved else free, strategy, batch,
-        optimizer, accumulate, pins, solver, measure, compile, precision_name(precision),
-        time_limit,
+        shape, world.size(), described, min(given) if given else saved.budget if saved else free,
+        strategy=strategy, batch=batch, optimizer=optimizer, accumulate=accumulate, pins=pins,
+        solver=solver, measure=measure, compile=compile, precision=precision_name(precision),
+        time_limit=time_limit, scratch_dir=scratch_dir,
     )  # fmt: skip
     if saved:
-        request = _request_for(saved, request, world.size())
+        request = _request_for(saved, request)
     capture = partial(
         whole_graph,
         ranks=world.size(),
@@ -144,12 +148,14 @@ def parallelize(
         precision=request.precision,
         device=peers.device,
     )
-    factory = PlanningFactory(model, peers, request, capture, saved, is_shaped=mesh is not None)
-    dispatcher = RankDispatcher(model, peers, batch, factory)
+    dispatcher = PlanningDispatcher(model, peers, request, capture, saved)
     with torch.enable_grad():
-        program = dispatcher.plan_for(*peers.together(lambda: normalize_call(args, kwargs)))
-    prepare(model, program.graph.meta["sharding"], factory.peers.mesh, init=init)
-    dispatcher.settle(factory.peers)
+        first = dispatcher.plan_for(peers.together(lambda: normalize_call(args, kwargs)))
+    sharding = sharding_of(first.runner.graph)
+    if mesh is None:
+        peers = Peers(open_mesh(world.device_type, sharding.mesh))
+    prepare(model, sharding, peers.mesh, init=init)
+    dispatcher.settle(peers)
     return PlannedModule(dispatcher)
 
 
@@ -174,17 +180,17 @@ def _free_budget(peers: Peers, model: nn.Module, cluster: Cluster) -> int:
     return int(free - free % 2 ** max(0, free.bit_length() - 6))
 
 
-def _request_for(saved: Plan, request: Request, ranks: int) -> Request:
+def _request_for(saved: Plan, request: Request) -> Request:
     """A saved plan brings its own settings. Those that the call gives too must agree."""
     conflicts = {
-        f"the mesh {saved.mesh}, and this job has {ranks} rank(s) as {request.meshes[0]}": (
-            request.meshes != (saved.mesh,) or torch.Size(saved.mesh).numel() != ranks
+        f"the mesh {saved.mesh}, and this job has {request.devices} rank(s) as {request.mesh}": (
+            request.mesh != saved.mesh or math.prod(saved.mesh) != request.devices
         ),
         f"batch={saved.batch!r}": request.batch != saved.batch,
         f"strategy={saved.strategy!r}": request.strategy not in ("auto", saved.strategy),
         f"precision={saved.precision!r}": request.precision not in (None, saved.precision),
-        "accumulate=False": request.accumulate > saved.accumulate,
-        "compile=False": request.compile > saved.compile,
+        "accumulate=False": request.accumulate and not saved.accumulate,
+        "compile=False": request.compile and not saved.compile,
         "its own layouts, so pins= can't apply": bool(request.pins),
     }
     for what, differs in conflicts.items():

@@ -1,12 +1,13 @@
 """Choose how to shard each tensor of a graph over a mesh of devices."""
 
 from shardsolve.checking import check_rule
-from shardsolve.search import Sharding, solve
+from shardsolve.search import Sharding, frontier, solve
 from shardsolve.spmd import Cluster, Link, Operation, describe_cluster, register_rule
 
 __all__ = [
     # Solving.
     "solve",
+    "frontier",
     "Sharding",
     "describe_cluster",
     "Cluster",

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 import fxmeta
-from fxmeta.graph import Size, evaluate, op_name, tensors_in, write_back
+from fxmeta.graph import Size, evaluate, node_meta, op_name, signature_of, tensors_in, write_back
 from shardsolve.search import Site, find_sites, local_spec
 from shardsolve.spmd import (
     FRAME,
@@ -91,12 +91,12 @@ def check_rule(
     leaves = [leaves] if isinstance(leaves, str | type) else list(leaves)
     leaves += [type(module) for module in model.modules() if find_rule(module)]
     graph = fxmeta.capture(model, args, leaves=leaves)
-    sizes, tensors = graph.meta["signature"].bind(args, None)
+    sizes, tensors = signature_of(graph).bind(args, None)
     interpreter = _Values(graph, garbage_collect_values=False)
     interpreter.run(sizes, *tensors)
     checked, seen = 0, set()
     for node, site in find_sites(graph).items():
-        if node.meta.get("once") or site.operation in seen:
+        if node_meta(node).get("once") or site.operation in seen:
             continue
         if not site.has_rule:
             raise ValueError(f"{op_name(node.target)} has no rule")
@@ -106,7 +106,7 @@ def check_rule(
         options = list_strategies(site.operation, site.factors, dict.fromkeys(slices), shape, True)
         frame = Frame(sizes, shape)
         expected = _unsharded(site, values, frame)
-        if expected.drew and node.meta.get("opaque"):
+        if expected.drew and node_meta(node).get("opaque"):
             warnings.warn(
                 f"{op_name(node.target)} draws random numbers, so only its shapes are checked. "
                 "To check its numbers, turn that off, as with eval().",
@@ -120,7 +120,8 @@ def check_rule(
                     f"{op_name(node.target)} is wrong with the strategy '{strategy}' on the mesh "
                     f"{shape}: {error}\n{NOTATION}"
                 ) from error
-            checked += bool(strategy.part.axes())
+            if strategy.part.axes():
+                checked += 1
     return checked
 
 

@@ -1,16 +1,21 @@
 """The solvers, which see only numbers: a `Chain` goes in and a `Schedule` comes out.
 
-`rotor_solver.py` recomputes, `pofo_solver.py` also offloads, and `replaying.py` checks any schedule independently.
+`rotor_solver.py` recomputes, `pofo_solver.py` also offloads,
+and `replaying.py` checks any schedule independently.
 """
 
-from ckptsolve.chains.arrays import chain_arrays
 from ckptsolve.chains.budget import checked_budget, minimum_budget
 from ckptsolve.chains.chain import Chain, Recording, Stage
 from ckptsolve.chains.chen_solver import chen
 from ckptsolve.chains.pofo_solver import pofo
 from ckptsolve.chains.replaying import Replay, Transfer, replay
-from ckptsolve.chains.rotor_solver import keep_everything, rotor, tradeoff
-from ckptsolve.chains.rotor_table import build_table, look_up, span_steps
+from ckptsolve.chains.rotor_solver import (
+    RotorCurve,
+    TradeoffPoint,
+    keep_everything,
+    rotor,
+    tradeoff,
+)
 from ckptsolve.chains.schedule import Action, Schedule, Step
 
 __all__ = [
@@ -18,20 +23,18 @@ __all__ = [
     "Chain",
     "Recording",
     "Replay",
+    "RotorCurve",
     "Schedule",
     "Stage",
     "Step",
+    "TradeoffPoint",
     "Transfer",
-    "build_table",
-    "chain_arrays",
     "checked_budget",
     "chen",
     "keep_everything",
-    "look_up",
     "minimum_budget",
     "pofo",
     "replay",
     "rotor",
-    "span_steps",
     "tradeoff",
 ]

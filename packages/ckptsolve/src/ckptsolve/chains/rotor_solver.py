@@ -34,7 +34,12 @@ MAX_SLOTS = 100_000
 
 
 class TradeoffPoint(NamedTuple):
-    """A budget at which rotor gets faster, and its time from there on."""
+    """A budget at which rotor gets faster.
+
+    Attributes:
+        peak_bytes: The budget.
+        seconds: Rotor's time from there on.
+    """
 
     peak_bytes: int
     seconds: float
@@ -85,14 +90,35 @@ def tradeoff(chain: Chain, *, slots: int | None = None) -> list[TradeoffPoint]:
         schedule. Given a budget, `rotor` takes the time of the last point that fits.
     """
     check_slots(slots)
-    top = replay(chain, keep_everything(chain)).peak_bytes - chain.input_bytes
-    table, last = build_table(chain_arrays(chain), top, top, slots), len(chain) - 1
-    points = []
-    while top >= table.least[0, last]:
-        seconds, peak = look_up(table, 0, last, top)
-        points.append(TradeoffPoint(peak + chain.input_bytes, seconds))
-        top = peak - 1
-    return points[::-1]
+    return RotorCurve(chain, slots).points
+
+
+class RotorCurve:
+    """All of rotor's schedules for a chain, from one table.
+
+    Attributes:
+        points: The peak and time of each, from the smallest to the fastest.
+    """
+
+    def __init__(self, chain: Chain, slots: int | None) -> None:
+        self._costs, self._last, self._input = (
+            chain_arrays(chain),
+            len(chain) - 1,
+            chain.input_bytes,
+        )
+        top = replay(chain, keep_everything(chain)).peak_bytes - chain.input_bytes
+        self._table = build_table(self._costs, top, top, slots)
+        self.points: list[TradeoffPoint] = []
+        while top >= self._table.least[0, self._last]:
+            seconds, peak = look_up(self._table, 0, self._last, top)
+            self.points.append(TradeoffPoint(peak + chain.input_bytes, seconds))
+            top = peak - 1
+        self.points.reverse()
+
+    def schedule(self, point: TradeoffPoint) -> Schedule:
+        """The schedule at one of the points."""
+        memory = point.peak_bytes - self._input
+        return Schedule(tuple(span_steps(self._costs, self._table, 0, self._last, memory)))
 
 
 def keep_everything(chain: Chain) -> Schedule:

@@ -1,4 +1,4 @@
-"""Rotor's dynamic program. `rotor_solver.py` gives the recurrence; this file fills and reads its table.
+"""Fills and reads rotor's table. `rotor_solver.py` gives the recurrence.
 
 Each span of stages `i..j` has a row. Cell `m` of the row holds the time and the *exact* peak of
 the fastest schedule found within `grid[m]` bytes, so the grid limits how many schedules are

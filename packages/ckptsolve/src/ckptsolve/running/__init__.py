@@ -3,7 +3,8 @@
 `execution.py` allocates what `staging/stage_memory.py` predicts. Change them together.
 """
 
+from ckptsolve.running.assembling import DeviceDispatcher, assemble
 from ckptsolve.running.executor import Executor
 from ckptsolve.running.opening import open_link
 
-__all__ = ["Executor", "open_link"]
+__all__ = ["DeviceDispatcher", "Executor", "assemble", "open_link"]

@@ -10,13 +10,15 @@ from typing import Any
 from torch import fx
 
 from ckptsolve.staging import NodeSequence
-from fxmeta.graph import tensor_inputs
+from fxmeta.graph import node_meta, tensor_inputs
 
 # Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
-Runner = Callable[[list[Any], Any, Any, Any], list[Any]]
+StageFunction = Callable[[list[Any], Any, Any, Any], list[Any]]
 
 
-def runner_of(program: NodeSequence, watched: bool = False, swapping: bool = False) -> Runner:
+def stage_function(
+    program: NodeSequence, watched: bool = False, swapping: bool = False
+) -> StageFunction:
     """Generate the function. Its source holds no text from the graph: all is passed by name.
 
     A random node runs inside `with draw(node)`. If `watched`, after each node comes a call of
@@ -50,7 +52,9 @@ def runner_of(program: NodeSequence, watched: bool = False, swapping: bool = Fal
         op = constant(node.target)
         op = f"swaps.get({constant(node)}, {op})" if swapping else op
         call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
-        lines.append(f"with draw({constant(node)}): {call}" if node.meta.get("random") else call)
+        lines.append(
+            f"with draw({constant(node)}): {call}" if node_meta(node).get("random") else call
+        )
         if watched:
             lines.append(f"watch({constant(node)}, [{listed(tensor_inputs(node))}], {names[node]})")
         if program.dying[node]:

@@ -66,8 +66,8 @@ class Execution:
         self.shipments: dict[int, Shipment] = {}
 
     def _run(self, program: NodeSequence, inputs: list[Any], watch: Any = None) -> list[Any]:
-        runner = self.prepared.runner(program, watch is not None, bool(self.swaps))
-        return runner(inputs, self.draw, watch, self.swaps)
+        function = self.prepared.function_of(program, watch is not None, bool(self.swaps))
+        return function(inputs, self.draw, watch, self.swaps)
 
     def result(self, node: fx.Node) -> Any:
         """One of the graph's outputs."""

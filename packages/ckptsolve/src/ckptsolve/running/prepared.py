@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 from torch import fx
 
 from ckptsolve.chains import Action
-from ckptsolve.running.codegen import Runner, runner_of
-from ckptsolve.running.link import OffloadLink
+from ckptsolve.running.codegen import StageFunction, stage_function
 from ckptsolve.running.opening import open_link
 from ckptsolve.staging import NodeSequence, Plan
+from fxmeta.graph import signature_of
 
 
 class PreparedPlan:
@@ -22,7 +23,7 @@ class PreparedPlan:
         plan: What to run.
         late: For a weight, the stage with whose backward its gradient is handed to autograd. By
             default that is the first stage that reads it, and it can't be a later one.
-        offload_link: Where offloaded tensors go; by default `open_link` of the graph's device.
+        scratch_dir: On a CPU, the folder that offloaded tensors go to.
     """
 
     def __init__(
@@ -30,23 +31,25 @@ class PreparedPlan:
         plan: Plan,
         *,
         late: Mapping[str, int] | None = None,
-        offload_link: OffloadLink | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self.plan, stages = plan, plan.stages
-        graph = stages.graph.graph
-        self.device: torch.device = stages.graph.meta["signature"].device
+        self.graph, graph = stages.graph, stages.graph.graph
+        self.gradient_bytes = plan.resting.gradient_bytes
+        self.device: torch.device = signature_of(stages.graph).device
         self.placeholders = graph.find_nodes(op="placeholder")
         self.weights: list[fx.Node] = graph.find_nodes(op="get_attr")
         self.named = {str(node.target): node for node in reversed(self.weights)}
+        self.weight_names = tuple(self.named)
         self.returned: Any = graph.output_node().args[0]
         self.numbers = NodeSequence(stages.flow.numbers, stages.flow.numbers)
         self.offloaded = {copy.stage for copy in plan.transfers}
-        self.offload_link = offload_link or (open_link(self.device) if self.offloaded else None)
+        self.offload_link = open_link(self.device, scratch_dir) if self.offloaded else None
         self.deliveries = self._deliveries(late or {})
         steps = enumerate(plan.schedule)
         self.turn = plan.turn
         self.ends = {step.stage: i + 1 for i, step in steps if step.action is Action.BACKWARD}
-        self._runners: dict[tuple[NodeSequence, bool, bool], Runner] = {}
+        self._functions: dict[tuple[NodeSequence, bool, bool], StageFunction] = {}
 
     def _deliveries(self, late: Mapping[str, int]) -> dict[int, list[fx.Node]]:
         stages = self.plan.stages
@@ -62,8 +65,8 @@ class PreparedPlan:
             deliveries.setdefault(stage, []).append(node)
         return deliveries
 
-    def runner(self, program: NodeSequence, watched: bool, swapping: bool) -> Runner:
+    def function_of(self, program: NodeSequence, watched: bool, swapping: bool) -> StageFunction:
         """The generated function for one of the plan's programs."""
-        if (key := (program, watched, swapping)) not in self._runners:
-            self._runners[key] = runner_of(*key)
-        return self._runners[key]
+        if (key := (program, watched, swapping)) not in self._functions:
+            self._functions[key] = stage_function(*key)
+        return self._functions[key]

@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ckptsolve.running.slots import Slot
 from ckptsolve.staging import Redo
-from fxmeta.graph import storage_of, tensor_inputs, tensors_in
+from fxmeta.graph import node_meta, storage_of, tensor_inputs, tensors_in
 
 Gradients = dict[fx.Node, Tensor]
 
@@ -55,7 +55,9 @@ class _Seed(torch.autograd.Function):
 
 def enter(nodes: Sequence[fx.Node], values: list[Any], found: list[Any]) -> None:
     """Make the values that need gradients put them in `found`, as pairs of node and gradient."""
-    wanted = [i for i, n in enumerate(nodes) if getattr(n.meta["spec"], "requires_grad", False)]
+    wanted = [
+        i for i, n in enumerate(nodes) if getattr(node_meta(n)["spec"], "requires_grad", False)
+    ]
     if wanted:
         anchor = torch.empty(0, requires_grad=True)
         tensors, keys = [values[i] for i in wanted], [nodes[i] for i in wanted]
@@ -159,7 +161,7 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 def _check_same(node: fx.Node, same: bool) -> None:
     if not same:
-        where = node.meta.get("module") or "the model"
+        where = node_meta(node).get("module") or "the model"
         raise RuntimeError(
             f"{node.name} in {where} gave tensors of another shape or layout when it was "
             "recomputed. It must do the same whenever it gets the same arguments."

@@ -4,27 +4,41 @@
 the result node by node. `chunking.py` and `compiling.py` rewrite a graph beforehand.
 """
 
-from ckptsolve.staging.chunking import charge_at_least, chunk_loss
+from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
+from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
+from ckptsolve.staging.forms import Forms, computing_seconds
 from ckptsolve.staging.plan import Plan
+from ckptsolve.staging.prediction import noted
 from ckptsolve.staging.restoring import restore
+from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
-from ckptsolve.staging.solving import SOLVERS, check_solver, solve
-from ckptsolve.staging.stages import Stages, linearize
+from ckptsolve.staging.solving import SOLVERS, OneDevice, check_solver, plan_within, solve
+from ckptsolve.staging.stages import linearize
 
 __all__ = [
+    "Branch",
+    "Finisher",
+    "Forms",
     "Forward",
     "NodeSequence",
+    "OneDevice",
     "Plan",
+    "ROUNDING",
     "Redo",
     "SOLVERS",
-    "Stages",
-    "charge_at_least",
+    "ScheduleOptions",
     "check_compile",
     "check_solver",
     "chunk_loss",
     "compile_stages",
+    "computing_seconds",
+    "fastest_plan",
+    "has_chunked_loss",
     "linearize",
+    "noted",
+    "plan_within",
     "restore",
+    "smallest_plan",
     "solve",
 ]

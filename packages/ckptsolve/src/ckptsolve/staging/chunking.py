@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from fxmeta.graph import arguments, copy_graph
+from fxmeta.graph import arguments, copy_graph, cost_of, node_meta, reset_meta, spec_of
 
 aten = torch.ops.aten
 MEAN, SUM = 1, 2
@@ -43,28 +43,33 @@ def chunk_loss(graph: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
+def has_chunked_loss(graph: fx.GraphModule) -> bool:
+    """Whether `chunk_loss` has fused anything in a graph."""
+    return any(isinstance(node.target, ChunkedLoss) for node in graph.graph.nodes)
+
+
 def charge_at_least(chunked: fx.GraphModule, plain: fx.GraphModule) -> None:
     """Chunks are for saving memory: don't let noise in the costs make them look faster too."""
-    seconds = [sum(n.meta["cost"].seconds for n in g.graph.nodes) for g in (plain, chunked)]
+    seconds = [sum(cost_of(n).seconds for n in g.graph.nodes) for g in (plain, chunked)]
     node = next(n for n in chunked.graph.nodes if isinstance(n.target, ChunkedLoss))
-    cost, extra = node.meta["cost"], max(0.0, seconds[0] - seconds[1])
-    node.meta["cost"] = replace(cost, forward_seconds=cost.forward_seconds + extra)
+    cost, extra = cost_of(node), max(0.0, seconds[0] - seconds[1])
+    node_meta(node)["cost"] = replace(cost, forward_seconds=cost.forward_seconds + extra)
 
 
 def _path_to_logits(loss: fx.Node) -> list[fx.Node]:
     """The nodes from a linear layer to this loss, if it can be chunked."""
     call = arguments(loss)
     node, path = call["self"], []
-    shape, weight = node.meta["spec"].shape, call["weight"]
-    if len(shape) != 2 or call["target"].meta["spec"].shape != shape[:1]:
+    shape, weight = spec_of(node).shape, call["weight"]
+    if len(shape) != 2 or spec_of(call["target"]).shape != shape[:1]:
         return []
-    if call["reduction"] not in (MEAN, SUM) or (weight and weight.meta["spec"].requires_grad):
+    if call["reduction"] not in (MEAN, SUM) or (weight and spec_of(weight).requires_grad):
         return []
     while node.op == "call_function" and len(node.users) == 1:
         path.append(node)
         if node.target is aten.linear.default:
-            matrix, bias = node.args[1].meta["spec"].shape, arguments(node)["bias"]
-            is_plain = len(matrix) == 2 and (not bias or bias.meta["spec"].shape == matrix[:1])
+            matrix, bias = spec_of(node.args[1]).shape, arguments(node)["bias"]
+            is_plain = len(matrix) == 2 and (not bias or spec_of(bias).shape == matrix[:1])
             return path[::-1] if is_plain and matrix[0] == shape[1] >= matrix[1] else []
         if not (_is_elementwise(node) or _keeps_rows(node, shape[1])):
             break
@@ -82,17 +87,17 @@ def _is_elementwise(node: fx.Node) -> bool:
 def _keeps_rows(node: Any, classes: int) -> bool:
     if node.target is not aten.slice.Tensor and node.target not in ROW_OPS:
         return False
-    before, after = node.args[0].meta["spec"].shape, node.meta["spec"].shape
+    before, after = spec_of(node.args[0]).shape, spec_of(node).shape
     return bool(before[-1] == after[-1] == classes)
 
 
 def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
     graph, layer, call = loss.graph, arguments(path[0]), arguments(loss)
-    classes, width = layer["weight"].meta["spec"].shape
+    classes, width = spec_of(layer["weight"]).shape
     chunks = min(MOST_CHUNKS, math.ceil(2 * classes / width))
     steps = tuple((n.target, tuple(n.args[1:])) for n in path[1:] if _is_elementwise(n))
     options = call["reduction"], call["ignore_index"], call["label_smoothing"]
-    op = ChunkedLoss(math.ceil(call["self"].meta["spec"].shape[0] / chunks), steps, *options)
+    op = ChunkedLoss(math.ceil(spec_of(call["self"]).shape[0] / chunks), steps, *options)
     rows = layer["input"]
     # The rows go through the logits' slices and reshapes, with another last dimension.
     node: Any
@@ -100,11 +105,11 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
         if not _is_elementwise(node):
             sizes = [[*node.args[1][:-1], width]] if node.target is aten.reshape.default else None
             node.args = (rows, *(sizes or node.args[1:]))
-            node.meta = {key: node.meta.get(key, "") for key in ("module", "source")}
+            reset_meta(node, like=node)
             rows = node
     loss.target, loss.kwargs = op, {}
     loss.args = (rows, layer["weight"], layer["bias"], call["target"], call["weight"])
-    loss.meta = {key: path[0].meta.get(key, "") for key in ("module", "source")}
+    reset_meta(loss, like=path[0])
     for node in reversed(path):
         if not node.users:
             graph.erase_node(node)

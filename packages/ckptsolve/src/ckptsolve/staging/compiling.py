@@ -19,7 +19,7 @@ from ckptsolve import _torch
 from ckptsolve.staging.dataflow import Dataflow
 from ckptsolve.staging.stages import NODE_FLAGS
 from fxmeta.costing import differentiated
-from fxmeta.graph import copy_graph
+from fxmeta.graph import copy_graph, cost_of, node_meta, reset_meta
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def compile_stages(graph: fx.GraphModule) -> fx.GraphModule:
     result = copy_graph(graph)
     known: dict[str, Compiled] = {}
     for run in list(_light_runs(Dataflow(result))):
-        if sum(bool(node.meta["cost"].output_bytes) for node in run) > 1:
+        if len([node for node in run if cost_of(node).output_bytes]) > 1:
             _replace(run, known)
     result.recompile()
     return result
@@ -71,7 +71,7 @@ def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
             yield run
             run = []
         is_plain = isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
-        is_special = node.meta["cost"].flops or any(node.meta.get(flag) for flag in NODE_FLAGS)
+        is_special = cost_of(node).flops or any(node_meta(node).get(flag) for flag in NODE_FLAGS)
         # Gradients in one autograd node all arrive together, so masks and tables stay apart.
         if is_pick or (is_plain and not is_special and node in flow.differentiated):
             run.append(node)
@@ -85,7 +85,7 @@ def _replace(run: list[fx.Node], known: dict[str, Compiled]) -> None:
     graph, inner, own = run[0].graph, fx.Graph(), set(run)
     inputs = list(dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in own))
     outputs = [node for node in run if not own.issuperset(node.users)]
-    if any(isinstance(node.meta["spec"], tuple) for node in (*inputs, *outputs)):
+    if any(isinstance(node_meta(node)["spec"], tuple) for node in (*inputs, *outputs)):
         return
     copies = {node: inner.placeholder(f"x{i}") for i, node in enumerate(inputs)}
     for node in run:
@@ -93,15 +93,15 @@ def _replace(run: list[fx.Node], known: dict[str, Compiled]) -> None:
         copies[node] = inner.create_node(node.op, node.target, args, kwargs, f"v{len(copies)}")
     inner.output(tuple(copies[node] for node in outputs))
     module = fx.GraphModule({}, inner)
-    source = f"{module.code}{[node.meta['spec'] for node in inputs]}"
+    source = module.code + str([node_meta(node)["spec"] for node in inputs])
     op = known.setdefault(source, Compiled(source, module, torch.compile(module.forward)))
-    notes = {key: run[-1].meta.get(key, "") for key in ("module", "source")}
     with graph.inserting_before(run[-1].next):
         fused = graph.create_node("call_function", op, tuple(inputs), name="compiled")
-        fused.meta.update(notes)
+        reset_meta(fused, like=run[-1])
         for index, node in enumerate(outputs):
             pick = graph.call_function(operator.getitem, (fused, index))
-            pick.meta.update(notes, spec=node.meta["spec"])
+            reset_meta(pick, like=run[-1])
+            node_meta(pick)["spec"] = node_meta(node)["spec"]
             node.replace_all_uses_with(pick, lambda user: user not in own)
     for node in reversed(run):
         graph.erase_node(node)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from fxmeta import Cost
 from fxmeta.costing import differentiated
-from fxmeta.graph import picked_output, tensor_inputs, tensor_specs
+from fxmeta.graph import cost_of, graph_meta, node_meta, picked_output, tensor_inputs, tensor_specs
 
 # The node that allocates it, and which of that node's tensors it is.
 StorageId = tuple[fx.Node, int]
@@ -26,7 +25,7 @@ class Dataflow:
     """
 
     def __init__(self, graph: fx.GraphModule) -> None:
-        if "device" not in graph.meta:
+        if "device" not in graph_meta(graph):
             raise ValueError("The graph has no costs yet: run fxmeta.annotate on it first")
         self.numbers: list[fx.Node] = []
         self.calls: list[fx.Node] = []
@@ -49,7 +48,7 @@ class Dataflow:
         if picked := picked_output(node):
             own[0] = self.storages[picked[0]][picked[1]]
             return
-        cost: Cost = node.meta["cost"]
+        cost = cost_of(node)
         inputs = [self.storages[source][0] for source in tensor_inputs(node)]
         for index, output in enumerate(cost.outputs):
             if output.shares is None:
@@ -57,7 +56,7 @@ class Dataflow:
             else:
                 own[index] = inputs[output.shares]
         if node in self.differentiated:
-            if node.meta.get("once"):
+            if node_meta(node).get("once"):
                 raise ValueError(f"{node.name} may run only once, so it cannot have a gradient")
             self.saved[node] = [inputs[i] for i in cost.saved_inputs]
             self.saved[node] += [own[i] for i in cost.saved_outputs]
@@ -68,4 +67,4 @@ class Dataflow:
 
     def private_bytes(self, node: fx.Node) -> int:
         """What a node saves beside its inputs and outputs: masks, indices, statistics."""
-        return node.meta["cost"].saved_bytes if node in self.saved else 0
+        return cost_of(node).saved_bytes if node in self.saved else 0

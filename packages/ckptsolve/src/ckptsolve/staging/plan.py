@@ -11,6 +11,7 @@ from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
 from fxmeta.costing import RestingMemory
+from fxmeta.graph import cost_of
 from fxmeta.hardware import format_bytes, format_seconds
 
 
@@ -56,6 +57,8 @@ class Plan:
         resting: The memory that no schedule changes.
         steps: The predictions for each step of the schedule.
         transfers: The copies that offloading makes, with their start times.
+        budget: The bytes that it was solved for.
+        accumulate: Whether the peak allows for gradients that are there during forward.
     """
 
     peak_bytes: int
@@ -66,6 +69,8 @@ class Plan:
     steps: tuple[PlannedStep, ...] = field(repr=False)
     transfers: tuple[Transfer, ...] = field(repr=False)
     forwards: dict[int, Forward] = field(repr=False)
+    budget: int | None = None
+    accumulate: bool = False
 
     @property
     def offloaded_bytes(self) -> int:
@@ -86,12 +91,12 @@ class Plan:
     @property
     def recomputed_seconds(self) -> float:
         """The time spent on running nodes again."""
-        ran = sum(node.meta["cost"].forward_seconds for step in self.steps for node in step.ran)
-        once = sum(node.meta["cost"].forward_seconds for node in self.stages.flow.calls)
+        ran = sum(cost_of(node).forward_seconds for step in self.steps for node in step.ran)
+        once = sum(cost_of(node).forward_seconds for node in self.stages.flow.calls)
         return max(0.0, float(ran - once))
 
     def to_dict(self) -> dict[str, Any]:
-        """The decisions as plain data, from which `restore` rebuilds the plan."""
+        """The decisions as plain data, with nodes by name."""
         redone: list[list[str]] = [[] for _ in self.stages.nodes]
         for position, forward in self.forwards.items():
             if (redo := forward.redo) is not None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import fx
 
-from ckptsolve.chains import Action, Schedule, replay
+from ckptsolve.chains import Action, Schedule, Transfer, replay
 from ckptsolve.staging.dataflow import Dataflow
 from ckptsolve.staging.plan import Plan, PlannedStep
 from ckptsolve.staging.segments import Forward, forward_of
@@ -25,7 +27,7 @@ def predict(
     forwards, finished = _forwards(stages, schedule), stages.finished_at()
     flow, device = stages.flow, stages.device
     memory = StageMemory(device.kind == "cpu")
-    fixed = device.workspace_bytes + resting.nbytes + accumulate * resting.gradient_bytes
+    fixed = device.workspace_bytes + resting.before_step(accumulate)
     memory.held.append(memory.allocate(fixed, "resting"))
     for node in stages.graph.graph.nodes:
         if node.op in ("placeholder", "get_attr") and tensor_specs(node):
@@ -60,18 +62,23 @@ def predict(
                 step.action, step.stage, times.start, seconds, peak, resident, ran, differentiated
             )
         )
-    copying = sum(copy.end - copy.start for copy in timed.transfers)
     stepping = memory.totals.resident + resting.optimizer.scratch_bytes
     return Plan(
         max(stepping, *(step.peak_bytes for step in steps)),
-        timed.seconds + resting.optimizer.seconds + COPY_INTERFERENCE[device.kind] * copying,
+        timed.seconds + resting.optimizer.seconds + interference_seconds(stages, timed.transfers),
         schedule,
         stages,
         resting,
         tuple(steps),
         timed.transfers,
         forwards,
+        accumulate=accumulate,
     )
+
+
+def interference_seconds(stages: Stages, transfers: Sequence[Transfer]) -> float:
+    """The time that kernels lose to these copies."""
+    return COPY_INTERFERENCE[stages.device.kind] * sum(copy.end - copy.start for copy in transfers)
 
 
 def _turn(memory: StageMemory, flow: Dataflow) -> None:
@@ -108,6 +115,6 @@ def noted(plan: Plan) -> Plan:
     offloaded = {copy.stage for copy in plan.transfers}
     for node, count in runs.items():
         stage = plan.stages.stage_of[node]
-        text = f"stage {stage}" + ", offloaded" * (stage in offloaded)
-        add_note(node, "schedule", text + f", runs {count} times" * (count > 1))
+        text = f"stage {stage}, offloaded" if stage in offloaded else f"stage {stage}"
+        add_note(node, "schedule", f"{text}, runs {count} times" if count > 1 else text)
     return plan

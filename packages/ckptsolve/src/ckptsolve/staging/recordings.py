@@ -23,6 +23,7 @@ import networkx
 from torch import fx
 
 from ckptsolve.staging.segments import Segment
+from fxmeta.graph import cost_of
 
 MOST_RECORDINGS = 10
 # Python's share of running a node again, which also keeps free ops from being redone for nothing.
@@ -64,7 +65,7 @@ class _MinCut:
         self.private = {n: size for n in segment.nodes if (size := flow.private_bytes(n))}
         self.saved = {s for n in segment.nodes for s in flow.saved.get(n, ()) if s in self.sizes}
         self.times = {
-            node: round(1e9 * node.meta["cost"].forward_seconds) + NODE_NANOSECONDS
+            node: round(1e9 * cost_of(node).forward_seconds) + NODE_NANOSECONDS
             for node in (*(storage[0] for storage in self.sizes), *self.private)
         }
         self.reads = {n: [s for s in flow.read_by(n) if s in self.sizes] for n in self.times}

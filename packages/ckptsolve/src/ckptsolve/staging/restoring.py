@@ -16,6 +16,7 @@ from ckptsolve.staging.plan import Plan
 from ckptsolve.staging.prediction import noted, predict
 from ckptsolve.staging.stages import Stages
 from fxmeta.costing import OptimizerFactory, resting_memory
+from fxmeta.graph import node_meta
 
 
 def restore(
@@ -62,7 +63,7 @@ def restore(
     bounds = itertools.pairwise([0, *cuts, len(flow.calls)])
     for (start, stop), names in zip(bounds, data["redo"], strict=True):
         for i in positions(names):
-            if not start <= i < stop or flow.calls[i].meta.get("once"):
+            if not start <= i < stop or node_meta(flow.calls[i]).get("once"):
                 raise ValueError(f"{flow.calls[i].name} cannot be redone in that stage")
         choices.append([frozenset(flow.calls[i] for i in positions(names))])
     entries = [[*e, 0] if isinstance(e, list | tuple) else e for e in data["steps"]]

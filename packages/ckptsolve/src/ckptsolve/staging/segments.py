@@ -9,7 +9,7 @@ from torch import fx
 
 from ckptsolve.staging.dataflow import Dataflow, StorageId
 from fxmeta.costing import last_uses
-from fxmeta.graph import tensor_inputs
+from fxmeta.graph import node_meta, tensor_inputs
 
 
 class NodeSequence:
@@ -69,14 +69,14 @@ class Segment:
 
     def lasting(self) -> set[StorageId]:
         """The storages made here that dropping would not free."""
-        values = (*self.exports, *(node for node in self.nodes if node.meta.get("once")))
+        values = (*self.exports, *(node for node in self.nodes if node_meta(node).get("once")))
         found = (storage for node in values for storage in self.flow.storages[node])
         return {storage for storage in found if storage[0] in self.own}
 
     def always_redone(self) -> set[fx.Node]:
         """The nodes marked `redo`, and what they take from the weights on the way."""
-        marked = [node for node in self.nodes if node.meta.get("redo")]
-        return set(self.ancestors(marked, lambda node: bool(node.meta.get("attached"))))
+        marked = [node for node in self.nodes if node_meta(node).get("redo")]
+        return set(self.ancestors(marked, lambda node: bool(node_meta(node).get("attached"))))
 
     def ancestors(self, nodes: Iterable[fx.Node], runs: Callable[[fx.Node], bool]) -> list[fx.Node]:
         """These nodes and, in order, those of the stage that lead to them and pass the test."""
@@ -109,7 +109,7 @@ class Segment:
 
         def runs(node: fx.Node) -> bool:
             # Only single tensors can be held, so an op with several results runs again.
-            is_tuple = isinstance(node.meta["spec"], tuple)
+            is_tuple = isinstance(node_meta(node)["spec"], tuple)
             return is_tuple or not dropped.isdisjoint(flow.storages[node])
 
         nodes = self.ancestors(wanted, runs)
@@ -141,7 +141,7 @@ def forward_of(
     """A forward that makes those of the `needed` values that are the stage's to make."""
 
     def repeats(node: fx.Node) -> bool:
-        return not (segment.is_frozen or node.meta.get("once"))
+        return not (segment.is_frozen or node_meta(node).get("once"))
 
     stores = [node for node in segment.nodes if node in needed and (is_first or repeats(node))]
     outputs = list(stores)

@@ -1,47 +1,23 @@
-"""The pass from stages and a budget to a plan.
-
-The chain is only the solvers' model: it counts side values for longer than they live, for one.
-The node-by-node simulation decides what fits. Rotor's schedules, from the smallest to the fastest,
-are a list that doesn't depend on the budget, and bisecting a fixed list never gives a larger budget
-a slower plan. Pofo is given the budget, corrected a few times by what the simulation finds.
-"""
+"""The pass from stages and a budget to a plan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
-from ckptsolve.chains import (
-    Chain,
-    Schedule,
-    Stage,
-    build_table,
-    chain_arrays,
-    checked_budget,
-    chen,
-    keep_everything,
-    look_up,
-    minimum_budget,
-    pofo,
-    replay,
-    rotor,
-    span_steps,
-)
+from ckptsolve.chains import checked_budget
+from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
 from ckptsolve.staging.plan import Plan
-from ckptsolve.staging.prediction import noted, predict
+from ckptsolve.staging.prediction import interference_seconds, noted
+from ckptsolve.staging.schedules import Finisher, ScheduleOptions, Schedules
 from ckptsolve.staging.stages import Stages
-from fxmeta import BudgetError
-from fxmeta.costing import OptimizerFactory, RestingMemory, resting_memory
+from fxmeta import BudgetError, Device
+from fxmeta.costing import OptimizerFactory
 from fxmeta.hardware import format_bytes
 
 SOLVERS = ("auto", "rotor", "pofo", "chen")
-POFO_TRIES = 3
-UNTIMED_BANDWIDTH = 1e12
-# Of rotor's table: its memory slots, times the pairs of stages.
-TABLE_CELLS = 1_200_000
 
 
 def check_solver(solver: object) -> None:
@@ -62,6 +38,8 @@ def solve(
 ) -> Plan:
     """Find the fastest schedule whose whole step fits a budget, and note it on the graph.
 
+    A larger budget never gives a slower plan. `assemble` makes the module that runs it.
+
     Args:
         stages: What `linearize` gave.
         budget: Bytes for everything on the device, with weights and optimizer state.
@@ -76,134 +54,38 @@ def solve(
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
     """
     check_solver(solver)
-    budget, device = checked_budget(budget), stages.device
-    limit = device.peak_within(budget)
-    resting = resting_memory(stages.graph, optimizer, measure)
-    search = _Search(stages, resting, accumulate, limit)
-    best = search.fitting(keep_everything(search.chain))
-    if best is None and solver == "chen":
-        best = search.with_chen()
-    elif best is None:
-        best = search.with_rotor()
-        if solver != "rotor":
-            search.bandwidth = float(bandwidth() if callable(bandwidth) else bandwidth)
-        if search.bandwidth:
-            plans = [
-                plan for plan in (best, search.with_pofo(best is not None)) if plan is not None
-            ]
-            # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
-            trust = solver == "pofo"
-            best = min(plans, key=lambda p: p.steps[-1].end if trust else p.seconds, default=None)
-    best = best or search.leanest(solver)
-    if best.peak_bytes > limit:
-        # With other measurements, a repeated call may not try the same schedules.
-        least = best.peak_bytes if measure else min(best.peak_bytes, search.least_peak)
-        minimum = device.budget_for(least - device.workspace_bytes)
-        fixed = resting.nbytes + resting.gradient_bytes
-        raise BudgetError(
-            f"No schedule fits in {format_bytes(budget)}. The smallest needs "
-            f"{format_bytes(minimum)} ({minimum} bytes); weights, gradients, optimizer state and "
-            f"inputs take {format_bytes(fixed)}.",
-            minimum,
+    options = ScheduleOptions(solver, optimizer, accumulate, measure, bandwidth)
+    root = Schedules(stages, options, OneDevice(options)).branch()
+    return plan_within(root, checked_budget(budget), stages.device, measure)
+
+
+class OneDevice(Finisher[Plan]):
+    """On one device a schedule is a complete plan."""
+
+    def __init__(self, options: ScheduleOptions) -> None:
+        # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
+        self.minds_interference = options.solver != "pofo"
+
+    def unconstrained(self, plan: Plan) -> Branch[Plan]:
+        discount = (
+            0.0 if self.minds_interference else interference_seconds(plan.stages, plan.transfers)
         )
-    return noted(best)
+        return Branch(plan.seconds - discount, plan.peak_bytes, plan=plan)
+
+    def constrained(self, plan: Plan, ideal_seconds: float) -> list[Branch[Plan]]:
+        return [self.unconstrained(replace(plan, seconds=max(plan.seconds, ideal_seconds)))]
 
 
-class _Search:
-    def __init__(
-        self, stages: Stages, resting: RestingMemory, accumulate: bool, limit: int
-    ) -> None:
-        self.stages, self.resting, self.limit = stages, resting, limit
-        self.accumulate, self.bandwidth = accumulate, 0.0
-        self.chain = stages.chain_for(accumulate)
-        self.slots = min(2000, max(100, 2 * TABLE_CELLS // len(stages) ** 2))
-        # The smallest peak among the schedules that are tried whenever nothing else fits.
-        self.least_peak = 2**63
-
-    def simulated(self, schedule: Schedule) -> Plan:
-        return predict(self.stages, schedule, self.resting, self.accumulate, self.bandwidth)
-
-    def fitting(self, schedule: Schedule) -> Plan | None:
-        plan = self.simulated(schedule)
-        self.least_peak = min(self.least_peak, plan.peak_bytes)
-        return plan if plan.peak_bytes <= self.limit else None
-
-    def leanest(self, solver: str) -> Plan:
-        """The last resort, which may not fit either. It doesn't depend on the stages' times."""
-        chain = _untimed(self.chain)
-        solvers: list[Callable[[Chain, int], Schedule]] = [
-            chen if solver == "chen" else partial(rotor, slots=1)
-        ]
-        if self.bandwidth:
-            solvers.append(partial(pofo, bandwidth=UNTIMED_BANDWIDTH, slots=self.slots))
-        schedules = [keep_everything(chain), *(_at_minimum(each, chain) for each in solvers)]
-        return min(map(self.simulated, schedules), key=lambda plan: plan.peak_bytes)
-
-    def with_rotor(self) -> Plan | None:
-        costs, last = chain_arrays(self.chain), len(self.chain) - 1
-        top = replay(self.chain, keep_everything(self.chain)).peak_bytes
-        table = build_table(costs, top, top, self.slots)
-        peaks = []
-        while top >= table.least[0, last]:
-            peaks.append(look_up(table, 0, last, top)[1])
-            top = peaks[-1] - 1
-        best, low, high = None, 0, len(peaks)
-        while low < high:
-            middle = (low + high) // 2
-            plan = self.fitting(Schedule(tuple(span_steps(costs, table, 0, last, peaks[middle]))))
-            if plan is None:
-                low = middle + 1
-            else:
-                best, high = plan, middle
-        return best
-
-    def with_chen(self) -> Plan | None:
-        room = replay(self.chain, keep_everything(self.chain)).peak_bytes
-        while True:
-            try:
-                schedule = chen(self.chain, room)
-            except BudgetError:
-                return None
-            if plan := self.fitting(schedule):
-                return plan
-            room = replay(self.chain, schedule).peak_bytes - 1
-
-    def with_pofo(self, has_fallback: bool) -> Plan | None:
-        least = minimum_budget(self.chain, self.bandwidth)
-        fixed = self.resting.nbytes + self.accumulate * self.resting.gradient_bytes
-        room = self.limit - fixed - self.stages.device.workspace_bytes
-        plans: list[Plan] = []
-        tried: set[int] = set()
-        while len(tried) < POFO_TRIES and room > least and room not in tried:
-            tried.add(room)
-            schedule = pofo(self.chain, room, bandwidth=self.bandwidth, slots=self.slots)
-            plan = self.simulated(schedule)
-            if plan.peak_bytes <= self.limit:
-                plans.append(plan)
-            modelled = replay(self.chain, schedule, self.bandwidth).peak_bytes
-            corrected = modelled + self.limit - plan.peak_bytes
-            if (plans and corrected <= 1.01 * room) or (has_fallback and not plan.transfers):
-                break
-            room = corrected
-        if plans or has_fallback:
-            return min(plans, key=lambda plan: plan.seconds, default=None)
-        return self.fitting(pofo(self.chain, least, bandwidth=self.bandwidth, slots=self.slots))
-
-
-def _untimed(chain: Chain) -> Chain:
-    """Every stage takes a second. Of its recordings only the two ends don't depend on times."""
-
-    def untimed(stage: Stage) -> Stage:
-        first, last = stage.recordings[0], stage.recordings[-1]
-        ways = [first] * (len(stage.recordings) - 1) + [last]
-        recordings = (replace(w, backward_seconds=2.0 + (i > 0)) for i, w in enumerate(ways))
-        return replace(stage, forward_seconds=1.0, recordings=tuple(recordings))
-
-    return replace(chain, stages=tuple(map(untimed, chain.stages)))
-
-
-def _at_minimum(solver: Callable[[Chain, int], Schedule], chain: Chain) -> Schedule:
-    try:
-        return solver(chain, 0)
-    except BudgetError as refusal:
-        return solver(chain, refusal.minimum_bytes)
+def plan_within(root: Branch[Plan], budget: int, device: Device, measured: bool) -> Plan:
+    """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`."""
+    if plan := fastest_plan(root, device.peak_within(budget)):
+        return noted(replace(plan, budget=budget))
+    smallest, peak = smallest_plan(root, measured)
+    minimum = device.budget_for(peak - device.workspace_bytes)
+    fixed = smallest.resting.before_step(accumulate=True)
+    raise BudgetError(
+        f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
+        f"({minimum} bytes); weights, gradients, optimizer state and inputs take "
+        f"{format_bytes(fixed)}.",
+        minimum,
+    )

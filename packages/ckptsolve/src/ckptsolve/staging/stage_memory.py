@@ -10,7 +10,7 @@ from torch import fx
 
 from ckptsolve.staging.segments import Forward, Redo, Segment
 from fxmeta.costing import Lifetime, Memory, SimulatedStorage
-from fxmeta.graph import tensor_specs
+from fxmeta.graph import node_meta, tensor_specs
 
 GENERATOR_STATE_BYTES = torch.Generator().get_state().nbytes
 
@@ -20,7 +20,7 @@ class StageMemory(Memory):
 
     def __init__(self, on_cpu: bool) -> None:
         super().__init__()
-        self.state_bytes = GENERATOR_STATE_BYTES * on_cpu
+        self.state_bytes = GENERATOR_STATE_BYTES if on_cpu else 0
         self.held: list[SimulatedStorage | None] = []
         self._records: dict[Segment, tuple[Redo, dict[fx.Node, list[SimulatedStorage]]]] = {}
         self._retained_by: dict[Segment, list[SimulatedStorage]] = {}
@@ -39,7 +39,7 @@ class StageMemory(Memory):
         for node in forward.takes:
             stored.pop(node, None)
         for node in program.nodes:
-            if forward.is_first and node.meta.get("random"):
+            if forward.is_first and node_meta(node).get("random"):
                 self.held.append(self.allocate(self.state_bytes, "generator state"))
             self.forward(node, node in saves)
             if redo is None:

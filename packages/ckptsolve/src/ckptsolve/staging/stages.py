@@ -17,9 +17,9 @@ from ckptsolve.staging.recordings import redo_choices
 from ckptsolve.staging.segments import Redo, Segment, forward_of
 from ckptsolve.staging.stage_memory import StageMemory
 from fxmeta import Device
-from fxmeta.graph import tensor_specs
+from fxmeta.graph import Flag, cost_of, graph_meta, node_meta, spec_of, tensor_specs
 
-NODE_FLAGS = ("once", "random", "redo", "attached")
+NODE_FLAGS: tuple[Flag, ...] = ("once", "random", "redo", "attached")
 Choices = Sequence[frozenset[fx.Node]]
 
 
@@ -56,7 +56,7 @@ class Stages:
         choices: Sequence[Choices] | None = None,
     ) -> None:
         self.graph, self.flow = graph, flow
-        self.device: Device = graph.meta["device"]
+        self.device: Device = graph_meta(graph)["device"]
         bounds = itertools.pairwise([0, *cuts, len(flow.calls)])
         self.nodes = tuple(tuple(flow.calls[start:stop]) for start, stop in bounds)
         self.stage_of = {node: i for i, nodes in enumerate(self.nodes) for node in nodes}
@@ -67,7 +67,7 @@ class Stages:
         for index, segment in enumerate(self.segments):
             for node in segment.inputs:
                 readers = segment.own.intersection(node.users)
-                if node.meta["spec"].requires_grad and not flow.differentiated.isdisjoint(readers):
+                if spec_of(node).requires_grad and not flow.differentiated.isdisjoint(readers):
                     self.gradient_stages[node] = self.gradient_stages.get(node, (index,))[0], index
         self._forward_side, self._backward_side = self._set_aside(cuts)
         self._choices, self._bare = self._analyse(choices)
@@ -92,7 +92,7 @@ class Stages:
             first = self.stage_of.get(node, 0)
             if accumulate and node.op == "get_attr":
                 first = self.gradient_stages.get(node, (last,))[0]
-            nbytes = self.device.allocated(node.meta["spec"].nbytes)
+            nbytes = self.device.allocated(spec_of(node).nbytes)
             backward[first:last] = [total + nbytes for total in backward[first:last]]
         stages = (
             replace(stage, forward_background=ahead, backward_background=back, name=_name(nodes))
@@ -121,7 +121,7 @@ class Stages:
         forward, backward = [0] * count, [0] * count
         for storage, span in spans(flow).items():
             born, last = (bisect.bisect_right(cuts, position) for position in span)
-            is_once = bool(storage[0].meta.get("once"))
+            is_once = bool(node_meta(storage[0]).get("once"))
             if storage in returned:
                 ahead, back = range(born + 1, count), range(count)
             elif last < self.frozen:
@@ -163,16 +163,16 @@ def _outline(segment: Segment) -> Hashable:
     number = {node: i for i, node in enumerate((*segment.inputs, *segment.nodes))}
     return segment.is_frozen, tuple(
         (
-            node.meta["cost"],
+            cost_of(node),
             tuple(spec.nbytes for spec in tensor_specs(node)),
             tuple(number.get(source) for source in node.all_input_nodes),
             tuple((number.get(s[0]), s[1], s in segment.side) for s in flow.storages[node]),
-            tuple(bool(node.meta.get(flag)) for flag in NODE_FLAGS),
+            tuple(bool(node_meta(node).get(flag)) for flag in NODE_FLAGS),
             node in flow.differentiated,
             node in exports,
         )
         if node in segment.own
-        else node.meta["spec"].nbytes
+        else spec_of(node).nbytes
         for node in number
     )
 
@@ -182,7 +182,7 @@ def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], on_cpu:
     flow = segment.flow
     output = sum(flow.nbytes[storage] for storage in segment.lasting() - segment.side)
     side = sum(flow.nbytes[storage] for storage in segment.lasting() & segment.side)
-    lasting = {*segment.exports, *(n for n in segment.nodes if n.meta.get("once"))}
+    lasting = {*segment.exports, *(n for n in segment.nodes if node_meta(n).get("once"))}
 
     def after_forward(redo: Redo | None) -> StageMemory:
         memory = StageMemory(on_cpu)
@@ -214,5 +214,5 @@ def _name(nodes: Sequence[fx.Node]) -> str:
     """The module of the stage's costliest node."""
     if not nodes:
         return ""
-    node = max(nodes, key=lambda n: (n.meta["cost"].flops, n.meta["cost"].output_bytes))
-    return str(node.meta.get("module") or node.name)
+    node = max(nodes, key=lambda n: (cost_of(n).flops, cost_of(n).output_bytes))
+    return str(node_meta(node).get("module") or node.name)

@@ -4,8 +4,9 @@
 stands in for the model. The packages above say how a graph is planned and run.
 """
 
-from fxmeta.calls.dispatch import Dispatcher, Entry
-from fxmeta.calls.held_gradients import watch_held_gradients
+from fxmeta.calls.dispatch import Dispatcher
 from fxmeta.calls.module import PlannedModule
+from fxmeta.calls.plans import StepPlan
+from fxmeta.calls.variants import Binding, Demand, Variant
 
-__all__ = ["Dispatcher", "Entry", "PlannedModule", "watch_held_gradients"]
+__all__ = ["Binding", "Demand", "Dispatcher", "PlannedModule", "StepPlan", "Variant"]

@@ -1,108 +1,63 @@
-"""Finds the graph that serves a call, and captures and plans one when none does."""
+"""Finds the variant that serves a call, and captures and plans one when none does."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.calls.equivalence import computes_the_same
 from fxmeta.calls.guards import model_state
-from fxmeta.graph import (
-    Signature,
-    SignatureError,
-    Sizes,
-    autocast_state,
-    check_model,
-    fetch,
-    is_constant,
-)
+from fxmeta.calls.held_gradients import watch_held_gradients
+from fxmeta.calls.plans import StepPlan
+from fxmeta.calls.variants import Binding, Demand, Runner, Variant
+from fxmeta.graph import CallArguments, autocast_state, check_model, fetch, is_constant
 
 MOST_VARIANTS = 16
+R = TypeVar("R", bound=Runner)
 
 
-@dataclass(eq=False)
-class Entry:
-    """One variant, and the calls that it serves.
+class Dispatcher(Generic[R]):
+    """Keeps one variant for each way in which a model is called: mode, autocast, arguments.
 
-    Attributes:
-        state: The model's mode and settings, autocast and grad mode, when it was captured.
-        graph: The graph as captured.
-        variant: What `build` made of the graph.
-        admitted: Sizes that fail a guard, at which the graph was found to be right anyway.
-    """
-
-    state: Hashable
-    graph: fx.GraphModule
-    variant: Any
-    admitted: set[Sizes] = field(default_factory=set)
-
-    @property
-    def signature(self) -> Signature:
-        """The calls that the graph was captured for."""
-        return self.graph.meta["signature"]  # type: ignore[no-any-return]
-
-    def bind(self, args: Any, kwargs: Any, guarded: bool = True) -> Match | None:
-        """The graph's inputs, if it covers the call and was planned for one at least as large."""
-        signature = self.signature
-        try:
-            sizes, tensors = signature.bind(args, kwargs)
-        except SignatureError:
-            try:
-                sizes, tensors = replace(signature, guards=()).bind(args, kwargs)
-            except SignatureError:
-                return None
-            if guarded and sizes not in self.admitted:
-                return None
-        if any(sizes[name] > signature.example[name] for name in signature.shape_symbols):
-            return None
-        return Match(self, sizes, tensors)
-
-
-@dataclass(frozen=True)
-class Match:
-    """A variant, and its inputs for one call."""
-
-    entry: Entry
-    sizes: Sizes
-    tensors: list[Tensor]
-
-
-class Dispatcher:
-    """Keeps one *variant* for each way in which a model is called: mode, autocast, arguments.
-
-    A subclass says how to `capture`, `build` and `execute` one.
+    A subclass says how to `capture`, `build` and `call` one.
 
     Attributes:
         model: The model.
-        entries: The variants, the last used first.
+        variants: The variants, the last used first.
         plan: The plan of the first variant, which is the example's.
     """
 
     def __init__(self, model: nn.Module) -> None:
         check_model(model)
         self.model = model
-        self.entries: list[Entry] = []
-        self.plan: Any = None
+        self.variants: list[Variant[R]] = []
+        self.plan: StepPlan | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy plans again when it is first called."""
+        vars(self).update(state, variants=[], plan=None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy plans again when it is first called."""
-        return vars(self) | {"entries": [], "plan": None}
+        return {k: v for k, v in vars(self).items() if k not in ("variants", "plan")}
 
-    def capture(self, args: Any, kwargs: Any) -> fx.GraphModule:
-        """Capture the original for a call, whose tensors may be on `meta`."""
+    def capture(self, call: CallArguments) -> fx.GraphModule:
+        """Capture the model for a call, whose tensors may be on `meta`."""
+        raise ValueError(
+            "This module was assembled from one graph, which doesn't cover this call: its "
+            "arguments, sizes or mode differ. Use fit or parallelize to plan such calls as they "
+            "come."
+        )
+
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> R:
+        """Plan a captured graph, in which the `ragged` symbols may differ between ranks."""
         raise NotImplementedError
 
-    def build(self, graph: fx.GraphModule) -> Any:
-        """Plan for a graph. The result is the variant, and has a `plan`."""
-        raise NotImplementedError
-
-    def execute(self, variant: Any, sizes: Sizes, tensors: list[Tensor]) -> Any:
-        """Run a variant, and return the graph's flat outputs."""
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's forward by its plan."""
         raise NotImplementedError
 
     def state(self) -> Hashable:
@@ -110,83 +65,93 @@ class Dispatcher:
         casts = autocast_state("cpu"), autocast_state("cuda")
         return model_state(self.model), casts, torch.is_grad_enabled()
 
-    def weights(self, graph: fx.GraphModule, names: Iterable[str]) -> dict[str, Tensor]:
-        """The tensors that a graph reads, as the model has them now."""
-        return {name: fetch(graph if is_constant(name) else self.model, name) for name in names}
+    def lookup(self, demand: Demand) -> tuple[Variant[R], Binding]:
+        """The variant for a demand, planned now if there is none, and this rank's inputs."""
+        state = self.state()
+        current = [variant for variant in self.variants if variant.state == state]
+        # Guards alone settle nearly every call. Only then are graphs compared, which captures.
+        for compare in (False, True):
+            for variant in current:
+                suits = demand.accepts_graph(variant) and demand.accepts_plan(variant)
+                if suits and (found := self._bind(variant, demand, compare)):
+                    return self._put_first(variant), found
 
-    def watch_gradients(self, peak_with_gradients: int, budget: int | None) -> None:
-        """Warn if gradients are there during a forward that wasn't planned for them."""
-        at_risk = budget is not None and peak_with_gradients > budget and torch.is_grad_enabled()
-        if at_risk and any(parameter.grad is not None for parameter in self.model.parameters()):
+        variant = Variant(state, self.capture_widely(demand.example()))
+        if demand.accepts_graph(variant) and (found := self._bind(variant, demand, compare=True)):
+            variant.runner = self.build(variant.graph, demand.ragged_symbols(variant.signature))
+            if demand.accepts_plan(variant):
+                return self._put_first(variant), found
+        demand.refuse(variant)
+
+    def adopt(self, runner: R) -> None:
+        """Serve the model's present state with a graph that is planned already."""
+        variant: Variant[R] = Variant(self.state(), runner.graph)
+        variant.runner = runner
+        self._put_first(variant)
+
+    def capture_widely(self, call: CallArguments) -> fx.GraphModule:
+        """A graph for the call that, if it can, also serves sizes up to the example's."""
+        if self.variants:
+            widest = max(self.variants, key=lambda v: sum(v.signature.example.values()))
+            try:
+                graph = self.capture(widest.signature.covering(*call))
+            except Exception:  # The sizes are made up. A real fault shows again below.
+                return self.capture(call)
+            if Variant(None, graph).bind(call):
+                return graph
+        return self.capture(call)
+
+    def run(self, variant: Variant[R], forward: Callable[[dict[str, Tensor]], Any]) -> Any:
+        """Call `forward` with the model's present weights, and nest its flat outputs.
+
+        Warns of gradients that the plan has no room for.
+        """
+        runner = variant.runner
+        self._watch_gradients(runner)
+        outputs = forward({
+            name: fetch(runner.graph if is_constant(name) else self.model, name)
+            for name in runner.weight_names
+        })  # fmt: skip
+        watch_held_gradients(outputs, runner.plan.peak_bytes, runner.plan.budget)
+        return variant.signature.restore(outputs)
+
+    def _bind(self, variant: Variant[R], demand: Demand, compare: bool) -> Binding | None:
+        bindings = []
+        for call in demand.calls:
+            found = variant.bind(call)
+            if found is None and compare:
+                found = self._admit(variant, call)
+            if found is None:
+                return None
+            bindings.append(found)
+        return bindings[demand.own]
+
+    def _admit(self, variant: Variant[R], call: CallArguments) -> Binding | None:
+        """The inputs for a call that fails only a guard, if the model does the same anyway."""
+        found = variant.bind(call, guarded=False)
+        if found and computes_the_same(
+            variant.graph, found.sizes, self.capture(call), found.tensors
+        ):
+            variant.admitted.add(found.sizes)
+            return found
+        return None
+
+    def _put_first(self, variant: Variant[R]) -> Variant[R]:
+        """The variant that has gone unused for longest may be forgotten."""
+        others = [other for other in self.variants if other is not variant]
+        self.variants[:] = [variant, *others[: MOST_VARIANTS - 1]]
+        if self.plan is None:
+            self.plan = variant.runner.plan
+        return variant
+
+    def _watch_gradients(self, runner: R) -> None:
+        plan = runner.plan
+        if plan.accumulate or plan.budget is None or not torch.is_grad_enabled():
+            return
+        lacks_room = plan.peak_bytes + runner.gradient_bytes > plan.budget
+        if lacks_room and any(p.grad is not None for p in self.model.parameters()):
             warnings.warn(
                 "Gradients are there during forward, so this step may exceed its budget. Pass "
                 "accumulate=True, or call zero_grad() before forward.",
                 stacklevel=1,
             )
-
-    def find(self, args: Any, kwargs: Any) -> Match | None:
-        """The variant that serves a call, if there is one."""
-        state = self.state()
-        for entry in self.entries:
-            if entry.state == state and (match := entry.bind(args, kwargs)):
-                self.used(entry)
-                return match
-        return None
-
-    def used(self, entry: Entry) -> Entry:
-        """Put a variant first. The one that has gone unused for longest may be forgotten."""
-        others = [other for other in self.entries if other is not entry]
-        self.entries[:] = [entry, *others[: MOST_VARIANTS - 1]]
-        if self.plan is None:
-            self.plan = entry.variant.plan
-        return entry
-
-    def create(self, args: Any, kwargs: Any) -> Match:
-        """Make a variant serve a call that `find` has none for."""
-        return self.admit(args, kwargs) or self.add(self.capture_widely(args, kwargs), args, kwargs)
-
-    def admit(self, args: Any, kwargs: Any) -> Match | None:
-        """A variant that only a guard kept from the call, if the model does the same anyway."""
-        state = self.state()
-        for entry in self.entries:
-            if entry.state == state and (match := self.covers(entry, args, kwargs)):
-                return match
-        return None
-
-    def covers(self, entry: Entry, args: Any, kwargs: Any) -> Match | None:
-        """A variant's inputs for a call, if its graph is right for it, guards or no guards."""
-        if match := entry.bind(args, kwargs):
-            return match
-        if match := entry.bind(args, kwargs, guarded=False):
-            exact = self.capture(args, kwargs)
-            if computes_the_same(entry.graph, match.sizes, exact, match.tensors):
-                entry.admitted.add(match.sizes)
-                return match
-        return None
-
-    def capture_widely(self, args: Any, kwargs: Any) -> fx.GraphModule:
-        """A graph for the call that, if it can, also serves sizes up to the example's."""
-        if self.entries:
-            widest = max(self.entries, key=lambda e: sum(e.signature.example.values()))
-            try:
-                graph = self.capture(*widest.signature.covering(args, kwargs))
-            except Exception:  # The sizes are made up. A real fault shows again below.
-                return self.capture(args, kwargs)
-            if Entry(None, graph, None).bind(args, kwargs):
-                return graph
-        return self.capture(args, kwargs)
-
-    def add(self, graph: fx.GraphModule, args: Any, kwargs: Any) -> Match:
-        """Build the variant for a graph that covers the call."""
-        entry = self.adopt(graph, self.build(graph))
-        return Match(entry, *entry.signature.bind(args, kwargs))
-
-    def adopt(self, graph: fx.GraphModule, variant: Any) -> Entry:
-        """Serve the model's present state with a variant that is built already."""
-        return self.used(Entry(self.state(), graph, variant))
-
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's forward by its plan."""
-        match = self.find(args, kwargs) or self.create(args, kwargs)
-        outputs = self.execute(match.entry.variant, match.sizes, match.tensors)
-        return match.entry.signature.restore(outputs)

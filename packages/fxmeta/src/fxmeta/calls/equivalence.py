@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import Sizes, fetch, is_constant, tensors_in
+from fxmeta.graph import Sizes, fetch, is_constant, node_meta, signature_of, spec_of, tensors_in
 
 
 def computes_the_same(
     graph: fx.GraphModule, sizes: Sizes, exact: fx.GraphModule, tensors: Sequence[Tensor]
 ) -> bool:
     """Whether `graph` at `sizes` does what `exact`, captured for these very tensors, does."""
-    ours, theirs = graph.meta["signature"], exact.meta["signature"]
+    ours, theirs = signature_of(graph), signature_of(exact)
     if (ours.outputs.structure, ours.outputs.leaves) != (
         theirs.outputs.structure,
         theirs.outputs.leaves,
@@ -37,6 +37,7 @@ def computes_the_same(
 class _Trace(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__(graph, garbage_collect_values=False)
+        self.device = signature_of(graph).device
         self.events: list[Any] = []
         self.origins: dict[torch.UntypedStorage, Any] = {}
         self.constants: dict[str, Any] = {}
@@ -45,7 +46,7 @@ class _Trace(fx.Interpreter):
                 self.constants[node.target] = fetch(graph, node.target).tolist()
 
     def log(self, sizes: Sizes, tensors: Sequence[Tensor]) -> list[Any]:
-        device = self.module.meta["signature"].device  # type: ignore[index]
+        device = self.device
         with (
             _torch.no_dispatch_modes(),
             _torch.FakeTensorMode(allow_non_fake_inputs=True),
@@ -58,7 +59,7 @@ class _Trace(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
-            spec, name = node.meta["spec"], str(node.target)
+            spec, name = spec_of(node), str(node.target)
             weight = torch.empty_strided(
                 spec.shape, spec.stride, dtype=spec.dtype, device=spec.device
             )
@@ -70,9 +71,11 @@ class _Trace(fx.Interpreter):
         storages = [t.untyped_storage() for t in tensors_in(result)]
         new = [storage for storage in storages if storage not in self.origins]
         is_view = isinstance(node.target, _torch.OpOverload) and not new
-        if (storages and not is_view) or node.meta.get("once"):
+        if (storages and not is_view) or node_meta(node).get("once"):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
-            flows = [getattr(n.meta["spec"], "requires_grad", False) for n in node.all_input_nodes]
+            flows = [
+                getattr(node_meta(n)["spec"], "requires_grad", False) for n in node.all_input_nodes
+            ]
             event = node.target, self.described(args), self.described(kwargs), sum(flows)
             self.origins |= {storage: (len(self.events), i) for i, storage in enumerate(new)}
             self.events.append(event)
@@ -83,7 +86,8 @@ class _Trace(fx.Interpreter):
             if not isinstance(value, Tensor):
                 return value
             steps = [
-                step * (size > 1) for size, step in zip(value.shape, value.stride(), strict=True)
+                step if size > 1 else 0
+                for size, step in zip(value.shape, value.stride(), strict=True)
             ]
             origin = self.origins[value.untyped_storage()]
             return origin, value.dtype, tuple(value.shape), tuple(steps), value.storage_offset()

@@ -5,23 +5,27 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar, cast
 
 from torch import nn
 
 from fxmeta import _torch
 from fxmeta.calls.dispatch import Dispatcher
+from fxmeta.calls.plans import StepPlan
+
+P = TypeVar("P", bound=StepPlan, covariant=True)
 
 
-class PlannedModule(nn.Module):
+class PlannedModule(nn.Module, Generic[P]):
     """Has the weights, state dict, mode and attributes of a model, and runs a plan in its place.
 
+    `fit`, `parallelize` and both `assemble`s return one. `.module` is the model, as with DDP.
     It adds few names of its own, as each would hide one of the model's.
     """
 
-    _dispatcher: Dispatcher
+    _dispatcher: Dispatcher[Any]
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher[Any]) -> None:
         super().__init__()
         own, model = vars(self), dispatcher.model
         own.update({name: vars(model)[name] for name in _torch.SHARED_TABLES})
@@ -30,9 +34,9 @@ class PlannedModule(nn.Module):
         own["_dispatcher"] = dispatcher
 
     @property
-    def plan(self) -> Any:
-        """The example's plan."""
-        return self._dispatcher.plan
+    def plan(self) -> P:
+        """The example's plan. A copy of the module has none until its first call."""
+        return cast(P, self._dispatcher.plan)
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]

@@ -12,7 +12,18 @@ from torch import fx
 from fxmeta.costing.estimator import op_cost
 from fxmeta.costing.probing import OpCall
 from fxmeta.costing.progress import progress_bar
-from fxmeta.graph import Cost, Size, Sizes, TensorSpec, op_name, origin
+from fxmeta.graph import (
+    Cost,
+    Size,
+    Sizes,
+    TensorSpec,
+    example_of,
+    graph_meta,
+    node_meta,
+    op_name,
+    origin,
+    signature_of,
+)
 from fxmeta.hardware import Device, describe_device
 from fxmeta.tracing import with_symbols
 
@@ -36,17 +47,17 @@ def annotate(
         measure: Run each distinct op on the graph's device for its time and kernel workspace.
         progress: Show a bar on a terminal if measuring takes a while.
     """
-    on = graph.meta["signature"].device
+    on = signature_of(graph).device
     described = describe_device(on if device is None else device)
     if measure and described.kind != on.type:
         raise ValueError(f"measure=True needs the model on a {described.kind} device, not on {on}")
-    sizes = next(iter(graph.graph.nodes)).meta["spec"]
+    sizes = node_meta(next(iter(graph.graph.nodes)))["spec"]
     for node in progress_bar("Measuring ops", graph.graph.nodes, measure and progress):
         if node.op != "call_function":
-            node.meta["cost"] = FREE
+            node_meta(node)["cost"] = FREE
         elif node.target is operator.getitem or isinstance(node.target, Size):
-            spec = node.target(*fx.node.map_arg(node.args, lambda n: n.meta["spec"]))
-            node.meta.update(spec=spec, cost=FREE)
+            spec: Any = node.target(*fx.node.map_arg(node.args, example_of))
+            node_meta(node).update({"spec": spec, "cost": FREE})
         else:
             try:
                 cost, spec = op_cost(OpCall.of(node), described, on if measure else None)
@@ -54,10 +65,16 @@ def annotate(
                 error.add_note(f"While costing {op_name(node.target)} in {origin(node)}")
                 raise
             # In a per-rank graph, whose first input is more than sizes, all shapes are numbers.
-            if "spec" not in node.meta and type(sizes) is Sizes and getattr(spec, "shape", True):
+            if (
+                "spec" not in node_meta(node)
+                and type(sizes) is Sizes
+                and getattr(spec, "shape", True)
+            ):
                 spec = with_symbols(node, spec, sizes)
-            node.meta.update(spec=_keeping_symbols(spec, node.meta.get("spec"), on), cost=cost)
-    graph.meta["device"] = described
+            node_meta(node).update(
+                {"spec": _keeping_symbols(spec, node_meta(node).get("spec"), on), "cost": cost}
+            )
+    graph_meta(graph)["device"] = described
     return graph
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fxmeta.graph import Cost, picked_output, tensor_inputs, tensor_specs
+from fxmeta.graph import cost_of, picked_output, tensor_inputs, tensor_specs
 
 
 @dataclass(slots=True)
@@ -88,7 +88,7 @@ class Memory:
         if picked := picked_output(node):
             self.values[node] = [self.values[picked[0]][picked[1]]]
             return
-        cost: Cost = node.meta["cost"]
+        cost = cost_of(node)
         inputs = [self.values[source][0] for source in tensor_inputs(node)]
         self.values[node] = outputs = [
             self.allocate(out.nbytes, "activation", node)
@@ -127,7 +127,7 @@ class Memory:
         if picked := picked_output(node):
             self.add_gradient(*picked, incoming.pop())
             return
-        cost: Cost = node.meta["cost"]
+        cost = cost_of(node)
         self.work(cost.backward_seconds, cost.backward_peak, node)
         self.saved.pop(node, None)
         results = []
@@ -190,6 +190,6 @@ def differentiated(outputs: Iterable[fx.Node]) -> set[fx.Node]:
         if picked := picked_output(node):
             pending.append(picked[0])
         elif node.op == "call_function":
-            flows = zip(tensor_inputs(node), node.meta["cost"].gradients, strict=True)
+            flows = zip(tensor_inputs(node), cost_of(node).gradients, strict=True)
             pending += [source for source, gradient in flows if gradient]
     return reached

@@ -22,6 +22,7 @@ from fxmeta.graph import (
     Cost,
     TensorSpec,
     layers,
+    node_meta,
     op_name,
     preserved_random_state,
     sample,
@@ -59,7 +60,7 @@ class OpCall:
 
         def frozen(value: Any) -> Any:
             if isinstance(value, fx.Node):
-                spec = value.meta["spec"]
+                spec = node_meta(value)["spec"]
                 if not isinstance(spec, TensorSpec):
                     return spec
                 inputs[value] = spec

@@ -14,7 +14,7 @@ from fxmeta.costing.annotating import annotate
 from fxmeta.costing.memory import Memory, differentiated
 from fxmeta.costing.optimizers import OptimizerFactory
 from fxmeta.costing.simulation import Timeline, output_nodes, timeline
-from fxmeta.graph import attributes_of
+from fxmeta.graph import attributes_of, cost_of, graph_meta, node_meta
 from fxmeta.hardware import Device, describe_device, format_bytes, format_flops, format_seconds
 from fxmeta.tracing import Leaves, Precision, capture
 
@@ -153,7 +153,7 @@ def profile(
     )
     annotate(graph, described, measure=measure)
     step = timeline(graph, optimizer=optimizer, accumulate=accumulate, measure=measure)
-    costs = [node.meta["cost"] for node in graph.graph.nodes]
+    costs = [cost_of(node) for node in graph.graph.nodes]
     return Profile(
         sum(cost.flops for cost in costs),
         sum(cost.forward_flops for cost in costs),
@@ -161,7 +161,7 @@ def profile(
         step.peak_bytes,
         _by_module(model, graph, step),
         step,
-        graph.meta["device"],
+        graph_meta(graph)["device"],
         graph,
     )
 
@@ -171,15 +171,17 @@ def _by_module(model: nn.Module, graph: fx.GraphModule, step: Timeline) -> dict[
 
     def add(owner: fx.Node | str | None, name: str, amount: float) -> None:
         if isinstance(owner, fx.Node):
-            owner = str(owner.target) if owner.op == "get_attr" else owner.meta.get("module", "")
+            owner = (
+                str(owner.target) if owner.op == "get_attr" else node_meta(owner).get("module", "")
+            )
         parts = (owner or "").split(".")
         for path in {".".join(parts[:depth]) for depth in range(len(parts) + 1)} & modules.keys():
             setattr(modules[path], name, getattr(modules[path], name) + amount)
 
     memory, recorded = Memory(), differentiated(output_nodes(graph))
     for node in graph.graph.nodes:
-        add(node, "flops", node.meta["cost"].flops)
-        add(node, "seconds", node.meta["cost"].seconds)
+        add(node, "flops", cost_of(node).flops)
+        add(node, "seconds", cost_of(node).seconds)
         if node.op == "call_function":
             memory.forward(node, node in recorded)
         else:
@@ -201,7 +203,7 @@ def _table_rows(modules: dict[str, ModuleProfile]) -> list[tuple[str, ModuleProf
         parent, _, name = path.rpartition(".")
         if f"{path}.".startswith(skipped) or module == ModuleProfile():
             continue
-        depth = path.count(".") + bool(path)
+        depth = path.count(".") + 1 if path else 0
         if name.isdigit() and int(name):
             before = modules.get(f"{parent}.{int(name) - 1}".lstrip("."))
             if before and (before.flops, before.weight_bytes) == (
@@ -215,6 +217,6 @@ def _table_rows(modules: dict[str, ModuleProfile]) -> list[tuple[str, ModuleProf
                 continue
         rows.append((depth, name or "(model)", module))
     deepest = max((depth for depth, _, _ in rows), default=0)
-    while deepest > 1 and sum(depth <= deepest for depth, _, _ in rows) > MAX_TABLE_ROWS:
+    while deepest > 1 and len([row for row in rows if row[0] <= deepest]) > MAX_TABLE_ROWS:
         deepest -= 1
     return [("  " * depth + label, module) for depth, label, module in rows if depth <= deepest]

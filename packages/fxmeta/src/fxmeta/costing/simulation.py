@@ -9,7 +9,7 @@ from torch import fx
 
 from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
 from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, optimizer_cost
-from fxmeta.graph import TensorSpec, attributes_of, tensor_specs
+from fxmeta.graph import TensorSpec, attributes_of, graph_meta, signature_of, spec_of, tensor_specs
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,15 @@ class RestingMemory:
         """All that is there with no gradients."""
         return self.weight_bytes + self.input_bytes + self.optimizer.state_bytes
 
+    def before_step(self, accumulate: bool) -> int:
+        """All that is there when forward starts: with gradients, if they `accumulate`."""
+        return self.nbytes + self.gradient_bytes if accumulate else self.nbytes
+
+    @property
+    def optimizer_peak(self) -> int:
+        """All that is there during the optimizer's step, which no schedule can get under."""
+        return self.nbytes + self.gradient_bytes + self.optimizer.scratch_bytes
+
     @property
     def parts(self) -> dict[str, int]:
         """The bytes of each kind, by the name that people see."""
@@ -72,14 +81,14 @@ def resting_memory(
     graph: fx.GraphModule, optimizer: OptimizerFactory = torch.optim.AdamW, measure: bool = False
 ) -> RestingMemory:
     """The part of an annotated graph's memory that no schedule changes."""
-    device = graph.meta["device"]
+    device = graph_meta(graph)["device"]
     reached = {n.target for n in differentiated(output_nodes(graph)) if n.op == "get_attr"}
     # A node's spec comes first: in a per-rank graph it is the largest shard's.
     specs = {name: TensorSpec.of(tensor) for name, tensor in attributes_of(graph).items()}
-    specs |= {str(n.target): n.meta["spec"] for n in graph.graph.find_nodes(op="get_attr")}
+    specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}
     trained = [spec for name, spec in specs.items() if name in reached]
     inputs = [s for n in graph.graph.find_nodes(op="placeholder") for s in tensor_specs(n)]
-    on = graph.meta["signature"].device if measure else None
+    on = signature_of(graph).device if measure else None
     return RestingMemory(
         sum(device.allocated(spec.nbytes) for spec in specs.values()),
         sum(device.allocated(spec.nbytes) for spec in trained),
@@ -105,10 +114,14 @@ def timeline(
         accumulate: Whether gradients from an earlier batch are there during the step.
         measure: Time the optimizer on the graph's device.
     """
-    if "device" not in graph.meta:
+    if "device" not in graph_meta(graph):
         raise ValueError("The graph has no costs yet: run fxmeta.annotate on it first")
     resting, memory = resting_memory(graph, optimizer, measure), Memory()
-    device, nodes, outputs = graph.meta["device"], list(graph.graph.nodes), output_nodes(graph)
+    device, nodes, outputs = (
+        graph_meta(graph)["device"],
+        list(graph.graph.nodes),
+        output_nodes(graph),
+    )
     trainable = [n for n in outputs if any(spec.requires_grad for spec in tensor_specs(n))]
     losses = [n for n in trainable if tensor_specs(n)[0].numel == 1] or trainable
     reached, recorded = differentiated(losses), differentiated(trainable)
@@ -122,7 +135,7 @@ def timeline(
     held: list[SimulatedStorage | None] = [
         memory.allocate(max(0, unread), "weight"),
         memory.allocate(resting.optimizer.state_bytes, "optimizer state"),
-        memory.allocate(resting.gradient_bytes * accumulate, "weight gradient"),
+        memory.allocate(resting.gradient_bytes if accumulate else 0, "weight gradient"),
     ]
 
     calls = [n for n in nodes if n.op == "call_function"]

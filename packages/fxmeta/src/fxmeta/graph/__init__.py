@@ -6,7 +6,19 @@ key. `signature.py` says which calls a graph covers.
 
 from fxmeta._torch import FakeTensorMode
 from fxmeta.graph.collector import rare_full_collections
-from fxmeta.graph.cost import Allocation, Cost
+from fxmeta.graph.cost import Allocation, Cost, Message
+from fxmeta.graph.meta import (
+    Flag,
+    GraphMeta,
+    NodeMeta,
+    cost_of,
+    graph_meta,
+    location_of,
+    node_meta,
+    reset_meta,
+    signature_of,
+    spec_of,
+)
 from fxmeta.graph.modules import (
     CONSTANT,
     add_note,
@@ -17,6 +29,17 @@ from fxmeta.graph.modules import (
     is_parameter,
     remove_dead_nodes,
     remove_identities,
+)
+from fxmeta.graph.nodes import (
+    arguments,
+    bind_arguments,
+    example_of,
+    fetch,
+    operator_of,
+    origin,
+    picked_output,
+    tensor_inputs,
+    tensor_specs,
 )
 from fxmeta.graph.ops import (
     Autocast,
@@ -41,21 +64,10 @@ from fxmeta.graph.signature import (
     check_model,
     leaf_names,
     normalize_call,
+    training_modules,
 )
 from fxmeta.graph.sizes import Dim, Size, Sizes, evaluate, symbols_in
-from fxmeta.graph.specs import (
-    TensorSpec,
-    arguments,
-    bind_arguments,
-    fetch,
-    operator_of,
-    origin,
-    picked_output,
-    storage_of,
-    tensor_inputs,
-    tensor_specs,
-    tensors_in,
-)
+from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
 from fxmeta.graph.trees import SYMBOLIC, Template, flatten, unflatten
 
 __all__ = [
@@ -66,6 +78,10 @@ __all__ = [
     "Cost",
     "Dim",
     "FakeTensorMode",
+    "Flag",
+    "GraphMeta",
+    "Message",
+    "NodeMeta",
     "Number",
     "OutOfPlace",
     "SCALARS",
@@ -84,16 +100,21 @@ __all__ = [
     "bind_arguments",
     "check_model",
     "copy_graph",
+    "cost_of",
     "evaluate",
+    "example_of",
     "expect_shape",
     "fetch",
     "flatten",
+    "graph_meta",
     "graph_module",
     "is_constant",
     "is_parameter",
     "is_random",
     "layers",
     "leaf_names",
+    "location_of",
+    "node_meta",
     "normalize_call",
     "op_name",
     "operator_of",
@@ -104,13 +125,17 @@ __all__ = [
     "rare_full_collections",
     "remove_dead_nodes",
     "remove_identities",
+    "reset_meta",
     "sample",
+    "signature_of",
     "snapshot",
+    "spec_of",
     "storage_of",
     "symbols_in",
     "tensor_inputs",
     "tensor_specs",
     "tensors_in",
+    "training_modules",
     "unflatten",
     "write_back",
 ]

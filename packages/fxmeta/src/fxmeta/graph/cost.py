@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -92,3 +93,11 @@ class Cost:
     def backward_scratch(self) -> int:
         """What backward allocates and frees again."""
         return max(0, self.backward_peak - self.gradient_bytes)
+
+
+class Message(NamedTuple):
+    """One collective; `nbytes` is the larger of a rank's input and output."""
+
+    collective: str
+    nbytes: int
+    axis: int

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.errors import CaptureError
+from fxmeta.graph.meta import GraphMeta, graph_meta, node_meta, signature_of, spec_of
+from fxmeta.graph.nodes import arguments, fetch
 from fxmeta.graph.ops import expect_shape, op_name
-from fxmeta.graph.specs import TensorSpec, arguments, fetch
+from fxmeta.graph.specs import TensorSpec
 
 aten = torch.ops.aten
 CONSTANT = "_fxmeta_constant_"
@@ -28,7 +30,7 @@ class CapturedModule(fx.GraphModule):
         return self._called(super().__call__, args, kwargs)
 
     def _called(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        signature = self.meta["signature"]
+        signature = signature_of(self)
         sizes, tensors = signature.bind(args, kwargs)
         with torch.autocast(signature.device.type, enabled=False):  # The casts are nodes.
             return signature.restore(run(sizes, *tensors))
@@ -51,24 +53,24 @@ def _line(node: fx.Node) -> str:
     """A node, with what passes have noted on it in `meta["notes"]`."""
     if node.op == "output":
         return f"return {node.args[0]}"
-    spec = node.meta.get("spec")
+    spec = node_meta(node).get("spec")
     kind = f": {spec}" if isinstance(spec, TensorSpec) else ""
     if node.op == "call_function":
         given = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
         source = f"{getattr(node.target, 'label', op_name(node.target))}({', '.join(given)})"
     else:
         source = "input" if node.op == "placeholder" else f"self.{node.target}"
-    notes = "; ".join(node.meta.get("notes", {}).values())
+    notes = "; ".join(node_meta(node).get("notes", {}).values())
     return f"{node.name}{kind} = {source}{notes and '  # '}{notes}"
 
 
 def add_note(node: fx.Node, topic: str, text: str) -> None:
     """Show `text` beside the node on the printed graph."""
-    node.meta["notes"] = {**node.meta.get("notes", {}), topic: text}
+    node_meta(node)["notes"] = {**node_meta(node).get("notes", {}), topic: text}
 
 
 def graph_module(
-    graph: fx.Graph, attributes: Mapping[str, Tensor], meta: Mapping[str, Any], runs: bool = True
+    graph: fx.Graph, attributes: Mapping[str, Tensor], meta: GraphMeta, runs: bool = True
 ) -> fx.GraphModule:
     """A module for `graph` that shares these parameters, buffers and constants.
 
@@ -95,7 +97,7 @@ def graph_module(
             owner.register_parameter(name, tensor)
         else:
             owner.register_buffer(name, tensor, persistent=not is_constant(path))
-    module.meta.update(meta)
+    graph_meta(module).update(meta)
     module.graph = graph
     return module
 
@@ -115,13 +117,15 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in module.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph_module(graph, attributes_of(module), module.meta, not isinstance(module, Listing))
+    return graph_module(
+        graph, attributes_of(module), graph_meta(module), not isinstance(module, Listing)
+    )
 
 
 def remove_dead_nodes(graph: fx.Graph) -> None:
     """Drop nodes whose results go unused. Those that draw stay, or later draws would differ."""
     for node in reversed(graph.nodes):
-        needed = node.users or node.meta.get("once") or node.meta.get("random")
+        needed = node.users or node_meta(node).get("once") or node_meta(node).get("random")
         if not needed and node.op in ("call_function", "get_attr"):
             graph.erase_node(node)
 
@@ -136,7 +140,7 @@ def remove_identities(graph: fx.Graph) -> None:
 
 
 def _changes_nothing(node: fx.Node) -> bool:
-    before, after = node.all_input_nodes[0].meta["spec"], node.meta["spec"]
+    before, after = spec_of(node.all_input_nodes[0]), spec_of(node)
     given = arguments(node)
     if node.target is aten.dropout.default:
         return given["p"] == 0 or not given["train"]

@@ -28,6 +28,11 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
+def training_modules(model: nn.Module) -> frozenset[str]:
+    """The paths of the modules that are in training mode."""
+    return frozenset(path for path, module in model.named_modules() if module.training)
+
+
 def normalize_call(args: Any, kwargs: Mapping[str, Any] | None) -> CallArguments:
     """Arguments as a tuple, and keywords in a fixed order."""
     if isinstance(args, Tensor):
@@ -70,6 +75,7 @@ class Signature:
         outputs: How the results nest.
         device: The device that the graph computes on.
         autocast: The autocast dtype it was captured under.
+        training: The paths of the modules that were in training mode.
     """
 
     structure: Any
@@ -80,6 +86,7 @@ class Signature:
     outputs: Template
     device: torch.device
     autocast: torch.dtype | None
+    training: frozenset[str]
 
     def __deepcopy__(self, memo: Any) -> Signature:
         return self
@@ -170,7 +177,8 @@ class Signature:
         def raised(dim: Dim, size: int) -> int:
             if isinstance(dim, int):
                 return size
-            return max(size, evaluate(dim, self.example) - sum(s > size for s in seen[dim]))
+            larger = [other for other in seen[dim] if other > size]
+            return max(size, evaluate(dim, self.example) - len(larger))
 
         for index, sizes in dims.items():
             leaf = leaves[index]

@@ -1,17 +1,14 @@
-"""What a node's value looks like, and how to read a node."""
+"""What a node's value looks like."""
 
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from fxmeta import _torch
-from fxmeta.graph.ops import layers
 from fxmeta.graph.sizes import Dim
 
 
@@ -66,67 +63,10 @@ class TensorSpec:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.sizes))}]"
 
 
-def tensor_specs(node: fx.Node) -> list[TensorSpec]:
-    """The tensors that a node gives, in order."""
-    spec = node.meta.get("spec")
-    values = spec if isinstance(spec, tuple) else (spec,)
-    return [value for value in values if isinstance(value, TensorSpec)]
-
-
-def tensor_inputs(node: fx.Node) -> list[fx.Node]:
-    """The distinct nodes that give this node a tensor, in order of first use."""
-    return [n for n in node.all_input_nodes if isinstance(n.meta.get("spec"), TensorSpec)]
-
-
-def picked_output(node: fx.Node) -> tuple[fx.Node, int] | None:
-    """For a `getitem` of a tensor: the op with several results, and which tensor of them."""
-    if node.target is not operator.getitem or not isinstance(node.meta.get("spec"), TensorSpec):
-        return None
-    source, index = node.args
-    assert isinstance(source, fx.Node) and isinstance(index, int)
-    return source, sum(isinstance(spec, TensorSpec) for spec in source.meta["spec"][:index])
-
-
-def operator_of(node: fx.Node) -> Any:
-    """The op that a node runs, without the wrappers that capture puts around some."""
-    return layers(node.target)[-1]
-
-
-def origin(node: fx.Node) -> str:
-    """The module and the line that a node comes from, for messages."""
-    return f"{node.meta.get('module') or 'the model'} ({node.meta.get('source')})"
-
-
 def tensors_in(result: Any) -> list[Tensor]:
     """The tensors that an op has returned."""
     values = result if isinstance(result, tuple | list) else [result]
     return [value for value in values if isinstance(value, Tensor)]
-
-
-def bind_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    """An ATen call's arguments by name, defaults included."""
-    bound = {}
-    for position, argument in enumerate(_torch.schema(op).arguments):
-        if position < len(args):
-            bound[argument.name] = args[position]
-        else:
-            bound[argument.name] = kwargs.get(argument.name, argument.default_value)
-    return bound
-
-
-def arguments(node: fx.Node) -> dict[str, Any]:
-    """A node's arguments by their names in the op's schema, or by position if it has none."""
-    op = operator_of(node)
-    if isinstance(op, _torch.OpOverload):
-        return bind_arguments(op, node.args, node.kwargs)
-    return {str(position): value for position, value in enumerate(node.args)} | dict(node.kwargs)
-
-
-def fetch(root: Any, path: str) -> Any:
-    """The attribute at a dotted path."""
-    for name in path.split("."):
-        root = getattr(root, name)
-    return root
 
 
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:

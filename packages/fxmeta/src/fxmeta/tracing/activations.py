@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import copy_graph
+from fxmeta.graph import copy_graph, node_meta, spec_of
 
 aten = torch.ops.aten
 SMOOTH = {
@@ -57,7 +57,7 @@ def _formulas(graph: fx.Graph) -> list[tuple[fx.Node, list[fx.Node], Any]]:
         # A formula starts at the nearest value that all of its inputs come from.
         for source in dict.fromkeys(depends[n][0] if n in depends else n for n in inputs):
             inner = [depends.get(n) for n in inputs if n is not source]
-            is_alike = getattr(source.meta["spec"], "dtype", None) == node.meta["spec"].dtype
+            is_alike = getattr(node_meta(source)["spec"], "dtype", None) == spec_of(node).dtype
             if is_alike and all(entry and entry[0] is source for entry in inner):
                 depends[node] = source, {node}.union(*(entry[1] for entry in inner if entry))
         source, members = depends.get(node, (node, set()))

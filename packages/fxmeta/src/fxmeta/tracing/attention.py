@@ -13,7 +13,16 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from fxmeta.graph import Size, Sizes, arguments, is_constant, remove_dead_nodes, symbols_in
+from fxmeta.graph import (
+    Size,
+    Sizes,
+    arguments,
+    is_constant,
+    node_meta,
+    remove_dead_nodes,
+    spec_of,
+    symbols_in,
+)
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
@@ -39,8 +48,8 @@ def restore_attention_kernels(
             kinds[mask] = _mask_kind(mask, constants, sizes)
         query, key, value = call["query"], call["key"], call["value"]
         causal = kinds[mask] == "causal"
-        square = (query.meta["spec"].sizes[-2], key.meta["spec"].sizes[-2])
-        if kinds[mask] is None or (causal and mask.meta["spec"].sizes[-2:] != square):
+        square = (spec_of(query).sizes[-2], spec_of(key).sizes[-2])
+        if kinds[mask] is None or (causal and spec_of(mask).sizes[-2:] != square):
             continue
         grouped = call["enable_gqa"]
         if (one := _before_repeat(key)) and (two := _before_repeat(value)):
@@ -72,7 +81,7 @@ def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> l
         elif node.op == "get_attr":
             table = constants[str(node.target)]
             numbers.append(table.item() if table.numel() == 1 else table.numel())
-    spec = mask.meta["spec"]
+    spec = spec_of(mask)
     # Smaller numbers are dimensions and steps; larger ones stand for "the end" and "hidden".
     least = min(max(spec.shape[-2:]) - 1, 8)
     if not any(isinstance(n, int | float) and least <= abs(n) < 2**31 for n in numbers):
@@ -85,11 +94,11 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
     """`"causal"`, `"open"` or neither, judged at the example's length and at a short one."""
     ancestors = _ancestors(mask)
     for node in ancestors:
-        given = node.op == "placeholder" and node.meta["spec"] is not example
+        given = node.op == "placeholder" and node_meta(node)["spec"] is not example
         stored = node.op == "get_attr" and not is_constant(str(node.target))
-        if given or stored or node.meta.get("random") or node.meta.get("opaque"):
+        if given or stored or node_meta(node).get("random") or node_meta(node).get("opaque"):
             return None
-    spec = mask.meta["spec"]
+    spec = spec_of(mask)
     if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
         return None
     lengths = symbols_in(spec.sizes[-2:])
@@ -127,13 +136,13 @@ def _kind_of(mask: Tensor) -> str | None:
 
 def _before_repeat(node: Any) -> fx.Node | None:
     """The keys or values whose heads `node` repeats, if that is all it does."""
-    shape = node.meta["spec"].sizes
+    shape = spec_of(node).sizes
     if node.target is not aten.reshape.default or node.args[0].target is not aten.expand.default:
         return None
-    expanded = node.args[0].meta["spec"].sizes
+    expanded = spec_of(node.args[0]).sizes
     source = node.args[0].args[0]
     if source.target is not aten.unsqueeze.default or source.args[1] != 2 or len(shape) != 4:
         return None
-    batch, heads, *rest = source.args[0].meta["spec"].sizes
+    batch, heads, *rest = spec_of(source.args[0]).sizes
     same = expanded == (batch, heads, expanded[2], *rest)
     return source.args[0] if same and shape == (batch, heads * expanded[2], *rest) else None

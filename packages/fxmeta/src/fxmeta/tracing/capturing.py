@@ -22,12 +22,15 @@ from fxmeta.graph import (
     flatten,
     graph_module,
     leaf_names,
+    location_of,
+    node_meta,
     normalize_call,
     preserved_random_state,
     rare_full_collections,
     remove_dead_nodes,
     remove_identities,
     snapshot,
+    training_modules,
     unflatten,
     write_back,
 )
@@ -103,7 +106,7 @@ def capture(
             insert_cast(node, stored)
         placeholders = iter(graph.find_nodes(op="placeholder")[1:])
         described = tuple(
-            next(placeholders).meta["spec"]
+            node_meta(next(placeholders))["spec"]
             if isinstance(fake, Tensor)
             else Number(symbols.dim(fake))
             if isinstance(fake, torch.SymInt)
@@ -112,9 +115,9 @@ def capture(
         )
         signature = Signature(
             structure, described, tuple(names), symbols.example(), symbols.guards(), template,
-            device, autocast,
+            device, autocast, training_modules(model),
         )  # fmt: skip
-        tracer.recorder.sizes.meta["spec"] = signature.example
+        node_meta(tracer.recorder.sizes)["spec"] = signature.example
         remove_identities(graph)
         remove_dead_nodes(graph)
         limits = restore_attention_kernels(graph, tracer.attributes, signature.example)
@@ -199,13 +202,13 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
                 tracer.refuse(f"changes the shape or dtype of the buffer {name!r}")
             updates[roots[id(old)]] = recorder.argument(tracer.adopt(new))
     for node, last in updates.items():
-        example = node.meta["example"]
+        example = node_meta(node)["example"]
         is_cast = node in tracer.stored_dtypes
         if isinstance(example, nn.Parameter) or example.requires_grad or is_cast:
             raise CaptureError(
                 f"The model writes in place to {node.target}, which a graph can't reproduce, even "
-                f"in a leaf.\n  at {last.meta.get('source')}\nTo go on, write to a clone of it, or "
-                "change it outside forward (for max_norm, after the optimizer's step)."
+                f"in a leaf.\n  at {node_meta(last).get('source')}\nTo go on, write to a clone of "
+                "it, or change it outside forward (for max_norm, after the optimizer's step)."
             )
         write = recorder.emit(write_back, (node, last), {}, None)
         readers = [user for user in node.users if user is not write]
@@ -214,9 +217,9 @@ def _write_back(tracer: Tracer, before: dict[str, Tensor], after: dict[str, Tens
             for reader in readers:
                 reader.replace_input_with(node, earlier)
             first = min(readers)
-            earlier.meta.update(module=first.meta["module"], source=first.meta["source"], once=True)
+            node_meta(earlier).update(location_of(first) | {"once": True})
             first.prepend(earlier)
-        write.meta.update(once=True, module=last.meta.get("module", ""))
+        node_meta(write).update({"once": True, "module": node_meta(last).get("module", "")})
     for write in graph.find_nodes(op="call_function", target=write_back):
         # After the last snapshot of any buffer it reads or writes.
         snapshots = [u for n in write.all_input_nodes for u in n.users if u.target is snapshot]

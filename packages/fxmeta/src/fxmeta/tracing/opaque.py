@@ -21,6 +21,7 @@ from fxmeta.graph import (
     TensorSpec,
     expect_shape,
     is_random,
+    node_meta,
     op_name,
     preserved_random_state,
     sample,
@@ -125,7 +126,7 @@ class OpaqueRecorder:
             # And it may draw on some calls only.
             random = trial.random or not on_fakes
             node = tracer.record_call(target, values, {}, results, random, tuple(sorted(written)))
-            node.meta["opaque"] = True
+            node_meta(node)["opaque"] = True
             for result in results if guessed else ():
                 value = tracer.recorder.values[id(result)]
                 if result.ndim:

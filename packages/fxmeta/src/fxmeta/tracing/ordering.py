@@ -13,9 +13,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, fx, nn
 
-from fxmeta.graph import CONSTANT, is_constant
+from fxmeta.graph import CONSTANT, Flag, is_constant, node_meta
 
-PINNING_FLAGS = ("once", "random", "opaque")
+PINNING_FLAGS: tuple[Flag, ...] = ("once", "random", "opaque")
 
 
 def in_fixed_order(
@@ -39,7 +39,7 @@ def in_fixed_order(
 def _is_pure(node: fx.Node) -> bool:
     if node.op == "get_attr":
         return is_constant(str(node.target))
-    return node.op == "call_function" and not any(map(node.meta.get, PINNING_FLAGS))
+    return node.op == "call_function" and not any(node_meta(node).get(f) for f in PINNING_FLAGS)
 
 
 def _sort_by_need(run: list[fx.Node]) -> None:

@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 from torch import fx, nn
 
+from fxmeta.graph import node_meta, reset_meta, spec_of
+
 PRECISIONS = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
@@ -39,13 +41,13 @@ def narrowed_parameters(model: nn.Module) -> set[int]:
 
 def insert_cast(node: fx.Node, stored: torch.dtype) -> None:
     """Make a weight or input that was traced in another dtype come from one in `stored`."""
-    spec = node.meta["spec"]
-    node.meta["spec"] = replace(spec, dtype=stored)
+    spec = spec_of(node)
+    node_meta(node)["spec"] = replace(spec, dtype=stored)
     if spec.dtype == stored or not node.users:
         return
     first = min(node.users)
     with node.graph.inserting_before(first):
         cast = node.graph.call_function(torch.ops.aten.to.dtype, (node, spec.dtype), name="to")
     node.replace_all_uses_with(cast, lambda user: user is not cast)
-    cast.meta.update({key: first.meta.get(key, "") for key in ("module", "source")})
-    cast.meta.update(spec=spec, attached=True)
+    reset_meta(cast, like=first)
+    node_meta(cast).update({"spec": spec, "attached": True})

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC, Size, WriteThrough, op_name, overwrite
+from fxmeta.graph import SYMBOLIC, NodeMeta, Size, WriteThrough, node_meta, op_name, overwrite
 
 aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ class TracedValue:
 class Recorder:
     """Adds nodes to a graph, and knows which node each traced tensor stands for."""
 
-    def __init__(self, locate: Callable[[], dict[str, Any]], refuse: Callable[..., Any]) -> None:
+    def __init__(self, locate: Callable[[], NodeMeta], refuse: Callable[..., Any]) -> None:
         self.graph = fx.Graph()
         self.sizes = self.graph.placeholder("sizes")
         self.values: dict[int, TracedValue] = {}
@@ -70,7 +70,7 @@ class Recorder:
         """A node that calls `op`. Traced tensors among the arguments become their nodes."""
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self.argument)  # type: ignore[misc]
         node = self.graph.create_node("call_function", op, args, kwargs, op_name(op))
-        node.meta.update(self.locate(), example=_frozen(example))
+        node_meta(node).update(self.locate() | {"example": _frozen(example)})
         return node
 
     def argument(self, value: Any) -> Any:
@@ -178,4 +178,4 @@ def _frozen(example: Any) -> Any:
 
 
 def _examples(args: Any) -> Any:
-    return fx.node.map_arg(args, lambda node: node.meta["example"])
+    return fx.node.map_arg(args, lambda node: node_meta(node)["example"])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC, Dim, Size, Sizes, TensorSpec, evaluate
+from fxmeta.graph import SYMBOLIC, Dim, Size, Sizes, TensorSpec, evaluate, example_of, node_meta
 from fxmeta.tracing.recorder import TensorMetadata
 from fxmeta.tracing.tracer import Tracer
 
@@ -64,8 +64,8 @@ class Symbols:
             if isinstance(symbol, sympy.Symbol) and symbol not in self.renamed:
                 self.renamed[symbol] = _symbol(f"n{len(self.renamed)}")
         for node in list(graph.nodes):
-            example = node.meta.pop("example", None)
-            node.meta["spec"] = self._spec(example)
+            example = node_meta(node).pop("example", None)
+            node_meta(node)["spec"] = self._spec(example)
             if isinstance(node.target, Size):
                 expr = self._settled(node.target.expr)
                 if getattr(expr, "free_symbols", None):
@@ -74,7 +74,7 @@ class Symbols:
                 for user in list(node.users):
                     user.args, user.kwargs = fx.node.map_arg(
                         (user.args, user.kwargs),
-                        lambda n: n.meta["spec"] if n is node else n,  # noqa: B023
+                        lambda n: example_of(n) if n is node else n,  # noqa: B023
                     )
 
     def _spec(self, example: Any) -> Any:
@@ -122,7 +122,7 @@ def with_symbols(node: fx.Node, spec: Any, example: Sizes) -> Any:
     symbols = {_torch.expression(size): _symbol(name) for name, size in sizes.items()}
 
     def stand_in(source: fx.Node) -> Any:
-        given = source.meta["spec"]
+        given = node_meta(source)["spec"]
         if isinstance(given, TensorSpec):
             return torch.empty([evaluate(n, sizes) for n in given.sizes], dtype=given.dtype)
         return source.target(sizes) if isinstance(source.target, Size) else given

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
-from fxmeta.graph import CONSTANT, Autocast, OutOfPlace, is_constant, op_name
+from fxmeta.graph import CONSTANT, Autocast, NodeMeta, OutOfPlace, is_constant, node_meta, op_name
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
@@ -58,7 +58,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.autocast: torch.dtype | None = None
         self.spy: Callable[..., Any] | None = None
 
-    def locate(self) -> dict[str, Any]:
+    def locate(self) -> NodeMeta:
         """The module and the line of the user's code that is running."""
         frame = inspect.currentframe()
         while frame and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
@@ -101,7 +101,7 @@ class Tracer(_torch.TorchDispatchMode):
         return [(name, self.stand_ins[id(real)]) for name, real in self.attributes.items()]
 
     def add_root(self, fake: Tensor, node: fx.Node, stored: torch.dtype) -> None:
-        node.meta["example"] = fake
+        node_meta(node)["example"] = fake
         if stored != fake.dtype:
             self.stored_dtypes[node] = stored
         self.roots[node] = self.recorder.bind(fake, node)
@@ -230,7 +230,7 @@ class Tracer(_torch.TorchDispatchMode):
         target = OutOfPlace(op, written) if written else op
         example = (*results, *changed) if several else result
         call = recorder.emit(target, *self.inputs(args, kwargs), example)
-        call.meta["random"] = random
+        node_meta(call)["random"] = random
         for index, tensor in enumerate(results):
             if not isinstance(tensor, Tensor) or any(tensor is t for t in changed):
                 continue
@@ -277,7 +277,7 @@ class Tracer(_torch.TorchDispatchMode):
             return emit(aten.where.self, (flag, source, target), {}, target)
         value = pure(*args, **kwargs)
         node = emit(pure, *self.inputs(args, kwargs), value)
-        node.meta["random"] = draws(pure, args, kwargs)
+        node_meta(node)["random"] = draws(pure, args, kwargs)
         if value.dtype != target.dtype:
             node = emit(aten.to.dtype, (node, target.dtype), {}, target)
         return node
@@ -317,5 +317,6 @@ class _CastCounter(_torch.TorchDispatchMode):
     casts = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.casts += op is _torch.TO_COPY
+        if op is _torch.TO_COPY:
+            self.casts += 1
         return op(*args, **(kwargs or {}))

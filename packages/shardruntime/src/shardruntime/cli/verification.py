@@ -31,7 +31,7 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
     module: Any = parallelize(model, args, kwargs, **options)
     plan, device = module.plan, next(module.parameters()).device
     # Sharded dropout draws other masks than one process does.
-    draws = module._dispatcher.entries[0].variant.draws
+    draws = module._dispatcher.variants[0].runner.draws
     loss = _loss(module.train(not draws)(*args, **kwargs))
     loss.backward()
     losses: list[Any] = [None] * dist.get_world_size()
@@ -71,7 +71,7 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
 
 def verdict_text(found: dict[str, Any]) -> str:
     """What `verify` found, for people."""
-    mode = ", in eval mode because of dropout" * found["compared_in_eval_mode"]
+    mode = ", in eval mode because of dropout" if found["compared_in_eval_mode"] else ""
     return "\n".join([
         f"Against one process{mode}, with a tolerance of {found['tolerance']:g}:",
         f"  loss       off by {found['loss_error']:.1e}",
@@ -131,8 +131,10 @@ def _measured(
     """The largest peak and the longest step among the ranks."""
     optimizer = build and build([p for p in module.parameters() if p.requires_grad])
 
+    batches = 2 if module.plan.accumulate else 1
+
     def step() -> None:
-        for _ in range(1 + module.plan.accumulate):
+        for _ in range(batches):
             _loss(module(*args, **kwargs)).backward()
         if optimizer:
             optimizer.step()
@@ -142,7 +144,7 @@ def _measured(
     for _ in range(TIMED_STEPS):
         start = clock(device)
         step()
-        samples.append((clock(device) - start) / (1 + module.plan.accumulate))
+        samples.append((clock(device) - start) / batches)
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, (peak, statistics.median(samples)))
     return max(peak for peak, _ in found), max(seconds for _, seconds in found)

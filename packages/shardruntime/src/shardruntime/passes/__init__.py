@@ -5,19 +5,24 @@ them around a schedule, and `assembling.py` makes the module.
 """
 
 from shardruntime.passes.assembling import assemble
-from shardruntime.passes.comm_apply import apply_sharding, example_frame
-from shardruntime.passes.comm_metainfo import annotate_communication
-from shardruntime.passes.lowering import per_rank_graph, whole_graph
-from shardruntime.passes.overlap import Overlap, plan_overlap, restore_overlap
+from shardruntime.passes.comm_apply import apply_sharding
+from shardruntime.passes.comm_metainfo import annotate_communication, charged_seconds
+from shardruntime.passes.overlap import (
+    Overlap,
+    overlap_within,
+    plan_overlap,
+    restore_overlap,
+    unhidden_seconds,
+)
 
 __all__ = [
     "Overlap",
     "annotate_communication",
     "apply_sharding",
     "assemble",
-    "example_frame",
-    "per_rank_graph",
+    "charged_seconds",
+    "overlap_within",
     "plan_overlap",
     "restore_overlap",
-    "whole_graph",
+    "unhidden_seconds",
 ]

@@ -13,15 +13,21 @@ from torch import fx, nn
 
 from fxmeta import TensorSpec
 from fxmeta.graph import (
+    Flag,
+    GraphMeta,
     Size,
     add_note,
     attributes_of,
     graph_module,
     is_parameter,
+    node_meta,
     op_name,
     operator_of,
     origin,
     picked_output,
+    reset_meta,
+    signature_of,
+    spec_of,
     write_back,
 )
 from shardruntime.running import Convert, Redistributor, Seeded
@@ -40,7 +46,7 @@ from shardsolve.spmd import (
     substitute,
 )
 
-INHERITED = ("module", "source", "once", "random", "opaque", "notes")
+INHERITED: tuple[Flag, ...] = ("once", "random", "opaque")
 
 
 def apply_sharding(
@@ -54,7 +60,7 @@ def apply_sharding(
     Args:
         graph: A captured graph.
         sharding: What `shardsolve.solve` found for it.
-        cluster: Its links decide which route each conversion takes.
+        cluster: Its links decide which collectives each conversion takes.
     """
     builder = _Builder(graph, sharding, describe_cluster(cluster))
     for node in graph.graph.nodes:
@@ -65,26 +71,19 @@ def apply_sharding(
         shape = builder.frame.shape(tuple(whole.shape), layout)
         piece = torch.empty(shape, dtype=whole.dtype, device="meta")
         attributes[name] = nn.Parameter(piece, whole.requires_grad)
-    meta = {"signature": graph.meta["signature"], "sharding": sharding}
+    meta: GraphMeta = {"signature": signature_of(graph), "sharding": sharding}
     return graph_module(builder.result, attributes, meta, runs=False)
-
-
-def example_frame(graph: fx.GraphModule) -> Frame:
-    """The frame that a per-rank graph is costed in: rank 0's, at the example's sizes."""
-    if "sharding" not in graph.meta:
-        raise ValueError("This is not a per-rank graph: run shardruntime.apply_sharding first")
-    return next(iter(graph.graph.nodes)).meta["spec"]  # type: ignore[no-any-return]
 
 
 class _Builder:
     def __init__(self, graph: fx.GraphModule, sharding: Sharding, cluster: Cluster) -> None:
         self.graph, self.sharding, self.cluster = graph, sharding, cluster
-        self.signature = graph.meta["signature"]
+        self.signature = signature_of(graph)
         self.frame = Frame(self.signature.example, sharding.mesh)
         self.whole: Layout = (R,) * len(sharding.mesh)
         self.result = fx.Graph()
         self.frame_node = self.result.placeholder("sizes")
-        self.frame_node.meta["spec"] = self.frame
+        node_meta(self.frame_node)["spec"] = self.frame
         self.nodes = {next(iter(graph.graph.nodes)): self.frame_node}
         self.layouts: dict[fx.Node, Layout] = {}
         # A parameter's cast becomes part of its conversions, so that it travels in that dtype.
@@ -116,14 +115,14 @@ class _Builder:
     def _add_source(self, node: fx.Node) -> None:
         table = self.sharding.stored if node.op == "get_attr" else self.sharding.inputs
         layout = self.layouts[node] = table.get(str(node.target), self.whole)
-        spec: TensorSpec = node.meta["spec"]
+        spec = spec_of(node)
         shape = self.frame.shape(spec.sizes, layout)
         if is_parameter(self.graph, node):
             spec = replace(spec, shape=shape, sizes=shape, stride=_dense_strides(shape))
         elif shape != spec.shape:
             spec = spec.resized(shape)
         new = self.nodes[node] = self.result.create_node(node.op, node.target, name=node.name)
-        new.meta["spec"] = spec
+        node_meta(new)["spec"] = spec
         add_note(new, "layout", format_layout(layout))
 
     def _add_copy(self, node: fx.Node) -> None:
@@ -158,17 +157,18 @@ class _Builder:
             args = tuple(substitute(args, lookup))
             kwargs = {name: substitute(value, lookup) for name, value in kwargs.items()}
             sends = communicates(target)
-            draws = node.meta.get("random") and math.prod(self.sharding.mesh) > 1
+            is_random = node_meta(node).get("random", False)
+            draws = is_random and math.prod(self.sharding.mesh) > 1
             if draws:
                 self.draws += 1
                 target = Seeded(target, self.signature.device, strategy.part.axes(), self.draws)
                 args = (self.frame_node, *args)
             last = self._emit(node, target, args, kwargs, node.name)
-            last.meta.update(
-                strategy=strategy, collective=sends, random=node.meta.get("random") and not draws
+            node_meta(last).update(
+                {"lowered_from": node.name, "collective": sends, "random": is_random and not draws}
             )
         self.nodes[node] = last
-        if isinstance(node.meta["spec"], TensorSpec):
+        if isinstance(node_meta(node)["spec"], TensorSpec):
             self.layouts[node] = strategy.outputs[0]
         add_note(last, "layout", " ".join(map(format_layout, strategy.outputs)))
 
@@ -186,12 +186,15 @@ class _Builder:
     def _size(self, size: Size, reader: fx.Node) -> fx.Node:
         if size not in self.sizes:
             self.sizes[size] = self._emit(reader, size, (self.frame_node,), {}, "size")
-            self.sizes[size].meta.update(once=False, random=False, opaque=False)
+            node_meta(self.sizes[size]).update({"once": False, "random": False, "opaque": False})
         return self.sizes[size]
 
     def _emit(self, like: fx.Node, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
         node = self.result.create_node("call_function", target, args, kwargs, name)
-        node.meta.update({key: like.meta[key] for key in INHERITED if key in like.meta})
+        reset_meta(node, like)
+        for flag in INHERITED:
+            node_meta(node)[flag] = node_meta(like).get(flag, False)
+        node_meta(node)["notes"] = node_meta(like).get("notes", {})
         return node
 
     def _redistributors(
@@ -205,24 +208,26 @@ class _Builder:
         layout = wanted or self.layouts[source]
         if (source, layout) in self.converted:
             return self.converted[source, layout]
-        spec, stored = source.meta["spec"], self.casts.get(source, source)
+        spec, stored = spec_of(source), self.casts.get(source, source)
         forward, backward = self.redistributors(spec, spec.sizes, self.layouts[source], layout)
         if not (forward.steps or backward.steps) and stored is source:
             return self.nodes[source]
         args = (self.frame_node, self.nodes[stored])
         node = self.result.create_node("call_function", abs, args, name=f"{source.name}_as")
-        dtypes = stored.meta["spec"].dtype, spec.dtype
+        dtypes = spec_of(stored).dtype, spec.dtype
         is_given = stored.op in ("placeholder", "get_attr")
         node.target = Convert(forward, backward, dtypes, is_given, node.name)
-        node.meta.update(
-            {key: reader.meta.get(key, "") for key in ("module", "source")},
-            collective=bool(forward.collectives or backward.collectives),
-            whole_sizes=spec.sizes,
+        reset_meta(node, like=reader)
+        node_meta(node).update(
+            {
+                "collective": bool(forward.collectives or backward.collectives),
+                "whole_sizes": spec.sizes,
+            }
         )
         if is_parameter(self.graph, stored):
             name = str(stored.target)
             again = name in self.sharding.regathered and bool(forward.collectives)
-            node.meta.update(weight=name, attached=True, redo=again)
+            node_meta(node).update({"weight": name, "attached": True, "redo": again})
         back = "+".join(step.kind for step in backward.steps)
         add_note(node, "layout", format_layout(layout) + (back and f", backward: {back}"))
         self.converted[source, layout] = node

@@ -9,11 +9,11 @@ from torch import fx
 
 import fxmeta
 from fxmeta.costing import OpCall
-from shardruntime.passes.comm_apply import example_frame
-from shardruntime.running import Convert, workspace_bytes
+from fxmeta.graph import Message, cost_of, graph_meta, node_meta
+from shardruntime.running import Convert, example_frame, workspace_bytes
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import link_seconds, merged_link_seconds
-from shardsolve.spmd import Frame, Message, traffic
+from shardsolve.spmd import Frame, traffic
 
 
 def annotate_communication(
@@ -31,20 +31,20 @@ def annotate_communication(
         measure: Run each distinct local op on the graph's device. Nothing is sent.
     """
     frame = example_frame(graph)
-    cluster = graph.meta["cluster"] = describe_cluster(cluster)
+    cluster = graph_meta(graph)["cluster"] = describe_cluster(cluster)
     fxmeta.annotate(graph, cluster.device, measure=measure, progress=False)
     for node in graph.graph.nodes:
-        if not node.meta.get("collective"):
+        if not node_meta(node).get("collective"):
             continue
-        messages = node.meta["messages"] = _messages(node)
-        is_weight = "weight" in node.meta
+        messages = node_meta(node)["messages"] = _messages(node)
+        is_weight = "weight" in node_meta(node)
         forward, backward = (charged_seconds(sent, is_weight, frame, cluster) for sent in messages)
         ahead, back = (workspace_bytes(sent, frame.mesh, cluster.device.kind) for sent in messages)
         if isinstance(node.target, Convert):
-            ahead += node.target.forward.staging_bytes(node.meta["whole_sizes"], frame)
-            back += node.target.backward.staging_bytes(node.meta["whole_sizes"], frame)
-        cost = node.meta["cost"]
-        node.meta["cost"] = replace(
+            ahead += node.target.forward.staging_bytes(node_meta(node)["whole_sizes"], frame)
+            back += node.target.backward.staging_bytes(node_meta(node)["whole_sizes"], frame)
+        cost = cost_of(node)
+        node_meta(node)["cost"] = replace(
             cost,
             forward_seconds=cost.forward_seconds + forward,
             backward_seconds=cost.backward_seconds + backward,

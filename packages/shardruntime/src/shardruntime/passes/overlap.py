@@ -8,29 +8,37 @@ them and are waited for some steps later. What finds no room stays in its node, 
 from __future__ import annotations
 
 import bisect
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import fx
 
 import ckptsolve
 from ckptsolve import Action
-from shardruntime.passes.comm_apply import example_frame
+from fxmeta.graph import Message, node_meta, spec_of
 from shardruntime.passes.comm_metainfo import charged_seconds
-from shardruntime.running import Bucket, workspace_bytes
+from shardruntime.running import (
+    Bucket,
+    Convert,
+    Redistributor,
+    cluster_of,
+    example_frame,
+    messages_of,
+    workspace_bytes,
+)
 from shardsolve.search import BUCKET_BYTES, link_seconds
-from shardsolve.spmd import Message
 
-# A collective gets this many times its own duration to finish in, as others share its link; and
-# at least this share of the step, so that a rank that lags for a moment holds up no other.
+# How long a bucket stays in flight: this multiple of its own duration, as others share its link,
+# and at least this share of the step, so that a rank that lags briefly holds up no other.
 LEEWAY, LEAST_LEEWAY = 2.0, 0.06
 # A message that is sent ahead costs only this share of its latency: the rest is waiting.
 BUSY_SHARE = 0.2
 # Even a small model gets several buckets, as the last one has nothing to hide behind.
 FEWEST_BUCKETS, SMALLEST_BUCKET_BYTES = 4, 2**20
+UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Overlap:
         starts: When each step of the schedule starts, and last when the backward ends.
         peaks: The peak during each step.
         flights: When each bucket's collectives start and end.
+        budget: The bytes that it was made for.
+        accumulate: Whether the peak allows for gradients that are there during forward.
     """
 
     peak_bytes: int
@@ -52,6 +62,8 @@ class Overlap:
     starts: tuple[float, ...] = field(repr=False)
     peaks: tuple[int, ...] = field(repr=False)
     flights: tuple[tuple[float, float], ...] = field(repr=False)
+    budget: int | None = field(default=None, repr=False, compare=False)
+    accumulate: bool = field(default=False, repr=False, compare=False)
 
 
 def plan_overlap(plan: ckptsolve.Plan, *, budget: int, accumulate: bool = False) -> Overlap:
@@ -62,173 +74,251 @@ def plan_overlap(plan: ckptsolve.Plan, *, budget: int, accumulate: bool = False)
         budget: Bytes for everything on the device.
         accumulate: As given to `ckptsolve.solve`.
     """
-    placer = _Placer(plan, plan.stages.device.peak_within(budget), accumulate)
-    for backward in (True, False):
-        for uses in placer.alike(backward):
-            placer.place(uses, backward)
+    plan = replace(plan, accumulate=accumulate or plan.accumulate)
+    return replace(overlap_within(plan, plan.stages.device.peak_within(budget)), budget=budget)
+
+
+def overlap_within(plan: ckptsolve.Plan, limit: int = UNLIMITED) -> Overlap:
+    """`plan_overlap`, for a limit on the peak."""
+    placer = _Placer(plan, limit)
+    for uses in (placer.reductions, placer.gathers):
+        for group in placer.alike(uses):
+            placer.place(group)
     return placer.timed()
 
 
-def restore_overlap(plan: ckptsolve.Plan, buckets: Sequence[Bucket], accumulate: bool) -> Overlap:
+def restore_overlap(plan: ckptsolve.Plan, buckets: Sequence[Bucket]) -> Overlap:
     """What given buckets cost on a schedule."""
-    placer = _Placer(plan, 2**62, accumulate)
+    placer = _Placer(plan, UNLIMITED)
+    by_name: dict[tuple[bool, str], list[_Use]] = {}
+    for use in (*placer.gathers, *placer.reductions):
+        by_name.setdefault((use.backward, use.node.name), []).append(use)
     for bucket in buckets:
-        uses = placer.uses[bucket.backward]
         first, last = (0, bucket.start) if bucket.backward else (bucket.finish, len(plan.steps))
-        found: dict[str, _Use] = {}
-        for name in bucket.nodes:
-            waiting = (use for use in uses.get(name, ()) if use not in placer.placed)
-            if use := next((use for use in waiting if first <= use.position <= last), None):
-                found[name] = use
-        if found:
-            placer.commit(list(found.values()), bucket)
+        members = []
+        for name in dict.fromkeys(bucket.nodes):
+            waiting = (
+                u for u in by_name.get((bucket.backward, name), ()) if u not in placer.placed
+            )
+            if found := next((u for u in waiting if first <= u.position <= last), None):
+                members.append(found)
+        if members:
+            placer.commit(placer.merge(members), bucket.start, bucket.finish)
     return placer.timed()
 
 
-class _Use(NamedTuple):
+def unhidden_seconds(plan: ckptsolve.Plan) -> float:
+    """A lower bound on the waits of every schedule of a plan's stages.
+
+    The first stage's gathers have nothing before them, and its reductions nothing after.
+    """
+    graph = plan.stages.graph
+    frame, cluster = example_frame(graph), cluster_of(graph)
+    sent = (
+        message
+        for backward, nodes in ((False, plan.steps[0].ran), (True, plan.steps[-1].differentiated))
+        for node in nodes
+        if "weight" in node_meta(node)
+        for message in messages_of(node, backward)
+    )
+    # Without latencies, which merging saves.
+    return cluster.overlap * sum(
+        link_seconds((m,), frame, cluster) - link_seconds((m._replace(nbytes=0),), frame, cluster)
+        for m in sent
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Use:
+    """One gather of a weight, or one reduction of its gradient, in the step at `position`."""
+
     position: int
     node: fx.Node
+    backward: bool
+    convert: Convert
+    redistributor: Redistributor
+    nbytes: int
+
+    @classmethod
+    def of(cls, position: int, node: fx.Node, backward: bool) -> _Use:
+        convert = cast(Convert, node.target)
+        redistributor = convert.backward if backward else convert.forward
+        return cls(position, node, backward, convert, redistributor, spec_of(node).nbytes)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self.redistributor.redistribution.messages
+
+
+class _Merged(NamedTuple):
+    """Uses that share a bucket, with its collectives and the bytes of its buffers."""
+
+    members: list[_Use]
+    messages: tuple[Message, ...]
+    buffer_bytes: int
+
+    @property
+    def backward(self) -> bool:
+        return self.members[0].backward
+
+    @property
+    def position(self) -> int:
+        """The step that needs the gathers first, or that completes the gradients."""
+        return self.members[-1 if self.backward else 0].position
 
 
 class _Placer:
     """`room[2 * p + 1]` is what is free during step `p`, and the even entries lie between steps."""
 
-    def __init__(self, plan: ckptsolve.Plan, limit: int, accumulate: bool) -> None:
-        self.plan, self.limit, self.accumulate = plan, limit, accumulate
+    def __init__(self, plan: ckptsolve.Plan, limit: int) -> None:
+        self.plan, self.limit = plan, limit
         graph, steps = plan.stages.graph, plan.steps
-        self.frame, self.cluster = example_frame(graph), graph.meta["cluster"]
+        self.frame, self.cluster = example_frame(graph), cluster_of(graph)
         used = [n for step in steps for n in (step.peak_bytes, step.resident_bytes)]
-        before = plan.resting.nbytes + accumulate * plan.resting.gradient_bytes
-        self.room = limit - np.array([before, *used], np.int64)
+        self.room = limit - np.array([plan.resting.before_step(plan.accumulate), *used], np.int64)
         self.times = [*(step.start for step in steps), steps[-1].end]
         self.turn = plan.turn
         self.backwards = [i for i, step in enumerate(steps) if step.action is Action.BACKWARD]
-        self.uses: list[dict[str, list[_Use]]] = [{}, {}]
-        for position, step in enumerate(steps):
-            for backward, nodes in enumerate((step.ran, step.differentiated)):
-                for node in nodes:
-                    if "weight" in node.meta and node.meta.get("messages", ((), ()))[backward]:
-                        self.uses[backward].setdefault(node.name, []).append(_Use(position, node))
+        self.gathers = self._uses([step.ran for step in steps], backward=False)
+        self.reductions = self._uses([step.differentiated for step in steps], backward=True)
         self.placed: set[_Use] = set()
         self.buckets: list[tuple[Bucket, float]] = []
+        # Layers repeat their messages.
+        self._seconds = cache(partial(link_seconds, frame=self.frame, cluster=self.cluster))
 
-    def alike(self, backward: bool) -> Iterator[list[_Use]]:
+    def _uses(self, steps: Sequence[Sequence[fx.Node]], backward: bool) -> list[_Use]:
+        return [
+            _Use.of(position, node, backward)
+            for position, nodes in enumerate(steps)
+            for node in nodes
+            if "weight" in node_meta(node) and messages_of(node, backward)
+        ]
+
+    def alike(self, uses: list[_Use]) -> Iterable[list[_Use]]:
         """Uses that may share a bucket, in order. None stays in flight past the forward call."""
         groups: dict[Any, list[_Use]] = {}
-        uses = itertools.chain(*self.uses[backward].values())
-        for use in sorted(uses, key=lambda use: use.position):
-            convert: Any = use.node.target
-            redistributor = convert.backward if backward else convert.forward
-            alone = not self._gains_by_merging(redistributor.redistribution.messages)
-            key = redistributor.collectives, convert.dtypes, use.position < self.turn, alone and use
-            groups.setdefault(key, []).append(use)
-        return iter(groups.values())
+        for use in uses:
+            alone = None if self._gains_by_merging(use.messages) else use
+            kind = use.redistributor.collectives, use.convert.dtypes
+            groups.setdefault((kind, use.position < self.turn, alone), []).append(use)
+        return groups.values()
 
     def _gains_by_merging(self, messages: tuple[Message, ...]) -> bool:
         """Merging saves the latency, and costs a copy, which an all-reduce makes anyway."""
-        empty = tuple(message._replace(nbytes=0) for message in messages)
+        empty = tuple(Message(m.collective, 0, m.axis) for m in messages)
         copied = sum(m.nbytes for m in messages if m.collective != "all_reduce")
-        copying = 2 * copied / self.cluster.device.bandwidth
-        return bool(copying < BUSY_SHARE * link_seconds(empty, self.frame, self.cluster))
+        return 2 * copied / self.cluster.device.bandwidth < BUSY_SHARE * self._seconds(empty)
 
-    def place(self, uses: list[_Use], backward: bool) -> None:
-        members: list[_Use] = []
-        total = sum(_redistribution(use, backward).messages[0].nbytes for use in uses)
+    def merge(self, members: list[_Use]) -> _Merged:
+        hops = zip(*(member.messages for member in members), strict=True)
+        messages = tuple(
+            Message(h[0].collective, sum(m.nbytes for m in h), h[0].axis) for h in hops
+        )
+        buffers = sum(member.redistributor.redistribution.peak_bytes for member in members)
+        buffers += workspace_bytes(messages, self.frame.mesh, self.cluster.device.kind)
+        return _Merged(members, messages, buffers)
+
+    def place(self, uses: list[_Use]) -> None:
+        """Fill buckets with these uses in order, each while it stays small and has room."""
+        total = sum(use.messages[0].nbytes for use in uses)
         cap = min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, total // FEWEST_BUCKETS))
-        for use in uses:
-            larger = [*members, use]
-            nbytes = sum(_redistribution(member, backward).messages[0].nbytes for member in larger)
-            repeats = any(member.node is use.node for member in members)
-            if members and (nbytes > cap or repeats or not self._fits(larger, backward)):
-                self._close(members, backward)
-                larger = [use]
-            members = larger
-        self._close(members, backward)
+        merged = self.merge(uses[:1])
+        for use in uses[1:]:
+            larger = self.merge([*merged.members, use])
+            repeats = any(member.node is use.node for member in merged.members)
+            if (
+                larger.messages[0].nbytes > cap
+                or repeats
+                or not self._fits(larger, larger.position)
+            ):
+                self._close(merged)
+                larger = self.merge([use])
+            merged = larger
+        self._close(merged)
 
-    def _bucket(self, members: list[_Use], backward: bool, far: int | None = None) -> Bucket:
-        """The bucket that overlaps as far as position `far`, or not at all."""
-        near = members[-1 if backward else 0].position
-        start, finish = sorted((near, near if far is None else far))
-        return Bucket(backward, start, finish, tuple(member.node.name for member in members))
-
-    def _fits(self, members: list[_Use], backward: bool, far: int | None = None) -> bool:
-        needs = self._needs(members, self._bucket(members, backward, far))
+    def _fits(self, merged: _Merged, far: int) -> bool:
+        """Whether a bucket has room to be in flight as far as the step at `far`."""
+        needs = self._needs(merged, *sorted((merged.position, far)))
         return bool(((needs <= self.room) | (needs == 0)).all())
 
-    def _close(self, members: list[_Use], backward: bool) -> None:
-        near = members[-1 if backward else 0].position
-        wanted = max(LEEWAY * self._seconds(members, backward), LEAST_LEEWAY * self.times[-1])
-        if backward:
-            later = self.backwards[bisect.bisect_right(self.backwards, near) :]
-            enough = sum(self.times[p + 1] - self.times[near + 1] < wanted for p in later)
-            options = later[: enough + 1]
+    def _close(self, merged: _Merged) -> None:
+        """Send a bucket as far ahead, or wait for it as late, as it needs and has room for."""
+        near, times = merged.position, self.times
+        wanted = max(LEEWAY * self._seconds(merged.messages), LEAST_LEEWAY * times[-1])
+        options: Sequence[int]
+        if merged.backward:
+            options = self.backwards[bisect.bisect_right(self.backwards, near) :]
+            enough = bisect.bisect_left(
+                options, wanted, key=lambda p: times[p + 1] - times[near + 1]
+            )
         else:
-            earlier = range(near - 1, -1 if near < self.turn else self.turn - 1, -1)
-            enough = sum(self.times[near] - self.times[p] < wanted for p in earlier)
-            options = list(earlier[: enough + 1])
+            options = range(near - 1, -1 if near < self.turn else self.turn - 1, -1)
+            enough = bisect.bisect_left(options, wanted, key=lambda p: times[near] - times[p])
+        options = options[: enough + 1]
         # Reaching further only ever takes more room.
-        reach = bisect.bisect(options, False, key=lambda p: not self._fits(members, backward, p))
+        reach = len(options)
+        if options and not self._fits(merged, options[-1]):
+            reach = bisect.bisect(options[:-1], False, key=lambda p: not self._fits(merged, p))
         if reach:
-            self.commit(members, self._bucket(members, backward, options[reach - 1]))
-        elif len(members) > 1 and self._fits(members, backward):
-            self.commit(members, self._bucket(members, backward))
+            self.commit(merged, *sorted((near, options[reach - 1])))
+        elif len(merged.members) > 1 and self._fits(merged, near):
+            self.commit(merged, near, near)
 
-    def commit(self, members: list[_Use], bucket: Bucket) -> None:
-        self.room -= self._needs(members, bucket)
-        self.placed.update(members)
-        self.buckets.append((bucket, self._seconds(members, bucket.backward)))
+    def commit(self, merged: _Merged, start: int, finish: int) -> None:
+        self.room -= self._needs(merged, start, finish)
+        self.placed.update(merged.members)
+        names = tuple(member.node.name for member in merged.members)
+        bucket = Bucket(merged.backward, start, finish, names)
+        self.buckets.append((bucket, self._seconds(merged.messages)))
 
-    def _merged(self, members: list[_Use], backward: bool) -> tuple[Message, ...]:
-        hops = zip(*(_redistribution(member, backward).messages for member in members), strict=True)
-        return tuple(hop[0]._replace(nbytes=sum(m.nbytes for m in hop)) for hop in hops)
-
-    def _seconds(self, members: list[_Use], backward: bool) -> float:
-        return link_seconds(self._merged(members, backward), self.frame, self.cluster)
-
-    def _needs(self, members: list[_Use], bucket: Bucket) -> Any:
+    def _needs(self, merged: _Merged, start: int, finish: int) -> Any:
         """The bytes that a bucket takes beyond what the schedule counts, in the form of `room`."""
-        needs, is_merged = np.zeros_like(self.room), len(members) > 1
-        messages = self._merged(members, bucket.backward)
-        buffers = sum(_redistribution(member, bucket.backward).peak_bytes for member in members)
-        buffers += workspace_bytes(messages, self.frame.mesh, self.cluster.device.kind)
-        sizes = [member.node.meta["spec"].nbytes for member in members]
-        if not bucket.backward:
-            start, finish = 2 * bucket.start, 2 * bucket.finish
-            needs[start:finish] = buffers
-            needs[finish] = buffers + sum(sizes) * is_merged
-            for member, nbytes in zip(members, sizes, strict=True):
-                needs[finish + 1 : 2 * member.position + 2] += nbytes
-            return needs
-        start, finish = 2 * bucket.start + 2, 2 * bucket.finish + 2
-        reduced = 0
-        for member, nbytes in zip(members, sizes, strict=True):
+        needs = np.zeros(len(self.room), np.int64)
+        if merged.backward:
+            self._add_reduction(needs, merged, 2 * start + 2, 2 * finish + 2)
+            return np.maximum(needs, 0)
+        members, arrival = merged.members, 2 * finish
+        needs[2 * start : arrival + 1] = merged.buffer_bytes
+        if len(members) > 1:  # They are copied out of the buffer.
+            needs[arrival] += sum(member.nbytes for member in members)
+        for member in members:
+            needs[arrival + 1 : 2 * member.position + 2] += member.nbytes
+        return needs
+
+    def _add_reduction(self, needs: Any, merged: _Merged, start: int, finish: int) -> None:
+        members, reduced = merged.members, 0
+        for member in members:
             weight = member.node.all_input_nodes[-1]
-            reduced += weight.meta["spec"].nbytes
-            needs[2 * member.position + 1 : start + 1] += nbytes
-            if not self.accumulate and len(weight.users) == 1:  # The schedule counts the result.
-                needs[2 * member.position + 1 : finish + 1] -= weight.meta["spec"].nbytes
-        holds_input = messages[0].collective != "all_reduce" and (is_merged or buffers < sum(sizes))
-        needs[start + (not is_merged) : finish + 1] += sum(sizes) * holds_input
-        needs[start : finish + 1] += buffers
-        convert: Any = members[0].node.target
-        needs[finish] += reduced * (len(set(convert.dtypes)) > 1)
-        return np.maximum(needs, 0)
+            reduced += (stored := spec_of(weight).nbytes)
+            needs[2 * member.position + 1 : start + 1] += member.nbytes
+            if not self.plan.accumulate and len(weight.users) == 1:  # The schedule counts it.
+                needs[2 * member.position + 1 : finish + 1] -= stored
+        needs[start : finish + 1] += merged.buffer_bytes
+        whole = sum(member.nbytes for member in members)
+        # All but an all-reduce send from a packed copy, or else from the gradient itself.
+        if merged.messages[0].collective != "all_reduce":
+            if len(members) > 1:
+                needs[start : finish + 1] += whole
+            elif merged.buffer_bytes < whole:
+                needs[start + 1 : finish + 1] += whole
+        if len(set(members[0].convert.dtypes)) > 1:  # The results are cast back.
+            needs[finish] += reduced
 
     def timed(self) -> Overlap:
         """Play the step with one link, which serves buckets in the order in which they start."""
         cluster, steps = self.cluster, self.plan.steps
         blocking = [0.0] * len(steps)
-        for backward, table in enumerate(self.uses):
-            for use in itertools.chain(*table.values()):
-                if use not in self.placed:
-                    sent = use.node.meta["messages"][backward]
-                    blocking[use.position] += link_seconds(sent, self.frame, cluster)
-                    blocking[use.position] -= charged_seconds(sent, True, self.frame, cluster)
+        for use in (*self.gathers, *self.reductions):
+            if use not in self.placed:
+                charged = charged_seconds(use.messages, True, self.frame, cluster)
+                blocking[use.position] += self._seconds(use.messages) - charged
         self.buckets.sort(key=lambda entry: (entry[0].start, entry[0].backward, entry[0].finish))
         events: list[list[tuple[bool, int]]] = [[] for _ in self.times]
         for index, (bucket, _) in enumerate(self.buckets):
-            events[bucket.start + bucket.backward].append((False, index))
-            events[bucket.finish + bucket.backward].append((True, index))
+            # A gather comes before its step, and a reduction after.
+            shift = 1 if bucket.backward else 0
+            events[bucket.start + shift].append((False, index))
+            events[bucket.finish + shift].append((True, index))
         delay = link_free = 0.0
         starts: list[float] = []
         flights: dict[int, tuple[float, float]] = {}
@@ -250,9 +340,5 @@ class _Placer:
             tuple(starts),
             tuple(np.maximum(used[1::2], used[2::2]).tolist()),
             tuple((flights[i][0], flights[i][0] + s) for i, (_, s) in enumerate(self.buckets)),
+            accumulate=self.plan.accumulate,
         )
-
-
-def _redistribution(use: _Use, backward: bool) -> Any:
-    convert: Any = use.node.target
-    return (convert.backward if backward else convert.forward).redistribution

@@ -1,21 +1,25 @@
 """Finds the fastest plan within a budget, or restores a saved one.
 
-`search.py` explains the search. `timing.py` and `calibration.py` measure for it, and `factory.py`
+`search.py` explains the search. `timing.py` and `calibration.py` measure for it, and `dispatch.py`
 plans on rank 0 for all ranks.
 """
 
 from shardruntime.planner.calibration import calibrate, calibrated, guess_cluster
-from shardruntime.planner.candidates import Request
-from shardruntime.planner.factory import PlanningFactory
-from shardruntime.planner.planning import check_options, plan, precision_name
+from shardruntime.planner.dispatch import PlanningDispatcher
+from shardruntime.planner.planning import plan, whole_graph
+from shardruntime.planner.request import Request, check_options, precision_name
+from shardruntime.planner.search import Solution, solve
 
 __all__ = [
-    "PlanningFactory",
+    "PlanningDispatcher",
     "Request",
+    "Solution",
     "calibrate",
     "calibrated",
     "check_options",
     "guess_cluster",
     "plan",
     "precision_name",
+    "solve",
+    "whole_graph",
 ]

@@ -4,36 +4,67 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
 from ckptsolve import Action, tradeoff
-from shardruntime.passes import example_frame
-from shardruntime.planner.candidates import Outcome
-from shardruntime.planner.search import Rival
-from shardsolve.search import link_seconds
+from ckptsolve.staging import computing_seconds
+from fxmeta.graph import cost_of, node_meta
+from shardruntime.planner.request import Request
+from shardruntime.planner.search import Solution
+from shardruntime.running import cluster_of, example_frame, messages_of
+from shardsolve import Sharding
+from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, link_seconds
 from shardsolve.spmd import format_layout
 
 MOST_CURVE_POINTS = 40
 
 
-def explain(outcome: Outcome, presets: Sequence[Rival]) -> dict[str, Any]:
-    """The figures, by block and over time."""
-    schedule = outcome.schedule
+def explain(
+    solution: Solution, request: Request, shardings: Mapping[str, Sequence[Sharding]]
+) -> dict[str, Any]:
+    """The figures, by block and over time, and beside the presets among `shardings`."""
+    schedule = solution.schedule
     return {
         "memory": schedule.resting.parts,
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
-        "unruled": outcome.sharding.unruled,
-        "gap": outcome.sharding.gap,
-        "blocks": _blocks(outcome),
-        "presets": [preset._asdict() for preset in presets],
-        "timeline": _timeline(outcome),
-        "tradeoff": _tradeoff(outcome),
+        "unruled": solution.sharding.unruled,
+        "gap": solution.sharding.gap,
+        "blocks": _blocks(solution),
+        "presets": [
+            {"name": name, **_preset(shardings[name], solution, request)}
+            for name in PRESETS
+            if name in shardings
+        ],
+        "timeline": _timeline(solution),
+        "tradeoff": _tradeoff(solution),
     }
+
+
+def _preset(shardings: Sequence[Sharding], best: Solution, request: Request) -> dict[str, Any]:
+    """A preset's time and peak within the budget; with no time, the peak that it can't get under.
+
+    The search stops once a preset is sure to lose, so only a winner has simulated figures.
+    """
+    overlap = best.overlap
+    if any(sharding is best.sharding for sharding in shardings):
+        return {"seconds": overlap.seconds, "peak_bytes": overlap.peak_bytes, "is_estimate": False}
+    goals = [Goal(recompute=r, accumulate=request.accumulate) for r in (0, RECOMPUTED_SHARE)]
+    # The ILP's estimates, at the speed that the winner turned out to have.
+    floor = computing_seconds(best.schedule.stages.graph) + best.schedule.resting.optimizer.seconds
+    scale = floor / max(Goal().seconds(best.sharding.costs), 1e-12)
+    points = [
+        (max(scale * goal.seconds(sharding.costs), overlap.seconds), int(goal.peak(sharding.costs)))
+        for sharding in shardings
+        for goal in goals
+    ]
+    fitting = [point for point in points if point[1] <= request.budget]
+    seconds, peak = min(fitting) if fitting else (None, min(peak for _, peak in points))
+    return {"seconds": seconds, "peak_bytes": peak, "is_estimate": True}
 
 
 @dataclass
@@ -52,30 +83,30 @@ def _block_name(module: str) -> str:
     return indexed[0] if indexed else module
 
 
-def _blocks(outcome: Outcome) -> list[dict[str, Any]]:
-    schedule, sharding = outcome.schedule, outcome.sharding
+def _blocks(solution: Solution) -> list[dict[str, Any]]:
+    schedule, sharding = solution.schedule, solution.sharding
     blocks: dict[str, _BlockSummary] = {}
 
     def block_of(node: fx.Node) -> _BlockSummary:
-        return blocks.setdefault(_block_name(node.meta.get("module") or ""), _BlockSummary())
+        return blocks.setdefault(_block_name(node_meta(node).get("module") or ""), _BlockSummary())
 
     runs = Counter(node for step in schedule.steps for node in step.ran)
     for node in schedule.stages.flow.calls:
-        block, cost = block_of(node), node.meta["cost"]
+        block, cost = block_of(node), cost_of(node)
         block.seconds += cost.forward_seconds
         block.repeated_seconds += cost.forward_seconds * (runs[node] - 1)
-        if cost.flops and "layout" in node.meta.get("notes", ()):
-            block.computed[re.sub(r"\(.*?\)", "", node.meta["notes"]["layout"])] += 1
-        for counts, messages in zip(block.sent, node.meta.get("messages", ()), strict=False):
+        if cost.flops and "layout" in node_meta(node).get("notes", ()):
+            block.computed[re.sub(r"\(.*?\)", "", node_meta(node)["notes"]["layout"])] += 1
+        for counts, messages in zip(block.sent, node_meta(node).get("messages", ()), strict=False):
             counts.update(message.collective for message in messages)
     for name, layout in sharding.stored.items():
         owner = _block_name(name.rpartition(".")[0])
-        again = "*" * (name in sharding.regathered)
+        again = "*" if name in sharding.regathered else ""
         blocks.setdefault(owner, _BlockSummary()).stored[format_layout(layout) + again] += 1
     for copy in schedule.transfers:
         if copy.action is Action.OFFLOAD:
             nodes = schedule.stages.nodes[copy.stage]
-            block_of(max(nodes, key=lambda n: n.meta["cost"].flops)).offloaded_bytes += copy.bytes
+            block_of(max(nodes, key=lambda n: cost_of(n).flops)).offloaded_bytes += copy.bytes
     return [
         {
             "name": name,
@@ -91,11 +122,11 @@ def _blocks(outcome: Outcome) -> list[dict[str, Any]]:
     ]
 
 
-def _timeline(outcome: Outcome) -> dict[str, list[list[Any]]]:
+def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
     """Rows of start, end, kind and label for each lane; and rows of start and bytes."""
-    schedule, overlap = outcome.schedule, outcome.overlap
+    schedule, overlap = solution.schedule, solution.overlap
     graph, names = schedule.stages.graph, [stage.name for stage in schedule.stages.chain.stages]
-    frame, cluster = example_frame(graph), graph.meta["cluster"]
+    frame, cluster = example_frame(graph), cluster_of(graph)
     bucketed = {(bucket.backward, name) for bucket in overlap.buckets for name in bucket.nodes}
     lanes: dict[str, list[list[Any]]] = {"compute": [], "communication": [], "offload": []}
 
@@ -114,10 +145,10 @@ def _timeline(outcome: Outcome) -> dict[str, list[list[Any]]]:
         kind = "forward" if is_first else "recompute" if step.action.is_forward else "backward"
         add("compute", start, start + step.seconds, kind, name)
         blocking = sum(
-            link_seconds(node.meta["messages"][backward], frame, cluster)
-            for backward, nodes in enumerate((step.ran, step.differentiated))
+            link_seconds(messages_of(node, backward), frame, cluster)
+            for backward, nodes in ((False, step.ran), (True, step.differentiated))
             for node in nodes
-            if "messages" in node.meta and (backward, node.name) not in bucketed
+            if (backward, node.name) not in bucketed
         )
         if blocking:
             add("communication", start, start + blocking, "blocking", name)
@@ -131,13 +162,13 @@ def _timeline(outcome: Outcome) -> dict[str, list[list[Any]]]:
     return lanes | {"memory": [[_rounded(start), nbytes] for start, nbytes in pairs]}
 
 
-def _tradeoff(outcome: Outcome) -> list[list[float]]:
+def _tradeoff(solution: Solution) -> list[list[float]]:
     """Peak and time of this sharding under other budgets, with recomputation alone."""
-    schedule = outcome.schedule
+    schedule = solution.schedule
     resting, chain = schedule.resting, schedule.stages.chain
     points = tradeoff(chain, slots=2 * MOST_CURVE_POINTS)
-    floor = resting.nbytes + resting.gradient_bytes + resting.optimizer.scratch_bytes
-    waits = outcome.overlap.seconds - schedule.seconds + resting.optimizer.seconds
+    floor = resting.optimizer_peak
+    waits = solution.overlap.seconds - schedule.seconds + resting.optimizer.seconds
     curve = {max(floor, resting.nbytes + p.peak_bytes): p.seconds + waits for p in points}
     return [[nbytes, _rounded(seconds)] for nbytes, seconds in curve.items()]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,6 @@ from torch import fx, nn
 import ckptsolve
 import fxmeta
 import shardsolve
-from ckptsolve.staging import check_solver
 from fxmeta import TensorSpec
 from fxmeta.costing import (
     OptimizerFactory,
@@ -26,16 +25,14 @@ from fxmeta.costing import (
     optimizer_cost,
     store_cached,
 )
-from fxmeta.graph import normalize_call, rare_full_collections
-from fxmeta.tracing import Leaves, Precision, parse_precision
-from shardruntime.passes import whole_graph
-from shardruntime.planner.candidates import Outcome, Request
+from fxmeta.graph import node_meta, normalize_call, rare_full_collections
+from fxmeta.tracing import Leaves, Precision
 from shardruntime.planner.explanation import explain
-from shardruntime.planner.search import Rival, search
-from shardruntime.plans import Plan, fingerprint
-from shardruntime.running import MeshLike, WholeBatch, shape_of
-from shardsolve import Cluster, describe_cluster
-from shardsolve.search import check_batch, check_strategy, mesh_shapes
+from shardruntime.planner.request import Request, described_request, precision_name
+from shardruntime.planner.search import Solution, best_solution, shardings_for
+from shardruntime.plans import Plan, fingerprint, write_decisions
+from shardruntime.running import MeshLike, WholeBatch
+from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Pins, registered
 
 
@@ -79,49 +76,39 @@ def plan(
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
     """
-    check_options(strategy, batch, solver, time_limit)
-    cluster = describe_cluster(cluster)
-    meshes = tuple(mesh_shapes(shape_of(mesh), devices, cluster, pins))
-    nbytes = cluster.device.memory_bytes if budget is None else fxmeta.parse_bytes(budget)
+    request = described_request(
+        mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
+        accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
+        time_limit=time_limit,
+    )  # fmt: skip
     call = normalize_call(args, kwargs)
     if batch == "local":
-        call = WholeBatch.of_example(call, math.prod(meshes[0]), {}).largest()
+        call = WholeBatch.of_example(call, request.devices, {}).largest()
     with torch.enable_grad():
         graph = whole_graph(
-            model, *call, math.prod(meshes[0]), output=output, leaves=leaves, precision=precision
+            model, *call, request.devices, output=output, leaves=leaves, precision=precision
         )
-    request = Request(
-        meshes, cluster, nbytes, strategy, batch, optimizer, accumulate, pins, solver,
-        precision=precision_name(precision), time_limit=time_limit,
-    )  # fmt: skip
-    return make_plan(model, graph, request, lambda: None)
+    return make_plan(model, graph, request)
 
 
-def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> None:
-    """Refuse wrong choices before any work is done."""
-    check_strategy(strategy)
-    check_solver(solver)
-    check_batch(batch)
-    if not (isinstance(time_limit, int | float) and time_limit > 0):
-        raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
-
-
-def precision_name(precision: Precision) -> str | None:
-    """How a plan names a precision."""
-    dtype = parse_precision(precision)
-    return str(dtype).removeprefix("torch.") if dtype else None
+def whole_graph(
+    model: nn.Module, args: Any, kwargs: Any, ranks: int, **options: Any
+) -> fx.GraphModule:
+    """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
+    graph = fxmeta.capture(model, args, kwargs, **options)
+    return fxmeta.fuse_activations(graph) if ranks > 1 else graph
 
 
 @rare_full_collections()
-def make_plan(
-    model: nn.Module, graph: fx.GraphModule, request: Request, tick: Callable[[], None]
-) -> Plan:
+def make_plan(model: nn.Module, graph: fx.GraphModule, request: Request) -> Plan:
     """Search, unless the disk cache has the answer."""
     identity = fingerprint(model, graph)
     key = _cache_key(identity, graph, request)
     if key and (known := load_cached("plans", key)):
         return Plan.from_dict(known)
-    made = as_plan(identity, request, *search(graph, request, tick))
+    shardings = shardings_for(graph, request)
+    best = best_solution(graph, request, itertools.chain(*shardings.values()))
+    made = as_plan(identity, graph, request, best, shardings)
     if key:
         store_cached("plans", key, made.to_dict())
     return made
@@ -129,19 +116,15 @@ def make_plan(
 
 def as_plan(
     identity: Mapping[str, Any],
+    graph: fx.GraphModule,
     request: Request,
-    best: Outcome,
-    presets: Sequence[Rival],
+    best: Solution,
+    shardings: Mapping[str, Sequence[Sharding]],
 ) -> Plan:
-    """The plain data of what the search found."""
-    decisions = {
-        "sharding": best.sharding.to_dict(),
-        "chunked_loss": best.chunked,
-        "schedule": best.schedule.to_dict(),
-        "buckets": best.overlap.buckets,
-    }
+    """The plain data of what the search found among some shardings."""
+    decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
     # Through JSON, so that a plan equals what its file gives back.
-    data = json.loads(json.dumps([identity, decisions, explain(best, presets)]))
+    data = json.loads(json.dumps([identity, decisions, explain(best, request, shardings)]))
     return Plan(
         best.sharding.mesh, request.batch, request.budget, int(best.overlap.peak_bytes),
         float(best.overlap.seconds), request.strategy, request.accumulate, request.precision,
@@ -152,7 +135,11 @@ def as_plan(
 def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Request) -> str | None:
     """`None` where the plan depends on the user's code, which can change under the same name."""
     is_custom = any(not rule.__module__.startswith("shardsolve.") for rule in registered().values())
-    if is_custom or has_overrides() or any(node.meta.get("opaque") for node in graph.graph.nodes):
+    if (
+        is_custom
+        or has_overrides()
+        or any(node_meta(node).get("opaque") for node in graph.graph.nodes)
+    ):
         return None
     probe = [TensorSpec((64, 64), (64, 1), torch.float32)] * 4
     stepping = optimizer_cost(request.optimizer, probe, request.cluster.device)

@@ -1,23 +1,49 @@
-"""From a `Plan` back to the schedule and buckets that a rank runs."""
+"""From a `Plan` back to what a rank runs, mending the plan where it no longer suits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
 import ckptsolve
-from ckptsolve.staging import restore
-from fxmeta import Cost, Device
+from ckptsolve.staging import Forms, restore
+from fxmeta import BudgetError, Cost, Device
 from fxmeta.costing import OptimizerFactory
-from shardruntime.passes import per_rank_graph
-from shardruntime.plans import Plan
-from shardruntime.running import Bucket
+from fxmeta.graph import node_meta
+from fxmeta.hardware import format_bytes
+from shardruntime.passes import annotate_communication, apply_sharding, restore_overlap
+from shardruntime.planner.planning import as_plan, make_plan
+from shardruntime.planner.request import Request
+from shardruntime.planner.search import best_solution
+from shardruntime.plans import (
+    Plan,
+    difference,
+    fingerprint,
+    graph_digest,
+    read_schedule,
+    read_sharding,
+    surviving_strategies,
+)
+from shardruntime.running import Bucket, sharding_of
 from shardsolve import Sharding
+from shardsolve.search import Goal, ShardingSearch
 
 
-def restored(
+class Restored(NamedTuple):
+    """A plan, with its schedule and buckets on the per-rank graph."""
+
+    plan: Plan
+    schedule: ckptsolve.Plan
+    buckets: list[Bucket]
+
+
+def restore_plan(
     graph: fx.GraphModule,
     saved: Plan,
     device: Device,
@@ -25,24 +51,85 @@ def restored(
     *,
     measure: bool = False,
     costs: Sequence[Cost] = (),
-) -> tuple[ckptsolve.Plan, list[Bucket]]:
+) -> Restored:
     """A plan's schedule and buckets on a real device, with no search.
 
     Ranks must agree on what each op saves, as that decides which collectives backward repeats. So
     one rank finds the costs, and the others are given them.
+
+    Raises:
+        ValueError: If the plan's decisions aren't for this graph.
     """
-    decisions = saved.decisions
-    sharding = Sharding.from_dict(graph, decisions["sharding"])
-    local = per_rank_graph(
-        graph, sharding, saved.cluster, chunked=decisions["chunked_loss"], compile=saved.compile,
-        measure=measure, device=device,
-    )  # fmt: skip
+    # Redistributions follow the plan's cluster, and costs are those of this device.
+    annotate = partial(annotate_communication, cluster=replace(saved.cluster, device=device))
+    lowered = apply_sharding(graph, read_sharding(saved, graph), saved.cluster)
+    forms = Forms(annotate(lowered), annotate, saved.compile, measure)
+    local = forms.chunked() if saved.decisions["chunked_loss"] else forms.plain()
     if local is None:
         raise ValueError("the plan runs the loss in chunks, and this model has no such loss")
     for node, cost in zip(local.graph.nodes, costs, strict=False):
-        node.meta["cost"] = cost
-    options: Any = {"optimizer": optimizer, "accumulate": saved.accumulate, "measure": measure}
-    buckets = [
-        Bucket(back, start, end, tuple(names)) for back, start, end, names in decisions["buckets"]
-    ]
-    return restore(local, decisions["schedule"], **options), buckets
+        node_meta(node)["cost"] = cost
+    data, buckets = read_schedule(saved, local)
+    schedule = restore(
+        local, data, optimizer=optimizer, accumulate=saved.accumulate, measure=measure
+    )
+    return Restored(saved, schedule, buckets)
+
+
+def runnable_plan(
+    model: nn.Module, graph: fx.GraphModule, request: Request, saved: Plan | None
+) -> Restored:
+    """A plan that suits the graph and keeps the budget on this device: `saved`, or a new one."""
+    identity, device = fingerprint(model, graph), request.cluster.device
+    here = partial(
+        restore_plan, graph, device=device, optimizer=request.optimizer, measure=request.measure
+    )
+
+    def rescheduled(sharding: Sharding) -> Plan:
+        return as_plan(identity, graph, request, best_solution(graph, request, [sharding]), {})
+
+    def mended(saved: Plan) -> Plan:
+        if strategies := surviving_strategies(saved, graph):
+            with suppress(BudgetError):
+                return rescheduled(_closest_sharding(graph, request, saved, strategies))
+        return make_plan(model, graph, replace(request, pins=saved.layouts))
+
+    found = None
+    if saved is not None:
+        if reason := difference(saved.model, identity):
+            raise ValueError(f"The plan doesn't suit this call: {reason}.")
+        if saved.model["graph"] == graph_digest(graph, saved.version):
+            with suppress(ValueError):  # A rule or a pass has changed since.
+                found = here(saved)
+        if found is None:
+            warnings.warn(
+                "The model runs other ops than it was planned with: its code, config or mode, "
+                "output=, leaves=, autocast, the device or a library's version differs. It keeps "
+                "the plan's stored layouts, and the rest is planned again.",
+                stacklevel=1,
+            )
+    found = found or here(mended(saved) if saved else make_plan(model, graph, request))
+
+    peak = restore_overlap(found.schedule, found.buckets).peak_bytes
+    if peak <= device.peak_within(request.budget):
+        return found
+    smaller = rescheduled(sharding_of(found.schedule.stages.graph))
+    if found.plan is saved:
+        warnings.warn(
+            f"Here the plan would peak at {format_bytes(peak)}, over its budget of "
+            f"{format_bytes(request.budget)}. It keeps its sharding, and recomputes more.",
+            stacklevel=1,
+        )
+    return here(smaller)
+
+
+def _closest_sharding(
+    graph: fx.GraphModule, request: Request, saved: Plan, strategies: Mapping[str, Sequence[str]]
+) -> Sharding:
+    """The plan's stored layouts and these strategies, with the fastest ones for all other ops."""
+    search = ShardingSearch(
+        graph, saved.mesh, request.cluster, batch=saved.batch, pins=saved.layouts,
+        optimizer=request.optimizer, ragged=request.ragged, preferred=strategies,
+    )  # fmt: skip
+    found = search.solve(Goal(accumulate=saved.accumulate), saved.strategy, request.time_limit)
+    return replace(found, regathered=frozenset(saved.decisions["sharding"]["regathered"]))

@@ -1,159 +1,226 @@
-"""The joint search over sharding, recomputation and offloading.
+"""The planner: one best-first search over the choices that make a plan.
 
-`shardsolve` gives shardings from the fastest to the smallest, and the presets'. Each is turned into
-its per-rank graph, where recomputing a stage repeats its collectives, and scheduled for the budget.
-The fastest wins. The shardings don't depend on the budget, so more memory is never slower.
+A plan is a list of choices, each made by a public pass. After each there is a lower bound on the
+time of every plan that starts that way:
+
+    choice            options from               lower bound
+    mesh, sharding    shardsolve.frontier        its products, attention and links; once
+                                                 apply_sharding has made its graph, all its nodes
+    chunked loss      ckptsolve.chunk_loss       all the nodes of that graph
+    schedule          ckptsolve's solvers        its time on the chain, and the waits for the first
+                                                 stage's collectives, which nothing can hide
+    room for buckets  plan_overlap               (the plan is complete)
+
+The search always continues the partial plan with the lowest bound, and skips any that can't fit.
+A complete plan is simulated node by node, and that alone gives its peak and its time. The first
+complete plan to come out of the queue is the fastest of all.
+
+No list of options depends on the budget, so a larger budget never gives a slower plan. The same
+tree, searched by memory, gives the least budget for the error when nothing fits.
+
+Within one sharding, the plan that keeps everything and has all the room it wants is the ideal. One
+that recomputes, offloads or chunks is never credited with less time, which could only come from
+luck in the greedy placing of buckets. So where the ideal fits, no more is tried for that sharding.
+
+To search over one more thing, add a level of `Branch`es: here if it concerns ranks, and in
+`ckptsolve/staging/forms.py` if `fit` needs it too. `timing.py` is where costs come from.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
 from torch import fx
 
+import ckptsolve
+import shardsolve
+from ckptsolve.staging import (
+    ROUNDING,
+    Branch,
+    Finisher,
+    Forms,
+    ScheduleOptions,
+    fastest_plan,
+    noted,
+    smallest_plan,
+)
 from fxmeta import BudgetError
-from fxmeta.costing import progress_bar
+from fxmeta.costing import OptimizerFactory, progress_bar, resting_memory
+from fxmeta.graph import node_meta, rare_full_collections, signature_of, spec_of
 from fxmeta.hardware import format_bytes
-from shardruntime.planner.candidates import Candidate, Outcome, Request
-from shardsolve import Sharding
-from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, ShardingSearch, pareto_shardings
+from shardruntime.passes import Overlap, apply_sharding, overlap_within, unhidden_seconds
+from shardruntime.planner.request import Request, described_request
+from shardruntime.planner.timing import Timing
+from shardruntime.running import MeshLike
+from shardsolve import Cluster, Sharding
+from shardsolve.spmd import Frame, Pins, local_numel
 
-# Further points on the curves of time against memory: for meshes of one axis, and of more.
-CORNERS = {"auto": (8, 2), "data": (2, 0), "fsdp": (2, 2), "tensor": (2, 0)}
-# Each point's program is solved whole up to this many conversions, and else an axis at a time.
-MOST_PAIRS = 8_000
-# Once a plan fits, shardings are scheduled, and refined, until they have this many nodes together.
-SCHEDULING_EFFORT, REFINING_EFFORT = 4_500, 2_000
-SAME_TIME, SAME_PEAK = 0.005, 0.01
-# A sharding is dropped unscheduled if even this share of its estimated time would lose.
-TRUST_IN_ESTIMATES = {"described": 0.95, "measured": 0.85}
+# The room for buckets above a schedule's peak, in multiples of a large weight.
+BUCKET_ROOMS = (0, 4, 16)
+# Schedules whose times are within this share of a step count as equal.
+RESOLUTION = 0.0025
 
 
-class Rival(NamedTuple):
-    """A preset's best within the budget; with no `seconds`, the peak that it can't get under.
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What the planner chose, in the form that `prepare` and `assemble` take.
 
-    One that loses clearly is never scheduled, and has the sharding search's estimate.
+    Attributes:
+        sharding: How ops and parameters are split.
+        schedule: What is recomputed and offloaded. Its `stages.graph` is the per-rank graph.
+        overlap: The buckets, and the predictions for the whole step.
     """
 
-    name: str
-    seconds: float | None
-    peak_bytes: int
-    is_estimate: bool
+    sharding: Sharding
+    schedule: ckptsolve.Plan
+    overlap: Overlap
 
 
-def search(
-    graph: fx.GraphModule, request: Request, tick: Callable[[], None]
-) -> tuple[Outcome, list[Rival]]:
-    """The best outcome, and how the presets would do."""
-    bar = progress_bar("Planning")
+def solve(
+    graph: fx.GraphModule,
+    *,
+    mesh: MeshLike,
+    cluster: Cluster | str | os.PathLike[str],
+    budget: int | str | None = None,
+    devices: int | None = None,
+    strategy: str = "auto",
+    batch: str = "global",
+    optimizer: OptimizerFactory = torch.optim.AdamW,
+    accumulate: bool = False,
+    pins: Pins | None = None,
+    solver: str = "auto",
+    time_limit: float = 60.0,
+) -> Solution:
+    """Choose a graph's sharding, schedule and buckets together: the search behind `plan`.
 
-    def progress(doing: str) -> None:
-        bar.set_postfix_str(doing, refresh=False)
-        bar.update()
-        tick()
+    It plans from the description, so every rank that calls it gets the same result, unless the
+    time limit stops it. A larger budget never gives a slower plan. The arguments are `plan`'s.
 
-    with bar:
-        groups = _candidates(graph, request, progress)
-        everything = list(itertools.chain(*groups.values()))
-        for candidate in everything:
-            candidate.anchor = everything[0]
-        best = _fastest(everything, request)
-        if best is None:
-            raise refusal(everything, request)
-    scale = _scale(everything)
-    return best, [_rival(name, groups[name], request, scale) for name in PRESETS if name in groups]
+    Example:
+        ```python
+        graph = fxmeta.capture(model, args)
+        found = shardruntime.solve(graph, mesh=8, cluster="h100", budget="70GiB")
+        print(found.sharding, found.schedule, found.overlap)
+        ```
 
-
-def _rival(name: str, candidates: list[Candidate], request: Request, scale: float) -> Rival:
-    scheduled = [c.outcome.overlap for c in candidates if c.outcome]
-    if scheduled:
-        fastest = min(scheduled, key=lambda overlap: overlap.seconds)
-        return Rival(name, fastest.seconds, fastest.peak_bytes, is_estimate=False)
-    goals = [Goal(recompute=r, accumulate=request.accumulate) for r in (0, RECOMPUTED_SHARE)]
-    points = [
-        (goal.seconds(c.sharding.costs) * (c.scale or scale), int(goal.peak(c.sharding.costs)))
-        for c in candidates
-        for goal in goals
-        if not c.is_scheduled
-    ]
-    if fitting := [point for point in points if point[1] <= request.budget]:
-        return Rival(name, *min(fitting), is_estimate=True)
-    least = [*(peak for _, peak in points), *(c.needs for c in candidates if c.is_scheduled)]
-    return Rival(name, None, min(least), is_estimate=bool(points))
+    Raises:
+        BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
+    """
+    request = described_request(
+        mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
+        accumulate=accumulate, pins=pins, solver=solver, time_limit=time_limit,
+    )  # fmt: skip
+    return best_solution(graph, request, itertools.chain(*shardings_for(graph, request).values()))
 
 
-def _candidates(
-    graph: fx.GraphModule, request: Request, progress: Callable[[str], None]
-) -> dict[str, list[Candidate]]:
-    names = [*PRESETS * (request.strategy == "auto" and not request.ragged), request.strategy]
-    groups: dict[str, list[Candidate]] = {name: [] for name in names}
-    for mesh in request.meshes:
-        progress(f"costing strategies on {mesh}")
-        problem = ShardingSearch(
-            graph, mesh, request.cluster, batch=request.batch, pins=request.pins,
-            optimizer=request.optimizer, ragged=request.ragged, most_pairs=MOST_PAIRS,
-        )  # fmt: skip
-        for name in names:
-            corners = CORNERS[name][sum(size > 1 for size in mesh) > 1]
-            for found in pareto_shardings(
-                problem, name, request.accumulate, corners, request.time_limit
-            ):
-                progress(f"sharding on {mesh}")
-                # A preset keeps the same shardings whether or not it is searched alone.
-                rivals = itertools.chain(*groups.values()) if name == "auto" else groups[name]
-                if not any(_is_as_good(rival.sharding, found) for rival in rivals):
-                    groups[name].append(Candidate(graph, found, request, progress))
-    return groups
+def shardings_for(graph: fx.GraphModule, request: Request) -> dict[str, list[Sharding]]:
+    """The options for the mesh and the sharding, by strategy."""
+    return shardsolve.frontier(
+        graph, mesh=request.mesh, devices=request.devices, cluster=request.cluster,
+        strategy=request.strategy, batch=request.batch, pins=request.pins,
+        optimizer=request.optimizer, accumulate=request.accumulate, ragged=request.ragged,
+        time_limit=request.time_limit,
+    )  # fmt: skip
 
 
-def _is_as_good(known: Sharding, new: Sharding) -> bool:
-    """Whether a sharding is, within the error of the estimates, as fast and as small as another."""
-    return all(
-        goal.seconds(known.costs) <= (1 + SAME_TIME) * goal.seconds(new.costs)
-        and goal.peak(known.costs) <= (1 + SAME_PEAK) * goal.peak(new.costs)
-        for goal in (Goal(), Goal(recompute=RECOMPUTED_SHARE))
+@rare_full_collections()
+def best_solution(
+    graph: fx.GraphModule, request: Request, shardings: Iterable[Sharding]
+) -> Solution:
+    """The fastest plan with one of these shardings that fits; or else a `BudgetError`."""
+    with progress_bar("Scheduling") as bar:
+        root = plan_tree(graph, request, list(shardings), bar.update)
+        found = fastest_plan(root, request.cluster.device.peak_within(request.budget))
+        if found is None:
+            raise _refusal(*smallest_plan(root, request.measure), request)
+    schedule = noted(replace(found.schedule, budget=request.budget))
+    return Solution(found.sharding, schedule, replace(found.overlap, budget=request.budget))
+
+
+def plan_tree(
+    graph: fx.GraphModule,
+    request: Request,
+    shardings: Sequence[Sharding],
+    progress: Callable[[], object] = tuple,
+) -> Branch[Solution]:
+    """Every plan with one of these shardings. It never looks at the budget."""
+    cluster, on = request.cluster, signature_of(graph).device
+    likeliest = min(shardings, key=lambda sharding: sharding.seconds)
+    timing = Timing(request, partial(apply_sharding, graph, likeliest, cluster))
+    options = ScheduleOptions(
+        request.solver, request.optimizer, request.accumulate, request.measure,
+        partial(timing.bandwidth, on),
+    )  # fmt: skip
+
+    def lowered(sharding: Sharding) -> list[Branch[Solution]]:
+        progress()
+        local = timing.annotate(apply_sharding(graph, sharding, cluster), measure=False)
+        resting = resting_memory(local, request.optimizer, request.measure)
+        forms = Forms(local, timing.annotate, request.compile, request.measure)
+        seconds = ROUNDING * (timing.least_seconds(local) + resting.optimizer.seconds)
+        expand = partial(forms.branches, options, _Bucketing(sharding, local, progress))
+        return [Branch(seconds, resting.optimizer_peak, expand)]
+
+    def sharded(sharding: Sharding) -> Branch[Solution]:
+        seconds = ROUNDING * min(1.0, timing.least_ratio) * sharding.least_seconds
+        return Branch(seconds, _stored_bytes(graph, sharding), partial(lowered, sharding))
+
+    return Branch(expand=partial(map, sharded, shardings))
+
+
+class _Bucketing(Finisher[Solution]):
+    """The last choice: how much room a schedule leaves for its buckets."""
+
+    resolution = RESOLUTION
+
+    def __init__(
+        self, sharding: Sharding, local: fx.GraphModule, progress: Callable[[], object]
+    ) -> None:
+        self.sharding, self.progress = sharding, progress
+        sizes = sorted(spec_of(n).nbytes for n in local.graph.nodes if "weight" in node_meta(n))
+        large = sizes[len(sizes) * 9 // 10] if sizes else 0
+        self.rooms = sorted({multiple * large for multiple in BUCKET_ROOMS})
+
+    def least_wait(self, plan: ckptsolve.Plan) -> float:
+        return unhidden_seconds(plan)
+
+    def unconstrained(self, plan: ckptsolve.Plan) -> Branch[Solution]:
+        return self._leaf(plan, overlap_within(plan))
+
+    def constrained(self, plan: ckptsolve.Plan, ideal_seconds: float) -> list[Branch[Solution]]:
+        def bucketed(limit: int) -> list[Branch[Solution]]:
+            overlap = overlap_within(plan, limit)
+            return [self._leaf(plan, replace(overlap, seconds=max(overlap.seconds, ideal_seconds)))]
+
+        limits = (plan.peak_bytes + room for room in reversed(self.rooms))
+        return [Branch(nbytes=limit, expand=partial(bucketed, limit)) for limit in limits]
+
+    def _leaf(self, plan: ckptsolve.Plan, overlap: Overlap) -> Branch[Solution]:
+        self.progress()
+        found = Solution(self.sharding, plan, overlap)
+        return Branch(overlap.seconds, overlap.peak_bytes, plan=found)
+
+
+def _stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:
+    """The bytes of the largest shards of the parameters."""
+    frame = Frame({}, sharding.mesh)
+    return sum(
+        local_numel(tuple(parameter.shape), sharding.stored[name], frame) * parameter.element_size()
+        for name, parameter in graph.named_parameters()
     )
 
 
-def _fastest(candidates: list[Candidate], request: Request) -> Outcome | None:
-    trust = TRUST_IN_ESTIMATES["measured" if request.measure else "described"]
-    best, seconds = None, math.inf
-    for candidate in sorted(candidates, key=lambda c: c.estimate):
-        sizes = [len(c.local.graph.nodes) for c in candidates if c.outcome]
-        is_enough = len(sizes) > 1 and sum(sizes) > SCHEDULING_EFFORT
-        if is_enough or (best and trust * _scale(candidates) * candidate.estimate >= seconds):
-            break
-        may_win = candidate.fixed_bytes <= request.budget and candidate.floor < seconds
-        if may_win and (found := candidate.recompute()) and found.seconds < seconds:
-            best, seconds = found, found.seconds
-    scheduled = sorted((c for c in candidates if c.is_scheduled), key=lambda c: c.floor)
-    scheduled.sort(key=lambda candidate: best is None or candidate.outcome is not best)
-    effort = 0
-    for candidate in scheduled:
-        if candidate.floor < seconds and not (best and effort > REFINING_EFFORT):
-            effort += len(candidate.local.graph.nodes)
-            if (found := candidate.refine()) and found.seconds < seconds:
-                best, seconds = found, found.seconds
-    return best
-
-
-def _scale(candidates: list[Candidate]) -> float:
-    """The least that the costs of a rank's graph have come to, over the search's estimate."""
-    return min(c.scale for c in candidates if c.scale is not None)
-
-
-def refusal(candidates: list[Candidate], request: Request) -> BudgetError:
-    """The error for candidates none of which fits."""
-    smallest, *others = sorted(candidates, key=lambda candidate: candidate.fixed_bytes)
-    smallest.refine()
-    for candidate in others:
-        if candidate.fixed_bytes < smallest.needs:
-            candidate.refine()
-            smallest = min(smallest, candidate, key=lambda c: c.needs)
-    parts, minimum = smallest.resting.parts, smallest.needs
+def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
+    device = request.cluster.device
+    minimum, parts = (
+        device.budget_for(peak - device.workspace_bytes),
+        smallest.schedule.resting.parts,
+    )
     parts["activations, temporaries and buffers"] = max(0, minimum - sum(parts.values()))
     room = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
     pinned = f" with the pins {list(request.pins)}" if request.pins else ""

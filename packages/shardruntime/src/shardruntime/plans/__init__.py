@@ -1,6 +1,21 @@
 """A plan as plain data: its file, what it was made for, its printout and its report."""
 
-from shardruntime.plans.fingerprints import difference, differs_by_device, fingerprint
+from shardruntime.plans.decisions import (
+    read_schedule,
+    read_sharding,
+    surviving_strategies,
+    write_decisions,
+)
+from shardruntime.plans.fingerprints import difference, fingerprint, graph_digest
 from shardruntime.plans.plan import Plan
 
-__all__ = ["Plan", "difference", "differs_by_device", "fingerprint"]
+__all__ = [
+    "Plan",
+    "difference",
+    "fingerprint",
+    "graph_digest",
+    "read_schedule",
+    "read_sharding",
+    "surviving_strategies",
+    "write_decisions",
+]

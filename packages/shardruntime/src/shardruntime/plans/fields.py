@@ -8,6 +8,8 @@ from typing import Any
 
 from shardsolve import Cluster
 
+VERSION = 2
+
 
 @dataclass(frozen=True)
 class PlanFields:
@@ -26,3 +28,4 @@ class PlanFields:
     model: Mapping[str, Any] = field(repr=False)
     decisions: Mapping[str, Any] = field(repr=False)
     explanation: Mapping[str, Any] = field(repr=False)
+    version: int = field(default=VERSION, repr=False)

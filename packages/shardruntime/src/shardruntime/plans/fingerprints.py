@@ -10,12 +10,14 @@ import torch
 from torch import fx, nn
 
 from fxmeta import TensorSpec
-from fxmeta.graph import Size, op_name
+from fxmeta.graph import Size, op_name, signature_of
+from shardruntime.plans.decisions import node_keys
+from shardruntime.plans.fields import VERSION
 
 
 def fingerprint(model: nn.Module, graph: fx.GraphModule) -> dict[str, Any]:
     """The model's weights, the example's shapes and the captured ops, as plain data."""
-    signature = graph.meta["signature"]
+    signature = signature_of(graph)
     weights = [
         (n, tuple(p.shape), str(p.dtype), p.requires_grad) for n, p in model.named_parameters()
     ]
@@ -30,13 +32,13 @@ def fingerprint(model: nn.Module, graph: fx.GraphModule) -> dict[str, Any]:
         "weights": digest(weights),
         "inputs": inputs,
         "outputs": len(graph.graph.output_node().all_input_nodes),
-        "graph": digest([_described(node) for node in graph.graph.nodes]),
+        "graph": graph_digest(graph),
         "device": signature.device.type,
     }
 
 
 def difference(planned: Mapping[str, Any], found: Mapping[str, Any]) -> str | None:
-    """Why a plan with the first fingerprint doesn't suit the second."""
+    """Why a plan with the first fingerprint can't serve the second, whatever ops either has."""
     if planned["weights"] != found["weights"]:
         return (
             f"it is for another model ({planned['name']}, {planned['parameters']:,} parameters)."
@@ -51,19 +53,7 @@ def difference(planned: Mapping[str, Any], found: Mapping[str, Any]) -> str | No
             f"it is for a call that returns {planned['outputs']} tensor(s), and this one returns "
             f"{found['outputs']}. Pass the same output=, such as output=lambda out: out.loss"
         )
-    if planned["graph"] != found["graph"]:
-        return (
-            "the model runs other ops than it was planned with. Its code, config or mode, output=, "
-            "leaves=, autocast, the version of a library, or the order of a set (PYTHONHASHSEED) "
-            "differs"
-        )
     return None
-
-
-def differs_by_device(planned: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
-    """Whether only the ops differ, and the kind of device that the model's code saw."""
-    is_moved = planned.get("device", "cpu") != found["device"]
-    return is_moved and difference({**planned, "graph": found["graph"]}, found) is None
 
 
 def digest(value: Any) -> str:
@@ -71,11 +61,22 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
-def _described(node: fx.Node) -> Any:
+def graph_digest(graph: fx.GraphModule, version: int = VERSION) -> str:
+    """Stands for a graph's ops, their order and their arguments, as a format version has it."""
+    keys = {} if version == 1 else node_keys(graph)
+    labels = {node: keys.get(node.name, node.name) for node in graph.graph.nodes}
+    if version > 1:
+        labels |= {n: f"{n.op}:{n.target}" for n in labels if n.op != "call_function"}
+
     def plain(value: Any) -> Any:
-        is_stable = isinstance(value, fx.Node | bool | int | float | str | torch.dtype | None)
+        if isinstance(value, fx.Node):
+            return labels[value]
+        is_stable = isinstance(value, bool | int | float | str | torch.dtype | None)
         return str(value) if is_stable else type(value).__name__
 
-    target = str(node.target) if isinstance(node.target, str | Size) else op_name(node.target)
-    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), plain)  # type: ignore[misc]
-    return node.name, target, repr(args), sorted(kwargs.items())
+    def described(node: fx.Node) -> Any:
+        target = str(node.target) if isinstance(node.target, str | Size) else op_name(node.target)
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), plain)  # type: ignore[misc]
+        return labels[node], target, repr(args), sorted(kwargs.items())
+
+    return digest([described(node) for node in graph.graph.nodes])

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxmeta.hardware import write_atomically
-from shardruntime.plans.fields import PlanFields
+from shardruntime.plans.fields import VERSION, PlanFields
 from shardruntime.plans.printing import plan_text
 from shardruntime.plans.report import plan_page
 from shardsolve import Cluster
 
-FORMAT, VERSION = "shardruntime-plan", 1
+FORMAT = "shardruntime-plan"
 MAX_FILE_BYTES = 256 * 2**20
 SETTINGS = ("budget", "strategy", "accumulate", "precision", "compile")
 
@@ -35,6 +35,7 @@ class Plan(PlanFields):
         precision: The dtype that it computes in, if not the weights' own.
         compile: Whether light ops run through `torch.compile`.
         cluster: The devices and links that the predictions are for.
+        version: The format of its file. A plan that was loaded keeps its file's.
     """
 
     @property
@@ -90,7 +91,12 @@ class Plan(PlanFields):
             "decisions": self.decisions,
             "explanation": self.explanation,
         }
-        return {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
+        return {
+            "format": FORMAT,
+            "version": self.version,
+            "checksum": _checksum(content),
+            **content,
+        }
 
     @classmethod
     def from_dict(cls, data: Any) -> Plan:
@@ -114,7 +120,7 @@ class Plan(PlanFields):
         try:
             cluster = Cluster.from_dict(content["cluster"])
             content.update(mesh=tuple(content["mesh"]), cluster=cluster)
-            return cls(**content)
+            return cls(**content, version=version)
         except (KeyError, TypeError) as error:
             raise ValueError(f"the plan is malformed: {error}") from None
 

@@ -54,7 +54,7 @@ def comparison_rows(plan: PlanFields) -> list[Sequence[str]]:
     rows: list[Sequence[str]] = [("predicted", "step", "peak")]
     rows.append(("this plan", format_seconds(plan.seconds), format_bytes(plan.peak_bytes)))
     for preset in plan.explanation["presets"]:
-        about, seconds = "about " * preset["is_estimate"], preset["seconds"]
+        about, seconds = "about " if preset["is_estimate"] else "", preset["seconds"]
         step = "doesn't fit" if seconds is None else about + format_seconds(seconds)
         rows.append((preset["name"], step, about + format_bytes(preset["peak_bytes"])))
     return rows
@@ -78,7 +78,8 @@ def block_rows(blocks: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 def _counts(counts: Mapping[str, int]) -> str:
     ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return "; ".join(f"{n}x" * (n > 1) + SHORT.get(name, name) for name, n in ordered)
+    short = ((SHORT.get(name, name), n) for name, n in ordered)
+    return "; ".join(f"{n}x{name}" if n > 1 else name for name, n in short)
 
 
 def _ranges(indices: Sequence[str]) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
 from torch import Tensor
 
 from fxmeta import TensorSpec
+from fxmeta.calls import Demand, Variant
 from fxmeta.graph import (
     CallArguments,
     Signature,
@@ -20,6 +22,7 @@ from fxmeta.graph import (
     unflatten,
 )
 from shardruntime.running.peers import Peers, number_for
+from shardruntime.running.rank_graph import private_symbols
 
 Shapes = tuple[tuple[int, ...] | None, ...]
 ADVICE = (
@@ -67,8 +70,8 @@ class WholeBatch:
                 raise ValueError(f"{name} has {size} rows, and the rest of the batch has {rows}")
         has_rows = tuple(name in firsts and known[name] for name in names)
         shapes = tuple(
-            tuple(leaf.shape[skip:]) if isinstance(leaf, Tensor) else None
-            for leaf, skip in zip(leaves, has_rows, strict=True)
+            _row_shape(leaf.shape, is_rows) if isinstance(leaf, Tensor) else None
+            for leaf, is_rows in zip(leaves, has_rows, strict=True)
         )
         return cls(leaves, structure, has_rows, [rows] * ranks, [shapes])
 
@@ -79,7 +82,8 @@ class WholeBatch:
         for name, leaf, has_rows in named:
             facts[name] = leaf
             if isinstance(leaf, Tensor):
-                facts[name] = f"{leaf.dtype} of {leaf.ndim} dimensions" + " with rows" * has_rows
+                kind = f"{leaf.dtype} of {leaf.ndim} dimensions"
+                facts[name] = f"{kind} with rows" if has_rows else kind
                 if not (has_rows or leaf.is_meta) and leaf.ndim == 0:
                     facts[name] = leaf.item()
             elif not isinstance(leaf, bool | int | float | str | None):
@@ -99,9 +103,10 @@ class WholeBatch:
         """This rank's input tensors."""
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
-    def calls(self) -> list[CallArguments]:
-        """The whole batch on `meta`, at each of the ranks' shapes."""
-        return [self._stand_in(sum(self.rows), shapes) for shapes in self.shapes]
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks have as many rows."""
+        return len(set(self.rows)) == 1
 
     def largest(self, apart: bool = False) -> CallArguments:
         """The whole batch if every rank had the most rows and the longest ones.
@@ -118,31 +123,67 @@ class WholeBatch:
                     size += 1
                 chosen.setdefault(column, size)
             shapes.append(tuple(chosen[column] for column in columns))
-        return self._stand_in(max(self.rows) * len(self.rows), tuple(shapes))
-
-    def ragged_symbols(self, signature: Signature) -> set[str]:
-        """The symbols of a graph whose values differ between the ranks."""
-        found: set[str] = set()
-        for index, spec in enumerate(signature.inputs):
-            for dim, size in enumerate(
-                spec.sizes[self.has_rows[index] :] if isinstance(spec, TensorSpec) else ()
-            ):
-                if len({shapes[index][dim] for shapes in self.shapes}) > 1:  # type: ignore[index]
-                    found |= symbols_in([size])
-        return found
+        return self.stand_in(max(self.rows) * len(self.rows), tuple(shapes))
 
     def batch_symbol(self, signature: Signature) -> sympy.Symbol | None:
         """The graph's symbol for the batch, unless the model's code fixed its size."""
         size = signature.inputs[self.has_rows.index(True)].sizes[0]
         return size if isinstance(size, sympy.Symbol) else None
 
-    def _stand_in(self, rows: int, shapes: Shapes) -> CallArguments:
+    def stand_in(self, rows: int, shapes: Shapes) -> CallArguments:
+        """A call on `meta` with so many rows, and these shapes beside them."""
         leaves = []
         for leaf, has_rows, shape in zip(self.leaves, self.has_rows, shapes, strict=True):
             if isinstance(leaf, Tensor):
-                whole = [*[rows] * has_rows, *(shape or ())]
+                whole = (rows, *(shape or ())) if has_rows else shape or ()
                 leaf = torch.empty(
                     whole, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad
                 )
             leaves.append(leaf)
         return unflatten(leaves, self.structure)  # type: ignore[no-any-return]
+
+
+class LocalDemand(Demand):
+    """The whole batch at each rank's shapes. All ranks know them all, and so choose alike."""
+
+    def __init__(self, batch: WholeBatch) -> None:
+        shapes = sorted(batch.shapes, key=repr)
+        calls = [batch.stand_in(sum(batch.rows), each) for each in shapes]
+        super().__init__(calls, shapes.index(batch.shapes[0]))
+        self.batch = batch
+
+    def example(self) -> CallArguments:
+        return self.batch.largest(apart=True)
+
+    def accepts_graph(self, variant: Variant[Any]) -> bool:
+        batch = self.batch
+        if variant.bind(batch.largest(), guarded=False) is None:
+            return False
+        return batch.is_even or batch.batch_symbol(variant.signature) is not None
+
+    def accepts_plan(self, variant: Variant[Any]) -> bool:
+        ragged = self.ragged_symbols(variant.signature)
+        return not ragged or ragged <= private_symbols(variant.runner.graph)
+
+    def ragged_symbols(self, signature: Signature) -> frozenset[str]:
+        found: set[str] = set()
+        for index, spec in enumerate(signature.inputs):
+            if isinstance(spec, TensorSpec):
+                shapes = [each[index] or () for each in self.batch.shapes]
+                sizes = _row_shape(spec.sizes, self.batch.has_rows[index])
+                for size, *values in zip(sizes, *shapes, strict=True):
+                    if len(set(values)) > 1:
+                        found |= symbols_in([size])
+        return frozenset(found)
+
+    def refuse(self, variant: Variant[Any]) -> NoReturn:
+        raise ValueError(
+            f"The ranks' batches differ in size (rows: {self.batch.rows}) in a way that this "
+            "model's code doesn't allow, as when it loops over rows or calls int() on a size. Pad "
+            "them to one shape, or drop the last batch."
+        )
+
+
+def _row_shape(shape: Sequence[Any], has_rows: bool) -> tuple[Any, ...]:
+    """A tensor's shape without its batch dimension, if it has one."""
+    return tuple(shape[1:] if has_rows else shape)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fxmeta.graph import node_meta
 from shardruntime.running.ops import Convert, redistribute_gradients, redistribute_values
 from shardruntime.running.redistributing import PendingRedistribution, abandon, finish
 from shardsolve.spmd import Frame
@@ -35,9 +36,11 @@ class BucketSchedule:
     """What happens around each step, worked out once for all calls."""
 
     def __init__(self, graph: fx.GraphModule, buckets: Sequence[Bucket]) -> None:
-        nodes = {node.name: node for node in graph.graph.nodes if "weight" in node.meta}
+        nodes = {node.name: node for node in graph.graph.nodes if "weight" in node_meta(node)}
         self.converts: dict[str, Convert] = {name: node.target for name, node in nodes.items()}
-        self.weight_of: dict[str, str] = {name: node.meta["weight"] for name, node in nodes.items()}
+        self.weight_of: dict[str, str] = {
+            name: node_meta(node)["weight"] for name, node in nodes.items()
+        }
         self.buckets = buckets
         self.delayed = {name for bucket in buckets if bucket.backward for name in bucket.nodes}
         self.events: dict[tuple[bool, int], list[tuple[int, int]]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,10 +13,12 @@ from torch.distributed.tensor import DTensor
 
 import ckptsolve
 from ckptsolve.running import Executor
-from fxmeta.graph import symbols_in, tensor_inputs, tensor_specs
+from fxmeta import StepPlan
+from fxmeta.graph import cost_of, node_meta, tensor_inputs, tensor_specs
 from shardruntime import _torch
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
+from shardruntime.running.rank_graph import strategy_of
 from shardsolve.spmd import Strategy, idle_results, is_idle
 
 
@@ -28,31 +31,28 @@ class RankExecutor:
         is_checked: Whether the ranks have compared the inputs of a call.
     """
 
-    def __init__(self, schedule: ckptsolve.Plan, buckets: Sequence[Bucket], plan: Any) -> None:
+    def __init__(
+        self,
+        schedule: ckptsolve.Plan,
+        buckets: Sequence[Bucket],
+        plan: StepPlan,
+        scratch_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         self.draws = any(isinstance(node.target, Seeded) for node in self.graph.graph.nodes)
         self.is_checked = False
         self.skippable: dict[Strategy, list[fx.Node]] = {}
         for node in self.graph.graph.nodes:
-            if "strategy" in node.meta and not any(node.meta.get("messages", ())):
-                self.skippable.setdefault(node.meta["strategy"], []).append(node)
+            strategy = strategy_of(self.graph, node)
+            if strategy and not any(node_meta(node).get("messages", ())):
+                self.skippable.setdefault(strategy, []).append(node)
         factors = (factor for strategy in self.skippable for factor in strategy.part.factors)
         self.cuts = {cut for f in factors for cut in f.cuts if not isinstance(cut[0], int)}
-        late: dict[str, int] = {}
-        first_reader = {
-            str(n.target): s
-            for n, (s, _) in schedule.stages.gradient_stages.items()
-            if n.op == "get_attr"
-        }
-        for bucket in buckets:
-            for name in map(
-                self.bucket_schedule.weight_of.__getitem__, bucket.nodes * bucket.backward
-            ):
-                late[name] = min(
-                    late.get(name, first_reader[name]), schedule.steps[bucket.finish].stage
-                )
-        self.executor = Executor(schedule, late=late)
+        late = _late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
+        self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir)
+        self.weight_names = self.executor.weight_names
+        self.gradient_bytes = self.executor.gradient_bytes
 
     def run(self, frame: StepFrame, tensors: list[Tensor], weights: Mapping[str, Tensor]) -> Any:
         """Run forward on this rank's pieces, and give the graph's flat outputs."""
@@ -72,16 +72,34 @@ class RankExecutor:
         if all(frame.bounds(*cut)[1] for cut in self.cuts):
             return {}
         idle = (s for s in self.skippable if is_idle(s, frame))
-        return {node: partial(_idle, node, frame) for s in idle for node in self.skippable[s]}
+        return {node: partial(_idle, node, s, frame) for s in idle for node in self.skippable[s]}
 
 
-def _idle(node: fx.Node, frame: StepFrame, *args: Any, **kwargs: Any) -> Any:
+def _late_deliveries(
+    schedule: ckptsolve.Plan, buckets: Sequence[Bucket], weight_of: Mapping[str, str]
+) -> dict[str, int]:
+    """For each weight that buckets reduce, the stage after whose backward its gradient is whole."""
+    first_reader = {
+        str(node.target): stage
+        for node, (stage, _) in schedule.stages.gradient_stages.items()
+        if node.op == "get_attr"
+    }
+    late: dict[str, int] = {}
+    for bucket in buckets:
+        if bucket.backward:
+            stage = schedule.steps[bucket.finish].stage
+            for name in map(weight_of.__getitem__, bucket.nodes):
+                late[name] = min(late.get(name, first_reader[name]), stage)
+    return late
+
+
+def _idle(node: fx.Node, strategy: Strategy, frame: StepFrame, *args: Any, **kwargs: Any) -> Any:
     # Exactly the inputs that get a gradient on other ranks must get one here.
-    flows = zip(tensor_inputs(node), node.meta["cost"].gradients, strict=True)
+    flows = zip(tensor_inputs(node), cost_of(node).gradients, strict=True)
     values = dict(_bound((*node.args, *node.kwargs.values()), (*args, *kwargs.values())))
     inputs = [values[source] for source, gradient in flows if gradient]
-    results = idle_results(node.meta["strategy"], frame, inputs, tensor_specs(node)[0].device)
-    return tuple(results) if isinstance(node.meta["spec"], tuple) else results[0]
+    results = idle_results(strategy, frame, inputs, tensor_specs(node)[0].device)
+    return tuple(results) if isinstance(node_meta(node)["spec"], tuple) else results[0]
 
 
 def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx.Node, Any]]:
@@ -107,12 +125,3 @@ class _Piece(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
         return None if gradient is None else _torch.like(ctx.parameter, gradient.contiguous())
-
-
-def private_symbols(graph: fx.GraphModule) -> set[str]:
-    """The symbols of a per-rank graph that may have another value on each rank."""
-    shared = set(graph.meta["sharding"].shared_symbols)
-    for node in graph.graph.nodes:
-        if node.meta.get("collective"):
-            shared |= symbols_in(node.meta.get("whole_sizes", ()))
-    return set(graph.meta["signature"].shape_symbols) - shared

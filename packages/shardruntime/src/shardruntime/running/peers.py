@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from shardruntime.running.meshes import device_of
 from shardruntime.running.transport import open_transport
 
 T = TypeVar("T")
+HEARTBEAT_SECONDS = 0.5
 
 
 class Peers:
@@ -74,24 +77,49 @@ class Peers:
                 raise failure
         return result
 
-    def lead(self, work: Callable[[Callable[[], None]], T]) -> T:
+    def lead(self, work: Callable[[], T]) -> T:
         """Do something on the leader, and give all ranks its result or its error.
 
-        The work gets a function to call now and then, which keeps the others from timing out.
+        However long it takes, the others don't time out. The work must use no collective.
         """
-        message: tuple[str, Any] = ("working", None)
-        if self.is_leader:
-            try:
-                result = work(lambda: self.broadcast(message) and None)  # type: ignore[arg-type]
-            except Exception as error:
-                self.broadcast(("error", portable(error)))
-                raise
-            return self.broadcast(("result", result))[1]
-        while message[0] == "working":
-            message = self.broadcast(message)
-        if message[0] == "error":
-            raise message[1]
-        return message[1]  # type: ignore[no-any-return]
+        # Made beforehand: an allocation beside the work would disturb what that measures.
+        is_working = torch.ones(1, dtype=torch.uint8, device=self.device)
+        if not self.is_leader:
+            while self.overwrite(is_working).item():
+                pass
+            result, failure = self.broadcast((None, None))
+            if failure is not None:
+                raise failure
+            return cast(T, result)
+        try:
+            with self._heartbeat(is_working):
+                made = work()
+        except Exception as error:
+            self.broadcast((None, portable(error)))
+            raise
+        return self.broadcast((made, None))[0]
+
+    @contextmanager
+    def _heartbeat(self, is_working: Tensor) -> Iterator[None]:
+        """Send the flag from a thread now and then, and at the end send it cleared."""
+        done = threading.Event()
+
+        def beat() -> None:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            # A rank that has died makes the last send fail too, which reports it.
+            with suppress(RuntimeError):
+                while not done.wait(HEARTBEAT_SECONDS):
+                    self.overwrite(is_working)
+
+        thread = threading.Thread(target=beat, name="shardruntime-heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self.overwrite(is_working.zero_())
 
     def agree(self, facts: Mapping[str, Any], advice: str) -> None:
         """Raise on every rank, naming the first fact on which any differs from the leader."""

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardsolve.spmd import Message, Transport, Wait
+from fxmeta.graph import Message
+from shardsolve.spmd import Transport, Wait
 
 REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 GLOO_SEGMENTS_BYTES = 2 * 2**20

@@ -120,7 +120,7 @@ def _attempt(
         if p not in whole
     }
     watch = _Reaching({id(stand_in): parameter for parameter, stand_in in absent.items()})
-    generators = [torch, *[torch.cuda] * (device.type == "cuda")]
+    generators = [torch, torch.cuda] if device.type == "cuda" else [torch]
     with preserved_random_state(device), slots.holding(whole | absent | buffers):
         try:
             with watch, torch.no_grad():

@@ -78,7 +78,7 @@ def _missing_prefix(names: Collection[str], stored: Collection[str]) -> str:
     """What the model's names have in front of the files', as when the saved model is wrapped."""
     prefixes = {"", *(name[: i + 1] for name in names for i, c in enumerate(name) if c == ".")}
     short = sorted(prefix for prefix in prefixes if prefix.count(".") <= 3)
-    return max(short, key=lambda p: sum(name.removeprefix(p) in stored for name in names))
+    return max(short, key=lambda p: len([n for n in names if n.removeprefix(p) in stored]))
 
 
 def _fill_unsaved_buffers(model: nn.Module, made: dict[Tensor, Tensor]) -> None:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 )  # fmt: skip
 def convolution(op: Operation) -> Factors:
     space, groups = " _" * (op["weight"].ndim - 2), op["groups"]
-    batch = "b" * (op["input"].ndim == op["weight"].ndim)
+    batch = "b" if op["input"].ndim == op["weight"].ndim else ""
     transposed = op.arguments.get("transposed", "transpose" in op.op.__name__)
     if groups == 1:
         weight = "i o" if transposed else "o i"

@@ -40,7 +40,7 @@ def elementwise_loss(op: Operation) -> Factors | None:
         [trailing(dims, other.ndim) for other in op.operands],
         [dims if op["reduction"] == NONE else []],
         broadcast=True,
-        joined=dims * (op["reduction"] == MEAN),
+        joined=dims if op["reduction"] == MEAN else (),
         proposes=(),
         rewrite=lambda part: _summing(op),
         finish=lambda part: (_mean_of_elements, (x, 1), {}) if op["reduction"] == MEAN else None,
@@ -72,11 +72,11 @@ def cross_entropy(op: Operation) -> Factors | None:
             return _mean_of_elements, (target, part.scaled(x.sizes[1])), {}
         return _mean_of_labels, (target, op["weight"], op["ignore_index"]), {}
 
-    weights = [[classes]] * isinstance(op["weight"], Operand)
+    weights = [[classes]] if isinstance(op["weight"], Operand) else []
     return op.factors(
         [dims, dims if by_probability else rows, *weights],
         [result],
-        joined=[*rows, "c"] * (op["reduction"] == MEAN),
+        joined=[*rows, "c"] if op["reduction"] == MEAN else (),
         rewrite=lambda part: _summing(op),
         local=_cross_entropy_by_class,
         local_for=["c"],

@@ -25,7 +25,7 @@ def linear(op: Operation) -> Factors | None:
 @register_rule(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(op: Operation) -> Factors:
     left, right = (x.ndim > 1 for x in op.operands)
-    result = f"... {'m' * left} {'n' * right}"
+    result = f"... {'m' if left else ''} {'n' if right else ''}"
     return op.factors(f"{'... m k' if left else 'k'}, {'... k n' if right else 'k'} -> {result}")
 
 
@@ -48,5 +48,5 @@ def einsum(op: Operation) -> Factors | None:
     if "->" not in equation:
         letters = re.sub(r"[.,]", "", equation)
         once = sorted(letter for letter in letters if letters.count(letter) == 1)
-        equation += "->" + "..." * ("..." in equation) + "".join(once)
+        equation += ("->..." if "..." in equation else "->") + "".join(once)
     return op.factors(" ".join(re.findall(r"\.\.\.|->|.", equation)), broadcast=True)

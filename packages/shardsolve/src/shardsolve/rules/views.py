@@ -40,8 +40,11 @@ def _common_factors(a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Any, Any, dict[
     sizes: dict[str, Dim] = {}
     i = j = 0
     while i < len(left) and j < len(right):
-        if left[i] == 1 or right[j] == 1:
-            i, j = i + (left[i] == 1), j + (right[j] == 1)
+        if left[i] == 1:
+            i += 1
+            continue
+        if right[j] == 1:
+            j += 1
             continue
         size = next(
             (n for n in (left[i], right[j]) if all(quotient(m, n) for m in (left[i], right[j]))),

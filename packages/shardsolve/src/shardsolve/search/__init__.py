@@ -4,16 +4,9 @@
 drives the integer program in `ilp.py`.
 """
 
-from shardsolve.search.costs import (
-    BUCKET_BYTES,
-    GRADIENTS,
-    RESTING,
-    link_seconds,
-    local_spec,
-    merged_link_seconds,
-)
-from shardsolve.search.frontier import RECOMPUTED_SHARE, pareto_shardings
+from shardsolve.search.costs import BUCKET_BYTES, link_seconds, local_spec, merged_link_seconds
 from shardsolve.search.goals import Goal
+from shardsolve.search.pareto import RECOMPUTED_SHARE, frontier
 from shardsolve.search.presets import PRESETS, STRATEGIES, check_strategy
 from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding, check_batch
@@ -22,11 +15,9 @@ from shardsolve.search.solving import mesh_shapes, solve
 
 __all__ = [
     "BUCKET_BYTES",
-    "GRADIENTS",
     "Goal",
     "PRESETS",
     "RECOMPUTED_SHARE",
-    "RESTING",
     "STRATEGIES",
     "Sharding",
     "ShardingSearch",
@@ -35,10 +26,10 @@ __all__ = [
     "check_batch",
     "check_strategy",
     "find_sites",
+    "frontier",
     "link_seconds",
     "local_spec",
     "merged_link_seconds",
     "mesh_shapes",
-    "pareto_shardings",
     "solve",
 ]

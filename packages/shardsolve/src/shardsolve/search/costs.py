@@ -10,11 +10,11 @@ import numpy as np
 
 from fxmeta import Cost, TensorSpec
 from fxmeta.costing import OptimizerFactory, op_cost, optimizer_cost
+from fxmeta.graph import Message
 from shardsolve.spmd import (
     Cluster,
     Frame,
     Layout,
-    Message,
     Redistribution,
     Strategy,
     communicates,
@@ -31,9 +31,10 @@ SLACK = 2  # Compute, less the communication that is counted on to hide behind i
 KEPT = 3  # Bytes kept from forward to backward.
 RESTING = 4  # Weights, optimizer state and inputs.
 GRADIENTS = 5  # Weight gradients, and optimizer temporaries that exist all at once.
-TRANSIENT = 6  # Bytes that one op or conversion needs while it runs.
-STEPPING = 7  # The optimizer's temporaries for one weight.
-SUMMED, LENGTH = 6, 8
+CERTAIN = 6  # The part of `SECONDS` that is no estimate: products, attention and links.
+TRANSIENT = 7  # Bytes that one op or conversion needs while it runs.
+STEPPING = 8  # The optimizer's temporaries for one weight.
+SUMMED, LENGTH = 7, 9
 
 Vector = np.ndarray[Any, np.dtype[np.float64]]
 
@@ -97,13 +98,14 @@ def strategy_cost(
         share = sum(s.nbytes for s in (*inputs, *outputs)) / max(1, before)
         cost = _scaled(whole, share, device.launch_seconds)
     made = [
-        spec.nbytes * bool(out.nbytes) for spec, out in zip(outputs, whole.outputs, strict=True)
+        spec.nbytes if out.nbytes else 0 for spec, out in zip(outputs, whole.outputs, strict=True)
     ]
     private = cost.saved_bytes + cost.retained_bytes
     return vector({
         SECONDS: cost.seconds + forward_link + backward_link,
         FORWARD: cost.forward_seconds + forward_link,
         SLACK: cost.seconds,
+        CERTAIN: (cost.seconds if whole.flops else 0.0) + forward_link + backward_link,
         KEPT: private + sum(n for n, keep in zip(made, kept, strict=True) if keep),
         TRANSIENT: max(cost.forward_peak, cost.backward_peak + sum(made)),
     })  # fmt: skip
@@ -135,11 +137,12 @@ def storage_cost(
         return vector({RESTING: nbytes})
     one, four = (optimizer_cost(optimizer, [spec] * n, cluster.device) for n in (1, 4))
     share, at_once = nbytes / max(1, spec.nbytes), four.scratch_bytes > 3 * one.scratch_bytes
+    scratch = one.scratch_bytes * share
     return vector({
         SECONDS: one.seconds * share,
         RESTING: nbytes + one.state_bytes * share,
-        GRADIENTS: nbytes + one.scratch_bytes * share * at_once,
-        STEPPING: one.scratch_bytes * share * (not at_once),
+        GRADIENTS: nbytes + scratch if at_once else nbytes,
+        STEPPING: 0 if at_once else scratch,
     })  # fmt: skip
 
 
@@ -160,14 +163,18 @@ def conversion_cost(
     )
     again = is_weight and source.regather and kept
     cost = np.zeros(LENGTH)
-    cost[KEPT] = forward.result_bytes * (kept and not again)
+    cost[KEPT] = forward.result_bytes if kept and not again else 0
     cost[TRANSIENT] = max(forward.peak_bytes, backward.peak_bytes)
     if is_weight:
-        messages = forward.messages * (1 + again) + backward.messages
+        gathers = 2 if again else 1
+        messages = forward.messages * gathers + backward.messages
         link = merged_link_seconds(messages, frame, cluster)
-        copies = forward.copy_seconds * (1 + again) + backward.copy_seconds
+        copies = forward.copy_seconds * gathers + backward.copy_seconds
         cost[SECONDS], cost[SLACK] = copies + link * (1 - cluster.overlap), -link * cluster.overlap
         cost[TRANSIENT] += forward.result_bytes
+        once = merged_link_seconds(forward.messages + backward.messages, frame, cluster)
+        cost[CERTAIN] = once * (1 - cluster.overlap)
     else:
         cost[SECONDS], cost[FORWARD] = forward.seconds + backward.seconds, forward.seconds
+        cost[CERTAIN] = forward.link_seconds + backward.link_seconds
     return cost, bool(forward.messages or backward.messages)

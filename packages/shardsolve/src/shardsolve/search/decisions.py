@@ -17,7 +17,7 @@ from typing import Any
 from torch import fx
 
 from fxmeta import TensorSpec
-from fxmeta.graph import Dim, is_parameter, op_name
+from fxmeta.graph import Dim, is_parameter, node_meta, op_name, spec_of
 from shardsolve.search.sites import Site, Value, cast_parameter, value_spec
 from shardsolve.spmd import (
     Factors,
@@ -164,7 +164,7 @@ def find_decisions(
         if is_parameter(graph, node):
             name = str(node.target)
             readers = sum(len(user.users) if cast_parameter(user) else 1 for user in node.users)
-            port = stored(namer.parameter(name), node.meta["spec"], pinned.get(name), readers == 1)
+            port = stored(namer.parameter(name), spec_of(node), pinned.get(name), readers == 1)
             found.parameters[node] = found.ports[node, 0] = port
         elif (weight := cast_parameter(node)) is not None:
             found.ports[node, 0] = found.ports[weight, 0]
@@ -251,6 +251,6 @@ class _Namer:
         return f"{self._masked(path)}.{last}"
 
     def node(self, node: fx.Node) -> str:
-        key = (node.meta.get("module", ""), op_name(node.target))
+        key = (node_meta(node).get("module", ""), op_name(node.target))
         self.seen[key] += 1
         return f"{self._masked(key[0])}:{key[1]}:{self.seen[key]}"

@@ -37,10 +37,17 @@ Terms = list[tuple[Any, Vector]]
 
 @dataclass(frozen=True)
 class IlpResult:
-    """The best plan found, if any, and a proven lower bound on the objective."""
+    """What one solve found.
+
+    Attributes:
+        picks: The best plan found, if any.
+        bound: A proven lower bound on the objective; infinite if there is no plan.
+        failure: The solver's status, if it neither finished nor ran out of time.
+    """
 
     picks: Picks | None
     bound: float
+    failure: str | None = None
 
 
 def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> IlpResult:
@@ -79,11 +86,20 @@ def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> Il
     price = goal.price * per_second / per_byte
     model += weighted(goal.time_weights, per_second) + exposed + price * peak
 
-    model.solve(pulp.HiGHS(msg=False, timeLimit=max(time_limit, 0.05), gapRel=gap, gapAbs=0))
+    try:
+        model.solve(pulp.HiGHS(msg=False, timeLimit=max(time_limit, 0.05), gapRel=gap, gapAbs=0))
+    except (pulp.PulpSolverError, KeyError, IndexError) as error:
+        # PuLP trips over the statuses that it doesn't know, and over a missing solution.
+        if getattr(model, "solverModel", None) is None:
+            return IlpResult(None, 0.0, str(error))
     # PuLP 3 reports a time limit as optimal, so ask the solver itself.
     solver = model.solverModel
-    if solver.getModelStatus() == highspy.HighsModelStatus.kInfeasible:
+    status, kinds = solver.getModelStatus(), highspy.HighsModelStatus
+    # No cost is negative, so the program is never unbounded.
+    if status in (kinds.kInfeasible, kinds.kUnboundedOrInfeasible):
         return IlpResult(None, math.inf)
+    if status not in (kinds.kOptimal, kinds.kTimeLimit, kinds.kModelEmpty):
+        return IlpResult(None, 0.0, solver.modelStatusToString(status))
     info, offset = solver.getInfo(), model.objective.constant - solver.getObjectiveOffset()[1]
     branched = any(len(options) > 1 for options in program.choices.values())
     bound = (
@@ -138,8 +154,10 @@ class _Formulation:
 
     def note(self, terms: Terms, summed: bool = True) -> None:
         """Count terms of which one at most is on."""
-        self.groups += [terms] * bool(terms)
-        self.terms += terms * summed
+        if terms:
+            self.groups.append(terms)
+        if summed:
+            self.terms += terms
 
     def having(self, end: End) -> dict[int, list[Any]]:
         """For each layout, the variables of the options that have it."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
+from fxmeta.graph import spec_of
 from shardsolve.search.decisions import Decision, Decisions, NodeOptions
 from shardsolve.search.sites import Site, is_stored
 from shardsolve.spmd import Choice, Slice, Split
@@ -23,15 +26,27 @@ def check_strategy(strategy: object) -> None:
 
 
 def allowed_options(
-    decisions: Decisions, sites: dict[fx.Node, Site], strategy: str
+    decisions: Decisions,
+    sites: dict[fx.Node, Site],
+    strategy: str,
+    preferred: Mapping[str, Sequence[str]],
 ) -> dict[Decision, list[int]]:
-    """The options that come closest to a strategy."""
+    """The options that come closest to some nodes' `preferred` choices, and then to a strategy."""
     allowed: dict[Decision, list[int]] = {}
 
     def narrow(decision: Any, merits: list[int]) -> None:
         options = allowed.get(decision, range(decision.size))
         best = max(merits[option] for option in options)
         allowed[decision] = [option for option in options if merits[option] == best]
+
+    votes: dict[Decision, Counter[int]] = {}
+    for node, node_options in decisions.nodes.items():
+        if wanted := preferred.get(node.name):
+            labels = ([str(choice) for choice in s.choices] for s in node_options.strategies)
+            matching = (option for option, found in enumerate(labels) if found == list(wanted))
+            votes.setdefault(node_options.decision, Counter()).update(matching)
+    for decision, counts in votes.items():
+        narrow(decision, [counts[option] for option in range(decision.size)])
 
     for node_options, site in {
         node_options: sites[node] for node, node_options in decisions.nodes.items()
@@ -40,13 +55,13 @@ def allowed_options(
         choices = (option.choices for option in node_options.strategies)
         narrow(
             node_options.decision,
-            [sum(_suits(strategy, c, node_options, weighted) for c in cs) for cs in choices],
+            [len([c for c in cs if _suits(strategy, c, node_options, weighted)]) for cs in choices],
         )
     for node, port in decisions.parameters.items():
-        is_matrix = len(node.meta["spec"].shape) > 1
+        is_matrix = len(spec_of(node).shape) > 1
         cut = {"data": False, "fsdp": True, "tensor": is_matrix or None}.get(strategy)
         layouts = (storage.layout for storage in port.layouts)
-        narrow(port.decision, [sum(isinstance(p, Split) == cut for p in x) for x in layouts])
+        narrow(port.decision, [len([p for p in x if isinstance(p, Split) == cut]) for x in layouts])
     return allowed
 
 

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxmeta import Cost, TensorSpec
 from fxmeta.costing import OpCall, OptimizerFactory, op_cost
-from fxmeta.graph import attributes_of, symbols_in, tensor_inputs
+from fxmeta.graph import attributes_of, spec_of, symbols_in, tensor_inputs
 from shardsolve.search.costs import (
     LENGTH,
     RESTING,
@@ -122,7 +122,7 @@ def build_problem(
             [cached_cost(s, cost, keep) for s in node_options.strategies],
             repeats,
         )
-    weights = Counter((port, node.meta["spec"]) for node, port in decisions.parameters.items())
+    weights = Counter((port, spec_of(node)) for node, port in decisions.parameters.items())
     for (port, spec), repeats in weights.items():
         rows = [storage_cost(spec, s.layout, optimizer, frame, cluster) for s in port.layouts]
         _add(options, port.decision, rows, repeats)
@@ -148,7 +148,7 @@ def build_problem(
     planned = {node.target for node in decisions.parameters}
     others = sum(t.nbytes for name, t in attributes_of(graph).items() if name not in planned)
     for node in tensor_placeholders(graph):
-        others += local_spec(node.meta["spec"], decisions.ports[node, 0].layouts[0], frame).nbytes
+        others += local_spec(spec_of(node), decisions.ports[node, 0].layouts[0], frame).nbytes
     return Problem(
         options, tuple(fanout for fanout in fanouts if fanout), vector({RESTING: others})
     )

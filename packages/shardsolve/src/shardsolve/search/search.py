@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Collection, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import fx
 
 from fxmeta import BudgetError
 from fxmeta.costing import OptimizerFactory
+from fxmeta.graph import signature_of
 from fxmeta.hardware import format_bytes
 from shardsolve.search.decisions import Decision, find_decisions, stored_layouts
 from shardsolve.search.goals import Goal
@@ -27,7 +29,7 @@ from shardsolve.spmd import Cluster, Frame, Layout, Mesh, Pins, check_mesh, reso
 
 DEFAULT_GAP = 0.002
 PRESET_SECONDS = 30.0
-# Programs by the conversions in them: one that takes a blink, and the largest to solve whole.
+# ILP size thresholds, in conversion pairs: solved at once as a start, and the largest solved whole.
 QUICK_PAIRS, MOST_PAIRS = 3_000, 20_000
 
 
@@ -35,6 +37,7 @@ class ShardingSearch:
     """The sharding problem of one graph on one mesh, to be solved for any number of goals.
 
     `solve` explains the arguments. `ragged` names symbols whose values may differ between ranks.
+    `preferred` has, for some nodes by name, the choices that they take if they can.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class ShardingSearch:
         optimizer: OptimizerFactory = torch.optim.AdamW,
         ragged: Collection[str] = (),
         most_pairs: int = MOST_PAIRS,
+        preferred: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.mesh: Mesh = check_mesh(mesh)
         self.cluster, self.batch, self.pins = cluster, batch, pins
@@ -56,12 +60,12 @@ class ShardingSearch:
         self.sites = find_sites(graph)
         self.inputs, self.outputs = boundary_layouts(graph, self.sites, self.mesh, batch)
         self.decisions = find_decisions(graph, self.sites, self.mesh, self.inputs, self.pinned)
-        frame = Frame(graph.meta["signature"].example, self.mesh)
+        frame = Frame(signature_of(graph).example, self.mesh)
         self.problem = build_problem(
             graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer, ragged
         )
         self.ragged = bool(ragged)
-        self.most_pairs = most_pairs
+        self.most_pairs, self.preferred = most_pairs, preferred or {}
         self._allowed: dict[str, Allowed] = {}
 
     def solve(
@@ -71,6 +75,7 @@ class ShardingSearch:
 
         Raises:
             BudgetError: If none is within the goal's limit.
+            RuntimeError: If the solver fails.
         """
         check_strategy(strategy)
         if self.ragged and strategy in ("auto", "tensor"):
@@ -79,7 +84,7 @@ class ShardingSearch:
         if picks is None and goal.limit is not None:
             # At this price a byte outweighs any time.
             smallest = replace(goal, limit=None, price=1.0)
-            picks, _ = self._best(smallest, strategy, time.monotonic() + time_limit, gap)
+            picks, least = self._best(smallest, strategy, time.monotonic() + time_limit, gap)
             if picks and (peak := math.ceil(goal.peak(self.problem.total(picks)))) > goal.limit:
                 needed = self.cluster.device.budget_for(peak)
                 pinned = f" with the pins {list(self.pins)}" if self.pins else ""
@@ -88,12 +93,15 @@ class ShardingSearch:
                     f"The smallest needs {format_bytes(needed)} ({needed} bytes) a device.",
                     needed,
                 )
+            bound = least if picks is None else bound
+        if picks is None and bound < math.inf:
+            raise ValueError(f"The search found no plan in {time_limit:g} s. Raise time_limit.")
         if picks is None:
             raise ValueError(
                 "This model mixes rows along a dimension whose size differs between ranks. "
                 "Pad every rank's batch to the same length."
                 if self.ragged
-                else f"The search found no plan in {time_limit:g} s. Raise time_limit."
+                else f"No {strategy!r} sharding on the mesh {self.mesh} exists for this model."
             )
         score = goal.score(self.problem.total(picks))
         return self.sharding(
@@ -103,13 +111,16 @@ class ShardingSearch:
     def allowed(self, strategy: str) -> Allowed:
         """The options under a strategy."""
         if strategy not in self._allowed:
-            self._allowed[strategy] = allowed_options(self.decisions, self.sites, strategy)
+            self._allowed[strategy] = allowed_options(
+                self.decisions, self.sites, strategy, self.preferred
+            )
         return self._allowed[strategy]
 
     def _best(self, goal: Goal, strategy: str, deadline: float, gap: float) -> tuple[Any, float]:
-        """The best picks, if any, and a lower bound on their objective."""
+        """The best picks, if any, and a lower bound on the objective: infinite if none exist."""
         best: Picks | None = None
         score = math.inf
+        failures: list[str] = []
 
         def attempt(pruning: Pruning, at_least: float = 0.0) -> float:
             nonlocal best, score
@@ -117,6 +128,8 @@ class ShardingSearch:
             outcome = solve_ilp(pruning, goal, seconds, gap)
             if outcome.picks and (found := goal.score(self.problem.total(outcome.picks))) < score:
                 best, score = outcome.picks, found
+            if outcome.failure:
+                failures.append(outcome.failure)
             return outcome.bound
 
         def pruned(allowed: Allowed) -> Pruning:
@@ -144,10 +157,16 @@ class ShardingSearch:
         if len(axes) > 1:
             descend(everything)
         whole = pruned(everything)
-        if best and (time.monotonic() > deadline or whole.size() > self.most_pairs):
-            return best, whole.bound
-        bound = attempt(whole, PRESET_SECONDS * (best is None and strategy != "auto"))
-        return best, max(whole.bound, min(bound, score))
+        bound = whole.bound
+        if not best or (time.monotonic() <= deadline and whole.size() <= self.most_pairs):
+            at_least = PRESET_SECONDS if best is None and strategy != "auto" else 0.0
+            bound = max(bound, min(attempt(whole, at_least), score))
+        if failures:
+            problem = f"HiGHS, the ILP solver, failed with the status {failures[0]!r}"
+            if best is None:
+                raise RuntimeError(f"{problem}, and found no sharding on the mesh {self.mesh}.")
+            warnings.warn(f"{problem}. The sharding may not be the fastest.", stacklevel=1)
+        return best, bound
 
     def _differing_on(self, axis: int, picks: Picks, allowed: Allowed) -> Allowed:
         def elsewhere(decision: Decision, option: int) -> tuple[Any, ...]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import fx
 
-from fxmeta.graph import op_name, snapshot, symbols_in, tensor_specs, write_back
+from fxmeta.graph import op_name, snapshot, spec_of, symbols_in, tensor_specs, write_back
 from fxmeta.hardware import format_bytes, format_seconds
+from shardsolve.search.costs import CERTAIN
 from shardsolve.search.sites import Site, batch_inputs, find_sites, value_of
 from shardsolve.spmd import (
     Layout,
@@ -60,6 +61,11 @@ class Sharding:
     costs: Any = field(default=None, repr=False, compare=False)
 
     @property
+    def least_seconds(self) -> float:
+        """A lower bound on a step's time: that of the products, attention and links alone."""
+        return 0.0 if self.costs is None else float(self.costs[CERTAIN])
+
+    @property
     def unruled(self) -> list[str]:
         """The ops that run whole because they have no rule."""
         lacking = (s.operation for s in self.strategies.values() if s.factors is None)
@@ -90,15 +96,17 @@ class Sharding:
             for name, x in self.stored.items()
         )
         width = max((len(name) for name, _, _ in counts), default=0)
-        return "\n".join([
+        lines = [
             f"Mesh {self.mesh}, estimated: {format_seconds(self.seconds)} a step, and a peak of "
-            f"{format_bytes(self.peak_bytes)}; within {self.gap:.1%} of the optimum.",
-            *(
-                f"{name:{width}}  {layout}" + ", gathered again" * again + f" ({n}x)" * (n > 1)
-                for (name, layout, again), n in counts.items()
-            ),
-            *[f"Without a rule, and so run whole: {', '.join(self.unruled)}"] * bool(self.unruled),
-        ])  # fmt: skip
+            f"{format_bytes(self.peak_bytes)}; within {self.gap:.1%} of the optimum."
+        ]
+        for (name, layout, again), count in counts.items():
+            regathered = ", gathered again" if again else ""
+            repeats = f" ({count}x)" if count > 1 else ""
+            lines.append(f"{name:{width}}  {layout}{regathered}{repeats}")
+        if self.unruled:
+            lines.append(f"Without a rule, and so run whole: {', '.join(self.unruled)}")
+        return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         """The decisions as plain data."""
@@ -137,7 +145,7 @@ class Sharding:
 
         @cache
         def strategy(operation: Any, factors: Any, slices: Any, labels: tuple[str, ...]) -> Any:
-            wholes = [R] if factors is None else [R, V, *[P] * bool(factors.linear)]
+            wholes = [R] if factors is None else [R, V, P] if factors.linear else [R, V]
             known = {str(choice): choice for choice in (*wholes, *slices)}
             if len(labels) != len(mesh) or not known.keys() >= set(labels):
                 return None
@@ -192,7 +200,7 @@ def boundary_layouts(
             ]
             if cuts:
                 return min(cuts, key=lambda split: split.dim)
-        spec, size = node.meta["spec"], inputs[0].meta["spec"].sizes[0]
+        spec, size = spec_of(node), spec_of(inputs[0]).sizes[0]
         if size in (spec.sizes[:1] if isinstance(size, int) else spec.sizes):
             return Split(spec.sizes.index(size))
         # Each rank may use a whole output in its own loss, so its gradients are summed.

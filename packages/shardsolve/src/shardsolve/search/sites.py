@@ -16,7 +16,15 @@ import torch
 from torch import fx
 
 from fxmeta import TensorSpec
-from fxmeta.graph import Dim, is_parameter, picked_output, tensor_specs
+from fxmeta.graph import (
+    Dim,
+    is_parameter,
+    node_meta,
+    picked_output,
+    signature_of,
+    spec_of,
+    tensor_specs,
+)
 from shardsolve.rules import CASTS
 from shardsolve.spmd import Factors, Operation, Slice, Split, find_rule, slice_of
 
@@ -66,7 +74,7 @@ def cast_parameter(node: fx.Node) -> fx.Node | None:
     source, graph = node.all_input_nodes[0], node.graph.owning_module
     if graph is None or not is_parameter(graph, source):
         return None
-    before, after = source.meta["spec"], node.meta["spec"]
+    before, after = spec_of(source), spec_of(node)
     alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)
     return source if alike and before.dtype != after.dtype else None
 
@@ -82,8 +90,8 @@ def tensor_placeholders(graph: fx.GraphModule) -> list[fx.Node]:
 
 def batch_inputs(graph: fx.GraphModule) -> list[fx.Node]:
     """The inputs whose first dimension is the batch, which is the most common first dimension."""
-    inputs = [node for node in tensor_placeholders(graph) if node.meta["spec"].sizes]
-    rows = [node.meta["spec"].sizes[0] for node in inputs]
+    inputs = [node for node in tensor_placeholders(graph) if spec_of(node).sizes]
+    rows = [spec_of(node).sizes[0] for node in inputs]
     batch = max(rows, key=lambda n: (n != 1, rows.count(n)), default=None)
     return [node for node, n in zip(inputs, rows, strict=True) if n == batch]
 
@@ -98,7 +106,7 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
 
     sites: dict[fx.Node, Site] = {}
     for node in graph.graph.nodes:
-        if node.op == "call_function" and "spec" not in node.meta:
+        if node.op == "call_function" and "spec" not in node_meta(node):
             raise ValueError(f"{node.name} has no spec: run fxmeta.annotate after adding nodes")
         if node.op == "call_function" and not picked_output(node) and not is_stored(node):
             operation, sources = Operation.of(node)
@@ -109,9 +117,9 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
                 )
                 sites[node] = site
 
-    spread = _Spread(sites, graph.meta["signature"].device)
+    spread = _Spread(sites, signature_of(graph).device)
     for node in batch_inputs(graph):
-        if node.meta["spec"].sizes[0] != 1:
+        if spec_of(node).sizes[0] != 1:
             spread.add((node, 0), Split(0))
     spread.run(is_batch=True)
     for site in sites.values():
@@ -119,7 +127,7 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
             if site.factors and _is_atom(site.factors.sizes[name]):
                 spread.cut(site, Slice(name), False)
     for node in tensor_placeholders(graph):
-        for dim, size in enumerate(node.meta["spec"].sizes):
+        for dim, size in enumerate(spec_of(node).sizes):
             if size != 1:
                 spread.add((node, 0), Split(dim))
     spread.run(is_batch=False)
@@ -151,7 +159,7 @@ class _Spread:
         # What a GPU's model keeps on the CPU stays whole, as NCCL couldn't gather it.
         if piece in site.slices or site.operation.specs[0].device != self.device:
             return
-        if sum(s.factor == piece.factor for s in site.slices) < MAX_SLICES_PER_FACTOR:
+        if len([s for s in site.slices if s.factor == piece.factor]) < MAX_SLICES_PER_FACTOR:
             site.slices[piece] = is_batch
             for value, split in zip(_values(site), self.splits(site.factors, piece), strict=True):
                 if split:

@@ -5,7 +5,7 @@ rule's answer, and `routes.py` finds the cheapest collectives between two layout
 """
 
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
-from shardsolve.spmd.frames import Cut, Frame, Message, Transport, Wait
+from shardsolve.spmd.frames import Cut, Frame, Transport, Wait
 from shardsolve.spmd.idling import idle_results, is_idle
 from shardsolve.spmd.layouts import (
     Layout,
@@ -54,7 +54,6 @@ __all__ = [
     "LocalCall",
     "LocalContext",
     "Mesh",
-    "Message",
     "Operand",
     "Operation",
     "P",

@@ -6,24 +6,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxmeta.graph import Dim, Size, Sizes, evaluate
+from fxmeta.graph import Dim, Message, Size, Sizes, evaluate
 from shardsolve.spmd.layouts import Layout, Mesh, chunks, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]
 Wait = Callable[[], object]
-
-
-class Message(NamedTuple):
-    """One collective; `nbytes` is the larger of a rank's input and output."""
-
-    collective: str
-    nbytes: int
-    axis: int
 
 
 _logs: list[list[Message]] = []

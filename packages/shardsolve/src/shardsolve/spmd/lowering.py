@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fxmeta import TensorSpec
 from fxmeta.costing import Input, OpCall
-from fxmeta.graph import Size, evaluate, op_name, sample, tensors_in
+from fxmeta.graph import Message, Size, evaluate, op_name, sample, tensors_in
 from shardsolve import _torch
-from shardsolve.spmd.frames import Frame, Message, logged_messages, reduced
+from shardsolve.spmd.frames import Frame, logged_messages, reduced
 from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
 from shardsolve.spmd.partition import Partition
 

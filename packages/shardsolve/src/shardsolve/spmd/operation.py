@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fxmeta import TensorSpec
-from fxmeta.graph import Dim, Size, bind_arguments, layers, tensor_specs
+from fxmeta.graph import Dim, Size, bind_arguments, layers, node_meta, tensor_specs
 from shardsolve.spmd.layouts import quotient
 from shardsolve.spmd.partition import Partition
 
@@ -108,7 +108,7 @@ class Operation:
             if not isinstance(value, fx.Node):
                 numbers.append(type(value))
                 return value
-            spec = value.meta["spec"]
+            spec = node_meta(value)["spec"]
             if not isinstance(spec, TensorSpec):
                 return value.target if isinstance(value.target, Size) else spec
             operands.append(Operand(len(sources), spec, spec.sizes, _counts(value)))

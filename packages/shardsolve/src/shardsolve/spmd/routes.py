@@ -10,9 +10,9 @@ from functools import lru_cache
 from itertools import count
 
 from fxmeta import TensorSpec
-from fxmeta.graph import Dim
+from fxmeta.graph import Dim, Message
 from shardsolve.spmd.cluster import COLLECTIVES, Cluster
-from shardsolve.spmd.frames import Frame, Message
+from shardsolve.spmd.frames import Frame
 from shardsolve.spmd.layouts import (
     Layout,
     P,
@@ -155,7 +155,7 @@ def _extended(
             if isinstance(p, Split)
         ]
         # Pieces of any but the leading factor are packed into, or out of, rows.
-        staging = nbytes * sum(cut.dim > 0 or cut.outer != 1 for cut in cuts)
+        staging = sum(nbytes for cut in cuts if cut.dim > 0 or cut.outer != 1)
         copied = staging + (after if transform.kind == "all_reduce" else 0)
     copy_seconds = so_far.copy_seconds
     peak = max(so_far.peak_bytes, held + staging + after)

@@ -117,9 +117,11 @@ def list_strategies(
     """Every valid mix of choices over the axes; running whole comes first."""
     choices: list[Choice] = [R]
     if factors:
-        choices += [V] * (shared and any(spec.requires_grad for spec in operation.specs))
+        if shared and any(spec.requires_grad for spec in operation.specs):
+            choices.append(V)
         is_real = all(spec.dtype.is_floating_point for spec in operation.specs)
-        choices += [P] * bool(factors.linear and is_real)
+        if factors.linear and is_real:
+            choices.append(P)
     slices = list(slices)
     per_axis = [choices + _coarsest(slices, factors, n) if n > 1 else [R] for n in mesh]
     mixes = (build(operation, factors, mix, mesh) for mix in itertools.product(*per_axis))
@@ -156,7 +158,7 @@ def build(
         n = piece.size(factors)
         for axis, choice in enumerate(choices):
             n = chunks(n, mesh[axis])[-1] if choice == piece and isinstance(n, int) else n
-        several = sum(s.factor == piece.factor for s in slices) > 1
+        several = any(s.factor == piece.factor and s != piece for s in slices)
         if n == 0 or (several and piece.factor in factors.local_for):
             return None
 

@@ -1,0 +1,93 @@
+"""The last pass: from a plan to the module that runs it."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ckptsolve.running.executor import Executor
+from ckptsolve.staging import Plan
+from fxmeta import PlannedModule, TensorSpec
+from fxmeta.calls import Demand, Dispatcher
+from fxmeta.graph import (
+    attributes_of,
+    graph_meta,
+    is_constant,
+    signature_of,
+    spec_of,
+    training_modules,
+)
+
+
+def assemble(
+    model: nn.Module, plan: Plan, *, scratch_dir: str | os.PathLike[str] | None = None
+) -> PlannedModule[Plan]:
+    """Make the module that runs what `solve` returned.
+
+    It shares the model's weights, and serves the calls that the graph was captured for, up to the
+    example's size. A larger input, another mode or `no_grad` raises `ValueError`.
+
+    Example:
+        ```python
+        graph = fxmeta.annotate(fxmeta.capture(model, args))
+        plan = ckptsolve.solve(ckptsolve.linearize(graph), budget=2**30)
+        module = ckptsolve.assemble(model, plan)
+        ```
+
+    Args:
+        model: The model that the graph was captured from, in the same mode.
+        plan: What `solve` found for the graph.
+        scratch_dir: On a CPU, the folder that offloaded tensors go to.
+
+    Raises:
+        ValueError: If the plan is for other weights, another mode, or a per-rank graph.
+    """
+    dispatcher = DeviceDispatcher(model)
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be what ckptsolve.solve returned, not {type(plan).__name__}")
+    _check_model(model, plan.stages.graph)
+    dispatcher.adopt(Executor(plan, scratch_dir=scratch_dir))
+    return PlannedModule(dispatcher)
+
+
+class DeviceDispatcher(Dispatcher[Executor]):
+    """Runs a model's calls on one device."""
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        variant, inputs = self.lookup(Demand([(args, kwargs)]))
+        return self.run(variant, partial(variant.runner.run, *inputs))
+
+
+def _check_model(model: nn.Module, graph: fx.GraphModule) -> None:
+    if "sharding" in graph_meta(graph):
+        raise ValueError("The plan is for a per-rank graph: use shardruntime.assemble.")
+    signature = signature_of(graph)
+
+    def described(tensor: Tensor | TensorSpec, device: torch.device) -> str:
+        trained = "trained" if tensor.requires_grad else "not trained"
+        return f"{tensor.dtype}{list(tensor.shape)} on {device}, {trained}"
+
+    # A node's spec is the tensor as it was captured, even if it has been frozen since.
+    specs = {node.target: spec_of(node) for node in graph.graph.find_nodes(op="get_attr")}
+    planned = {
+        name: described(specs.get(name, tensor), signature.device)
+        for name, tensor in attributes_of(graph).items()
+        if not is_constant(name)
+    }
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    present = {name: described(tensor, tensor.device) for name, tensor in tensors.items()}
+    for name in planned | present:
+        if planned.get(name) != present.get(name):
+            raise ValueError(
+                f"The plan is for other weights: {name} is {present.get(name, 'absent')} in the "
+                f"model, and {planned.get(name, 'absent')} in the graph. Capture this model."
+            )
+    if changed := training_modules(model) ^ signature.training:
+        raise ValueError(
+            f"{min(changed) or 'The model'} has changed between train() and eval() since the graph "
+            "was captured. Capture it in the mode in which it is to run."
+        )

@@ -1,0 +1,80 @@
+"""Best-first branch and bound, which `solve`, `fit` and `shardruntime`'s planner all run.
+
+Plans are the leaves of a tree of choices. Each branch bounds the time and the memory of all plans
+below it, and its children are worked out only if it may still win. No part of a tree may depend on
+the budget. A budget then only rules leaves out, so a larger one never gives a slower plan.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Generic[T]):
+    """The plans that share some choices; or, if it has a `plan`, that one.
+
+    Attributes:
+        seconds: No plan below it is faster.
+        nbytes: No plan below it is offered for a lower peak.
+        expand: Gives a branch for each option of the next choice.
+        plan: The complete plan, for a leaf.
+        is_timed: Whether its options were chosen by the ops' times, which measuring changes.
+    """
+
+    seconds: float = 0.0
+    nbytes: int = 0
+    expand: Callable[[], Iterable[Branch[T]]] = tuple
+    plan: T | None = None
+    is_timed: bool = False
+
+    @cached_property
+    def children(self) -> list[Branch[T]]:
+        """What `expand` gives, with bounds that are at least this branch's."""
+        return [
+            replace(c, seconds=max(c.seconds, self.seconds), nbytes=max(c.nbytes, self.nbytes))
+            for c in self.expand()
+        ]
+
+
+def fastest_plan(root: Branch[T], limit: int) -> T | None:
+    """The fastest plan whose peak is at most `limit`, if there is one."""
+    leaf = _first_leaf(root, lambda branch: branch.seconds, lambda branch: branch.nbytes <= limit)
+    return None if leaf is None else leaf.plan
+
+
+def smallest_plan(root: Branch[T], measured: bool) -> tuple[T, int]:
+    """The plan with the lowest peak, and a limit at which `fastest_plan` is sure to find one.
+
+    If times are `measured`, a second run has other ones. Only plans that it is sure to find again
+    count then.
+    """
+    leaf = _first_leaf(root, lambda branch: branch.nbytes, lambda b: not (measured and b.is_timed))
+    assert leaf is not None and leaf.plan is not None
+    return leaf.plan, leaf.nbytes
+
+
+def _first_leaf(
+    root: Branch[T], bound: Callable[[Branch[T]], float], admits: Callable[[Branch[T]], bool]
+) -> Branch[T] | None:
+    """Expand the branch with the lowest bound until that is a leaf, which nothing can then beat."""
+    order = itertools.count()
+    queue: list[tuple[float, bool, int, Branch[T]]] = []
+    found = [root]
+    while True:
+        for branch in filter(admits, found):
+            # In a tie a leaf comes first, and then the option that was listed first.
+            heapq.heappush(queue, (bound(branch), branch.plan is None, next(order), branch))
+        if not queue:
+            return None
+        branch = heapq.heappop(queue)[-1]
+        if branch.plan is not None:
+            return branch
+        found = branch.children

@@ -1,0 +1,101 @@
+"""Plans each way of calling a model on rank 0, and builds its executor on all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import fx, nn
+
+from fxmeta import Cost
+from fxmeta.graph import CallArguments, cost_of, is_constant, node_meta
+from shardruntime.planner.request import Request
+from shardruntime.planner.restoring import restore_plan, runnable_plan
+from shardruntime.plans import Plan, fingerprint
+from shardruntime.running import Peers, RankDispatcher, RankExecutor, checksum
+
+
+class PlanningDispatcher(RankDispatcher):
+    """The first variant chooses how weights are stored, and later ones keep to that.
+
+    Args:
+        model: The model.
+        peers: The ranks.
+        request: What to plan for.
+        capture: Gives the graph for `(model, args, kwargs)`.
+        saved: A plan for the first variant, if there is one.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        peers: Peers,
+        request: Request,
+        capture: Callable[..., fx.GraphModule],
+        saved: Plan | None,
+    ) -> None:
+        super().__init__(model, peers, request.batch)
+        self._request, self._capture, self._saved = request, capture, saved
+        self._first: Plan | None = None
+
+    def capture(self, call: CallArguments) -> fx.GraphModule:
+        return self._capture(self.model, *call)
+
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
+        self._check_agreement(graph)
+        request = replace(self._request, ragged=ragged)
+        if self._first is not None:
+            request = self._later_request(request, self._first, graph)
+
+        def planned() -> tuple[Plan, list[Cost]]:
+            made, schedule, _ = runnable_plan(self.model, graph, request, self._saved)
+            return made, [cost_of(node) for node in schedule.stages.graph.graph.nodes]
+
+        made, costs = self.peers.lead(planned)
+
+        def built() -> RankExecutor:
+            device = request.cluster.device
+            found = restore_plan(graph, made, device, request.optimizer, costs=costs)
+            return RankExecutor(found.schedule, found.buckets, made, request.scratch_dir)
+
+        executor = self.peers.together(built)
+        self._first, self._saved = self._first or made, None
+        return executor
+
+    def settle(self, peers: Peers) -> None:
+        """Take up the mesh that the planner chose, once the model's weights are on it."""
+        self.peers = peers
+        self.variants[0].state = self.state()
+
+    def _check_agreement(self, graph: fx.GraphModule) -> None:
+        identity = fingerprint(self.model, graph)
+        facts = {
+            "the model's weights (names, shapes, dtypes)": identity["weights"],
+            "the shapes of the batch": identity["inputs"],
+            "the ops that the model runs": identity["graph"],
+            "the shapes of the buffers": [
+                (n, b.shape, b.dtype) for n, b in self.model.named_buffers()
+            ],
+            "the tensors that the model keeps outside its buffers": [
+                checksum(t) for name, t in graph.named_buffers() if is_constant(name)
+            ],
+        }
+        advice = (
+            "All ranks need the same model, and unless batch='local' the same batch. If its code "
+            "loops over a set, give them the same PYTHONHASHSEED."
+        )
+        self.peers.agree(facts, advice)
+
+    def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
+        """The weights are stored already. Evaluation runs beside the optimizer's state."""
+        outputs = graph.graph.output_node().all_input_nodes
+        trains = any(getattr(node_meta(node)["spec"], "requires_grad", False) for node in outputs)
+        memory = first.explanation["memory"]
+        held = memory["optimizer state"] + (memory["gradients"] if first.accumulate else 0)
+        return replace(
+            request,
+            mesh=first.mesh,
+            pins=first.layouts,
+            budget=request.budget if trains else request.budget - held,
+            is_later=True,
+        )
