@@ -77,8 +77,8 @@ def best_sweeps(
     labels["sender"][0] = -1
     needs = least_with_link(costs, table.least)
     for position in range(count):
-        for index in _undominated(labels["score"][position * width :][:width], kinds):
-            _extend(costs, table, limits, needs, remaining, labels, position * width + index)
+        cells = _undominated(labels["score"][position * width :][:width], kinds)
+        _extend_all(costs, table, limits, needs, remaining, labels, position * width + cells)
     scores = labels["score"][count * width :]
     for index in np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]:
         yield _blocks(labels, count * width + int(index), width, kinds)
@@ -141,6 +141,21 @@ def _backlog_class(seconds: float, unit: float) -> int:
     while rank < _BACKLOG_CLASSES - 1 and seconds > unit * (2.5**rank - 1):
         rank += 1
     return rank
+
+
+@compiled
+def _extend_all(
+    costs: ChainArrays,
+    table: RotorTable,
+    limits: _Limits,
+    needs: Bytes,
+    remaining: Seconds,
+    labels: Labels,
+    indices: NDArray[np.intp],
+) -> None:
+    """The loop is compiled too, as a call from Python takes longer than its work."""
+    for index in indices:
+        _extend(costs, table, limits, needs, remaining, labels, index)
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Reduces a graph to the few decisions that the ILP makes.
 
 A light op whose strategy follows from the layout of one input joins that input's decision. The same
-op in repeated blocks is one decision.
+op in repeated blocks is one decision, and in the steps of a loop it is at most four.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ from shardsolve.spmd import (
     list_strategies,
     split_axes,
 )
+
+FREE_LOOP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -229,11 +231,12 @@ def _following(
 
 
 class _Namer:
-    """Gives the same name to the same node or parameter in each repeated block."""
+    """Gives the same name to the same node or parameter in each repeated block or loop step."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self.seen: Counter[tuple[str, str]] = Counter()
         self.paths: dict[str, str] = {}
+        self.calls: dict[tuple[str, str, str], list[str]] = {}
         layers: Counter[str] = Counter()
         # In a flat list of layers, neighbours may pair up, as by columns and then by rows.
         for path in dict.fromkeys(name.rpartition(".")[0] for name, _ in graph.named_parameters()):
@@ -253,4 +256,10 @@ class _Namer:
     def node(self, node: fx.Node) -> str:
         key = (node_meta(node).get("module", ""), op_name(node.target))
         self.seen[key] += 1
-        return f"{self._masked(key[0])}:{key[1]}:{self.seen[key]}"
+        # A line that runs many times is in a loop, whose later steps alternate between two ways.
+        names = self.calls.setdefault((*key, node_meta(node).get("source", "")), [])
+        is_looping = len(names) >= FREE_LOOP_STEPS
+        names.append(
+            names[-2] if is_looping else f"{self._masked(key[0])}:{key[1]}:{self.seen[key]}"
+        )
+        return names[-1]
