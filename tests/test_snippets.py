@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = {package.__name__: package for package in (fxmeta, ckptsolve, shardsolve, shardruntime)}
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
 TEXTS = {str(page.relative_to(ROOT)): page.read_text() for page in sorted(PAGES)} | {
-    f"{prefix}.{name}": inspect.getdoc(getattr(package, name))
+    f"{prefix}.{name}": inspect.getdoc(getattr(package, name)) or ""
     for prefix, package in PACKAGES.items()
     for name in package.__all__
 }

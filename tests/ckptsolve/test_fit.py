@@ -75,7 +75,7 @@ def test_the_least_budget_gives_the_same_numbers(name, solver):
     assert not module.plan.keeps_everything
     assert_same_seeded_step(module, plain, example)
     assert_same_seeded_step(module, plain, sliced(example, slice(3), 9))
-    assert len(module._dispatcher.entries) == 1
+    assert len(module._dispatcher.variants) == 1
 
 
 @pytest.mark.parametrize(

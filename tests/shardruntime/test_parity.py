@@ -34,7 +34,7 @@ def test_presets(name, strategy):
     assert_same_step(module, plain, example)
     assert_same_step(module, plain, sliced(example, slice(3), 9))
     assert held_share(module) == 1 if strategy == "data" else held_share(module) < 0.6
-    assert len(module._dispatcher.entries) == 1
+    assert len(module._dispatcher.variants) == 1
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_passes_composed_by_hand():
     sharding = shardsolve.solve(graph, mesh=2, cluster="cpu", strategy="fsdp")
     module = by_hand(example, graph, sharding, open_mesh("cpu"), share=0.3)
     assert_same_step(module, plain, example)
-    printed = str(module._dispatcher.entries[0].graph)
+    printed = str(module._dispatcher.variants[0].graph)
     assert "all_gather[0]" in printed and "reduce_scatter" in printed and "runs 2 times" in printed
     with pytest.raises(ValueError, match="assembled from one graph"):
         example.loss(module.eval())
@@ -140,7 +140,7 @@ def test_the_backends_own_collectives(strategy):
     """What NCCL goes through."""
     example, plain = pair("gpt2", layers=1)
     module = shardruntime.parallelize(*example, mesh=(2, 2), strategy=strategy, measure=False)
-    module._dispatcher._peers.transport = GroupTransport(module._dispatcher._peers.mesh)
+    module._dispatcher.peers.transport = GroupTransport(module._dispatcher.peers.mesh)
     assert_same_step(module, plain, example)
 
 

@@ -220,7 +220,7 @@ def test_bf16_with_float32_master_weights(name):
     inputs = {k: t.bfloat16() if t.is_floating_point() else t for k, t in example.kwargs.items()}
     narrow(**inputs).loss.backward()
     sent = [
-        n for n in module._dispatcher.entries[0].variant.graph.graph.nodes if "weight" in n.meta
+        n for n in module._dispatcher.variants[0].runner.graph.graph.nodes if "weight" in n.meta
     ]
     assert {n.meta["spec"].dtype for n in sent if len(n.meta["spec"].shape) > 1} == {torch.bfloat16}
     assert {t.dtype for p in module.parameters() for t in (p, p.grad)} == {torch.float32}

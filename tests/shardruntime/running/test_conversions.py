@@ -9,10 +9,10 @@ from fxmeta.hardware.peak import Rise
 from shardruntime.running.meshes import open_mesh
 from shardruntime.running.peers import Peers
 from shardruntime.running.redistributing import Redistributor, finish, redistribute
-from shardsolve import describe_cluster
+from shardsolve import Split, describe_cluster
 from shardsolve.checking import _piece, _share
 from shardsolve.spmd.frames import Frame
-from shardsolve.spmd.layouts import P, R, Split, is_valid
+from shardsolve.spmd.layouts import P, R, is_valid
 from shardsolve.spmd.routes import find_redistribution
 from support.ranks import on_ranks
 

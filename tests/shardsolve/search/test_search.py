@@ -9,10 +9,11 @@ from torch import nn
 
 import fxmeta
 import shardsolve
+from shardsolve import Split
 from shardsolve.search.goals import Goal
 from shardsolve.search.search import ShardingSearch
 from shardsolve.spmd.frames import Frame
-from shardsolve.spmd.layouts import P, R, Split, format_layout
+from shardsolve.spmd.layouts import P, R, format_layout
 from shardsolve.spmd.routes import find_redistribution
 from support.models import llama_3, on_meta, only_loss
 

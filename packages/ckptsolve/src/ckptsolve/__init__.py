@@ -8,6 +8,9 @@ from ckptsolve.chains import (
     Schedule,
     Stage,
     Step,
+    TimedStep,
+    TradeoffPoint,
+    Transfer,
     chen,
     minimum_budget,
     pofo,
@@ -17,7 +20,15 @@ from ckptsolve.chains import (
 )
 from ckptsolve.fitting import fit
 from ckptsolve.running import assemble
-from ckptsolve.staging import Plan, chunk_loss, compile_stages, linearize, solve
+from ckptsolve.staging import (
+    Plan,
+    PlannedStep,
+    Stages,
+    chunk_loss,
+    compile_stages,
+    linearize,
+    solve,
+)
 
 __all__ = [
     # Most users need only these.
@@ -44,4 +55,10 @@ __all__ = [
     "Action",
     "replay",
     "Replay",
+    # The parts of results.
+    "Stages",
+    "PlannedStep",
+    "TimedStep",
+    "Transfer",
+    "TradeoffPoint",
 ]

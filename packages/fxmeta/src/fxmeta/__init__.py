@@ -1,9 +1,22 @@
 """Capture a PyTorch model as a graph, and find what each node costs."""
 
 from fxmeta.calls import PlannedModule, StepPlan
-from fxmeta.costing import Profile, Timeline, annotate, profile, register_cost, timeline
+from fxmeta.costing import (
+    Input,
+    Lifetime,
+    ModuleProfile,
+    OpCall,
+    OptimizerCost,
+    Profile,
+    RestingMemory,
+    Timeline,
+    annotate,
+    profile,
+    register_cost,
+    timeline,
+)
 from fxmeta.errors import BudgetError, CaptureError
-from fxmeta.graph import Cost, TensorSpec
+from fxmeta.graph import Allocation, Cost, Dim, Size, TensorSpec
 from fxmeta.hardware import Device, describe_device, measure_peak, parse_bytes
 from fxmeta.tracing import capture, fuse_activations
 
@@ -30,4 +43,14 @@ __all__ = [
     # What fit, parallelize and assemble return.
     "PlannedModule",
     "StepPlan",
+    # The parts of results, and what callbacks are given.
+    "ModuleProfile",
+    "Lifetime",
+    "Allocation",
+    "RestingMemory",
+    "OptimizerCost",
+    "OpCall",
+    "Input",
+    "Dim",
+    "Size",
 ]

@@ -10,6 +10,7 @@ from shardruntime.passes import (
 )
 from shardruntime.planner import Solution, calibrate, plan, solve
 from shardruntime.plans import Plan
+from shardruntime.running import Bucket
 from shardruntime.weights import prepare
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "annotate_communication",
     "plan_overlap",
     "Overlap",
+    "Bucket",
     "prepare",
     "assemble",
 ]

@@ -2,7 +2,22 @@
 
 from shardsolve.checking import check_rule
 from shardsolve.search import Sharding, frontier, solve
-from shardsolve.spmd import Cluster, Link, Operation, describe_cluster, register_rule
+from shardsolve.spmd import (
+    Cluster,
+    Factors,
+    Layout,
+    Link,
+    LocalContext,
+    Operand,
+    Operation,
+    Partition,
+    Slice,
+    Split,
+    Strategy,
+    Whole,
+    describe_cluster,
+    register_rule,
+)
 
 __all__ = [
     # Solving.
@@ -16,4 +31,15 @@ __all__ = [
     "register_rule",
     "Operation",
     "check_rule",
+    # What a rule is given and gives.
+    "Operand",
+    "Factors",
+    "Partition",
+    "LocalContext",
+    # The parts of a Sharding.
+    "Strategy",
+    "Slice",
+    "Layout",
+    "Split",
+    "Whole",
 ]

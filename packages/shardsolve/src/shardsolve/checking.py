@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, fx, nn
 
 import fxmeta
-from fxmeta.graph import Size, evaluate, node_meta, op_name, signature_of, tensors_in, write_back
+from fxmeta import Size
+from fxmeta.graph import evaluate, node_meta, op_name, signature_of, tensors_in, write_back
 from shardsolve.search import Site, find_sites, local_spec
 from shardsolve.spmd import (
     FRAME,

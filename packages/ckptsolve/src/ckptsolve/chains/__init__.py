@@ -8,7 +8,7 @@ from ckptsolve.chains.budget import checked_budget, minimum_budget
 from ckptsolve.chains.chain import Chain, Recording, Stage
 from ckptsolve.chains.chen_solver import chen
 from ckptsolve.chains.pofo_solver import pofo
-from ckptsolve.chains.replaying import Replay, Transfer, replay
+from ckptsolve.chains.replaying import Replay, TimedStep, Transfer, replay
 from ckptsolve.chains.rotor_solver import (
     RotorCurve,
     TradeoffPoint,
@@ -27,6 +27,7 @@ __all__ = [
     "Schedule",
     "Stage",
     "Step",
+    "TimedStep",
     "TradeoffPoint",
     "Transfer",
     "checked_budget",

@@ -11,7 +11,14 @@ from ckptsolve.chains.schedule import Action, Schedule, Step
 
 @dataclass(frozen=True)
 class TimedStep:
-    """A step, when it runs (after any wait for the link), and the most bytes resident meanwhile."""
+    """One step of a replayed schedule.
+
+    Attributes:
+        step: The step.
+        start: When it starts, after any wait for the link.
+        end: When it ends.
+        peak_bytes: The most that is resident meanwhile.
+    """
 
     step: Step
     start: float
@@ -21,7 +28,15 @@ class TimedStep:
 
 @dataclass(frozen=True)
 class Transfer:
-    """One copy over the link: an `OFFLOAD` or a `PREFETCH` of a stage's product."""
+    """One copy of a stage's product over the offload link.
+
+    Attributes:
+        action: `OFFLOAD` or `PREFETCH`.
+        stage: The stage's index.
+        bytes: The product's size.
+        start: When the link starts on it.
+        end: When it is done.
+    """
 
     action: Action
     stage: int

@@ -8,13 +8,13 @@ from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.forms import Forms, computing_seconds
-from ckptsolve.staging.plan import Plan
+from ckptsolve.staging.plan import Plan, PlannedStep
 from ckptsolve.staging.prediction import noted
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
 from ckptsolve.staging.solving import SOLVERS, OneDevice, check_solver, plan_within, solve
-from ckptsolve.staging.stages import linearize
+from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
     "Branch",
@@ -24,10 +24,12 @@ __all__ = [
     "NodeSequence",
     "OneDevice",
     "Plan",
+    "PlannedStep",
     "ROUNDING",
     "Redo",
     "SOLVERS",
     "ScheduleOptions",
+    "Stages",
     "check_compile",
     "check_solver",
     "chunk_loss",

@@ -10,7 +10,7 @@ from torch import fx
 from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
-from fxmeta.costing import RestingMemory
+from fxmeta import RestingMemory
 from fxmeta.graph import cost_of
 from fxmeta.hardware import format_bytes, format_seconds
 

@@ -12,7 +12,7 @@ from ckptsolve.staging.plan import Plan, PlannedStep
 from ckptsolve.staging.segments import Forward, forward_of
 from ckptsolve.staging.stage_memory import StageMemory
 from ckptsolve.staging.stages import Stages
-from fxmeta.costing import RestingMemory
+from fxmeta import RestingMemory
 from fxmeta.graph import add_note, tensor_specs
 
 # The share of a copy's time that kernels lose. On a CPU it takes their cores and their bandwidth.
@@ -98,8 +98,10 @@ def _forwards(stages: Stages, schedule: Schedule) -> dict[int, Forward]:
         step = schedule.steps[position]
         if rank == len(stages) - 1:
             needed.update(stages.flow.outputs)
-        redo = stages.redo(step.stage, step.recording) if step.action is Action.RECORD else None
-        forward = forward_of(stages.segments[step.stage], needed, rank < len(stages), redo)
+        segment, redo = stages.segments[step.stage], None
+        if step.action is Action.RECORD:
+            redo = segment.redo(stages.choices[step.stage][step.recording])
+        forward = forward_of(segment, needed, rank < len(stages), redo)
         needed.difference_update(forward.stores)
         needed.update(forward.program.inputs)
         forwards[position] = forward

@@ -1,7 +1,10 @@
 """The schedules of one chain, as branches for the search in `branching.py`.
 
 The chain is only the solvers' model: it counts side values for longer than they live, for one. It
-gives the bounds on time, and the node-by-node simulation decides what fits. The options are:
+gives the bounds on time, and the node-by-node simulation decides what fits.
+
+First comes how much memory to reserve for what follows a schedule; on one device that is none. Then
+the options are:
 
 - Keep everything.
 - Recompute: rotor's schedules from the fastest to the smallest, bisected by their simulated peaks.
@@ -12,8 +15,9 @@ gives the bounds on time, and the node-by-node simulation decides what fits. The
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
@@ -43,6 +47,8 @@ TABLE_CELLS = 1_200_000
 # Pofo's memory levels are at most this ratio apart, and this share of keeping everything.
 LEVEL_RATIO, LEVEL_SHARE = 1.2, 1 / 24
 UNTIMED_BANDWIDTH = 1e12
+# The memory that a schedule leaves free for its finisher, as shares of what that would like.
+RESERVE_SHARES = (1, 1 / 2, 1 / 4, 0)
 # Bounds are sums in another order than the simulation's, and rounding must not lift them above it.
 ROUNDING = 1 - 1e-9
 
@@ -61,11 +67,11 @@ class ScheduleOptions:
 
 
 class Finisher(ABC, Generic[T]):
-    """Makes the choices that come after a schedule, and so gives complete plans.
+    """Turns a schedule into a complete plan, which may take memory of its own, as buckets do.
 
     Attributes:
-        resolution: Of rotor's schedules that are within this share of a step, only the smallest
-            is finished.
+        resolution: Of schedules whose times are within this share of a step, only the smallest is
+            an option.
         minds_interference: Whether plans are ranked with the time that kernels lose to copies.
     """
 
@@ -77,12 +83,14 @@ class Finisher(ABC, Generic[T]):
         return 0.0
 
     @abstractmethod
-    def unconstrained(self, plan: Plan) -> Branch[T]:
-        """The leaf for this schedule if memory were free."""
+    def finish(self, plan: Plan, reserve: int | None, least_seconds: float = 0.0) -> Branch[T]:
+        """The leaf for a schedule.
 
-    @abstractmethod
-    def constrained(self, plan: Plan, ideal_seconds: float) -> list[Branch[T]]:
-        """The ways to finish it in less memory. None is credited with beating `ideal_seconds`."""
+        Args:
+            plan: The schedule.
+            reserve: The bytes that it may take above the schedule's peak; `None` for any.
+            least_seconds: A time that it is not credited with beating.
+        """
 
 
 class Schedules(Generic[T]):
@@ -106,45 +114,141 @@ class Schedules(Generic[T]):
         self.resting = resting_memory(stages.graph, options.optimizer, options.measure)
         self.chain = stages.chain_for(options.accumulate)
         self.slots = min(2000, max(100, 2 * TABLE_CELLS // len(stages) ** 2))
+        self._plans: dict[Schedule, Plan] = {}
+        self._offloading: dict[int, Schedule] = {}
         self.whole = self._simulate(keep_everything(self.chain))
-        self.ideal = ideal or replace(finisher.unconstrained(self.whole), is_timed=True)
+        self.ideal = ideal or replace(finisher.finish(self.whole, None), is_timed=True)
         self._wait = finisher.least_wait(self.whole)
 
     def branch(self) -> Branch[T]:
         """All of them."""
-        return Branch(self.ideal.seconds, expand=self._options)
+        least = self.whole.seconds + self._wait
+        others = [
+            Branch(least, expand=self._reserves, is_timed=True),
+            Branch(least, expand=self._last_resorts),
+        ]
+        return Branch(self.ideal.seconds, expand=lambda: [self.ideal, *others])
 
-    def _options(self) -> Iterator[Branch[T]]:
-        solver, least = self.options.solver, self.whole.seconds + self._wait
-        yield self.ideal
-        yield Branch(least, self.whole.peak_bytes, partial(self._finish, self.whole), is_timed=True)
-        if solver == "chen":
-            yield Branch(least, expand=partial(self._chen, self._whole_peak), is_timed=True)
+    def _reserves(self) -> Iterator[Branch[T]]:
+        """Shares of the memory that the finisher would take beside a typical schedule."""
+        points = self._curve.points
+        typical = self._simulate(self._curve.schedule(points[len(points) // 2]))
+        wanted = self.finisher.finish(typical, None).nbytes - typical.peak_bytes
+        for reserve in dict.fromkeys(int(share * wanted) for share in RESERVE_SHARES):
+            yield Branch(expand=partial(self._with_reserve, reserve, typical))
+
+    def _with_reserve(self, reserve: int, typical: Plan) -> Iterator[Branch[T]]:
+        # The bounds miss this much of the waits, and so can't tell much closer times apart.
+        missed = self.finisher.finish(typical, reserve).seconds - typical.seconds - self._wait
+        spacing = max(self.finisher.resolution * self.whole.seconds, missed / 2)
+        yield self._scheduled(self.whole.schedule, reserve)
+        if self.options.solver == "chen":
+            yield Branch(expand=partial(self._chen, self._whole_peak - 1, reserve))
         else:
-            yield Branch(least, expand=self._rotor, is_timed=True)
-        yield Branch(least, expand=self._last_resorts)
-        if solver in ("auto", "pofo"):
-            yield Branch(least, expand=self._pofo)
+            yield from self._bisect(_spaced(self._curve.points, spacing), reserve)
+        yield Branch(expand=partial(self._pofo, spacing, reserve))
 
-    def _simulate(self, schedule: Schedule, bandwidth: float = 0.0) -> Plan:
-        return predict(self.stages, schedule, self.resting, self.options.accumulate, bandwidth)
+    def _bisect(self, points: list[TradeoffPoint], reserve: int) -> list[Branch[T]]:
+        """The middle one of rotor's points from the smallest to the fastest, and both halves."""
+        middle = len(points) // 2
+        schedule = self._curve.schedule(points[middle])
+        peak = self._simulate(schedule).peak_bytes + reserve
+        branches = [self._scheduled(schedule, reserve)]
+        for half, nbytes in ((points[middle + 1 :], peak), (points[:middle], 0)):
+            if half:
+                least = self._bound(half[-1].seconds)
+                branches.append(Branch(least, nbytes, partial(self._bisect, half, reserve)))
+        return branches
 
-    def _finish(self, plan: Plan) -> list[Branch[T]]:
-        return self.finisher.constrained(plan, self.ideal.seconds)
+    def _chen(self, room: int, reserve: int) -> list[Branch[T]]:
+        """The scheme's fastest schedule within `room`, and all that are smaller."""
+        try:
+            schedule = chen(self.chain, room)
+        except BudgetError:
+            return []
+        fastest, smaller = (
+            self._scheduled(schedule, reserve),
+            replay(self.chain, schedule).peak_bytes - 1,
+        )
+        return [fastest, Branch(fastest.seconds, expand=partial(self._chen, smaller, reserve))]
+
+    def _pofo(self, spacing: float, reserve: int) -> Iterator[Branch[T]]:
+        def solved(room: int) -> list[Branch[T]]:
+            if room not in self._offloading:
+                self._offloading[room] = pofo(
+                    self.chain, room, bandwidth=self._bandwidth, slots=self.slots
+                )
+            return [self._scheduled(self._offloading[room], reserve)]
+
+        # A level's peak is expected to exceed its room by as much as keeping everything does.
+        beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
+        for index, (room, seconds) in enumerate(_spaced(self._levels, spacing)):
+            yield Branch(seconds, room + beside + reserve if index else 0, partial(solved, room))
+
+    def _last_resorts(self) -> Iterator[Branch[T]]:
+        chain = _untimed(self.chain)
+
+        def smallest(solver: Callable[..., Schedule], **options: Any) -> list[Branch[T]]:
+            return [self._scheduled(_at_minimum(partial(solver, **options), chain), 0)]
+
+        yield self._scheduled(keep_everything(chain), 0)
+        yield from smallest(chen) if self.options.solver == "chen" else smallest(rotor, slots=1)
+        if self._bandwidth:
+            least = self._offload_bound(minimum_budget(chain, UNTIMED_BANDWIDTH))
+            yield Branch(
+                least, expand=partial(smallest, pofo, bandwidth=UNTIMED_BANDWIDTH, slots=self.slots)
+            )
+
+    def _scheduled(self, schedule: Schedule, reserve: int) -> Branch[T]:
+        """One schedule: bounded by its time on the chain, then simulated, and then finished."""
+
+        def simulated() -> list[Branch[T]]:
+            plan = self._simulate(schedule)
+            return [Branch(nbytes=plan.peak_bytes + reserve, expand=partial(finished, plan))]
+
+        def finished(plan: Plan) -> list[Branch[T]]:
+            return [self.finisher.finish(plan, reserve, self.ideal.seconds)]
+
+        timed = replay(self.chain, schedule, self._bandwidth_for(schedule))
+        seconds = timed.seconds
+        if self.finisher.minds_interference:
+            seconds += interference_seconds(self.stages, timed.transfers)
+        return Branch(self._bound(seconds), expand=simulated)
+
+    def _simulate(self, schedule: Schedule) -> Plan:
+        if schedule not in self._plans:
+            accumulate, bandwidth = self.options.accumulate, self._bandwidth_for(schedule)
+            self._plans[schedule] = predict(
+                self.stages, schedule, self.resting, accumulate, bandwidth
+            )
+        return self._plans[schedule]
 
     def _bound(self, chain_seconds: float) -> float:
         """The least time of a complete plan whose forward and backward take this long."""
         return ROUNDING * (chain_seconds + self.resting.optimizer.seconds + self._wait)
 
-    def _replayed(self, schedule: Schedule, bandwidth: float = 0.0) -> Branch[T]:
-        """One schedule, bounded by its time on the chain until it has to be simulated."""
-        timed = replay(self.chain, schedule, bandwidth)
-        seconds = timed.seconds
-        if self.finisher.minds_interference:
-            seconds += interference_seconds(self.stages, timed.transfers)
-        return Branch(
-            self._bound(seconds), expand=lambda: self._finish(self._simulate(schedule, bandwidth))
-        )
+    def _offload_bound(self, room: int) -> float:
+        """At best, a byte that leaves in forward and returns in backward is one more of room."""
+        forward = sum(stage.forward_seconds for stage in self.chain.stages)
+        interference = COPY_INTERFERENCE[self.stages.device.kind]
+        points, times = self._curve.points, []
+        # Schedules between two of rotor's points may have the peak of one and the time of the next.
+        for peak, point in zip([0, *(p.peak_bytes for p in points)], points, strict=False):
+            copying = max(0, peak - room) / self._bandwidth
+            seconds = max(forward, copying) + max(point.seconds - forward, copying)
+            if self.finisher.minds_interference:
+                seconds += 2 * interference * copying
+            times.append(seconds)
+        return self._bound(min(times))
+
+    def _bandwidth_for(self, schedule: Schedule) -> float:
+        return self._bandwidth if any(step.action.is_transfer for step in schedule) else 0.0
+
+    @cached_property
+    def _bandwidth(self) -> float:
+        """The offload link's; zero if nothing is to be offloaded. Asking may measure it."""
+        given = self.options.bandwidth if self.options.solver in ("auto", "pofo") else 0.0
+        return float(given() if callable(given) else given)
 
     @cached_property
     def _whole_peak(self) -> int:
@@ -155,86 +259,24 @@ class Schedules(Generic[T]):
     def _curve(self) -> RotorCurve:
         return RotorCurve(self.chain, self.slots)
 
-    def _rotor(self) -> list[Branch[T]]:
-        spacing = self.finisher.resolution * self.whole.seconds
-        points: list[TradeoffPoint] = []
-        for point in self._curve.points:
-            if not points or points[-1].seconds - point.seconds > spacing:
-                points.append(point)
-        return self._bisect(points)
-
-    def _bisect(self, points: list[TradeoffPoint]) -> list[Branch[T]]:
-        """The middle one of some points from the smallest to the fastest, and both halves."""
-        middle = len(points) // 2
-        plan = self._simulate(self._curve.schedule(points[middle]))
-        branches = [
-            Branch(
-                self._bound(points[middle].seconds), plan.peak_bytes, partial(self._finish, plan)
-            )
-        ]
-        for half, nbytes in ((points[middle + 1 :], plan.peak_bytes), (points[:middle], 0)):
-            if half:
-                least = self._bound(half[-1].seconds)
-                branches.append(Branch(least, nbytes, partial(self._bisect, half)))
-        return branches
-
-    def _chen(self, room: int) -> list[Branch[T]]:
-        """The scheme's fastest schedule within `room`, and all that are smaller."""
-        try:
-            schedule = chen(self.chain, room)
-        except BudgetError:
-            return []
-        fastest, smaller = self._replayed(schedule), replay(self.chain, schedule).peak_bytes - 1
-        return [fastest, Branch(fastest.seconds, expand=partial(self._chen, smaller))]
-
-    def _last_resorts(self) -> list[Branch[T]]:
-        chain = _untimed(self.chain)
-        solver: Any = chen if self.options.solver == "chen" else partial(rotor, slots=1)
-        return [self._replayed(keep_everything(chain)), self._replayed(_at_minimum(solver, chain))]
-
-    def _pofo(self) -> Iterator[Branch[T]]:
-        given = self.options.bandwidth
-        bandwidth = float(given() if callable(given) else given)
-        if not bandwidth:
-            return
-
-        def solved(chain: Chain, room: int, assumed_bandwidth: float) -> list[Branch[T]]:
-            schedule = pofo(chain, room, bandwidth=assumed_bandwidth, slots=self.slots)
-            return [self._replayed(schedule, bandwidth)]
-
-        # A level's peak is expected to exceed its room by as much as keeping everything does.
-        beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
-        least = minimum_budget(self.chain, bandwidth)
-        for room in _levels(least, self._whole_peak):
-            nbytes = 0 if room == least else room + beside
-            expand = partial(solved, self.chain, room, bandwidth)
-            yield Branch(self._offload_bound(room, bandwidth), nbytes, expand, is_timed=True)
-
-        untimed = _untimed(self.chain)
-        room = minimum_budget(untimed, UNTIMED_BANDWIDTH)
-        expand = partial(solved, untimed, room, UNTIMED_BANDWIDTH)
-        yield Branch(self._offload_bound(room, bandwidth), expand=expand)
-
-    def _offload_bound(self, room: int, bandwidth: float) -> float:
-        """At best, a byte that leaves in forward and returns in backward is one more of room."""
-        forward = sum(stage.forward_seconds for stage in self.chain.stages)
-        interference = COPY_INTERFERENCE[self.stages.device.kind]
-        points, times = self._curve.points, []
-        # Schedules between two of rotor's points may have the peak of one and the time of the next.
-        for peak, point in zip([0, *(p.peak_bytes for p in points)], points, strict=False):
-            copying = max(0, peak - room) / bandwidth
-            seconds = max(forward, copying) + max(point.seconds - forward, copying)
-            if self.finisher.minds_interference:
-                seconds += 2 * interference * copying
-            times.append(seconds)
-        return self._bound(min(times))
+    @cached_property
+    def _levels(self) -> list[TradeoffPoint]:
+        """Pofo's memory levels from the smallest up, each with a bound on its time."""
+        levels, most = [], self._whole_peak
+        room = minimum_budget(self.chain, self._bandwidth) if self._bandwidth else most
+        while room < most:
+            levels.append(TradeoffPoint(room, self._offload_bound(room)))
+            room += math.ceil(min((LEVEL_RATIO - 1) * max(room, most / 1000), LEVEL_SHARE * most))
+        return levels
 
 
-def _levels(least: int, most: int) -> Iterator[int]:
-    room = least
-    while room < most:
-        yield room
-        room += max(1, int(min((LEVEL_RATIO - 1) * max(room, most / 1000), LEVEL_SHARE * most)))
+def _spaced(points: Iterable[TradeoffPoint], spacing: float) -> list[TradeoffPoint]:
+    """Of points from the smallest to the fastest, those that gain at least `spacing` seconds."""
+    kept: list[TradeoffPoint] = []
+    for point in points:
+        if not kept or kept[-1].seconds - point.seconds >= spacing:
+            kept.append(point)
+    return kept
 
 
 def _untimed(chain: Chain) -> Chain:

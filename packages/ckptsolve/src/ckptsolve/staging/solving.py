@@ -66,14 +66,12 @@ class OneDevice(Finisher[Plan]):
         # Whoever asks for pofo gets the schedule that is best if copies slow nothing down.
         self.minds_interference = options.solver != "pofo"
 
-    def unconstrained(self, plan: Plan) -> Branch[Plan]:
-        discount = (
+    def finish(self, plan: Plan, reserve: int | None, least_seconds: float = 0.0) -> Branch[Plan]:
+        ignored = (
             0.0 if self.minds_interference else interference_seconds(plan.stages, plan.transfers)
         )
-        return Branch(plan.seconds - discount, plan.peak_bytes, plan=plan)
-
-    def constrained(self, plan: Plan, ideal_seconds: float) -> list[Branch[Plan]]:
-        return [self.unconstrained(replace(plan, seconds=max(plan.seconds, ideal_seconds)))]
+        plan = replace(plan, seconds=max(plan.seconds, least_seconds))
+        return Branch(plan.seconds - ignored, plan.peak_bytes, plan=plan)
 
 
 def plan_within(root: Branch[Plan], budget: int, device: Device, measured: bool) -> Plan:

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from ckptsolve.staging.segments import Forward, Redo, Segment
-from fxmeta.costing import Lifetime, Memory, SimulatedStorage
+from fxmeta import Lifetime
+from fxmeta.costing import Memory, SimulatedStorage
 from fxmeta.graph import node_meta, tensor_specs
 
 GENERATOR_STATE_BYTES = torch.Generator().get_state().nbytes

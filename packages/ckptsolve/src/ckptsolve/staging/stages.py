@@ -46,6 +46,7 @@ class Stages:
     Attributes:
         graph: The annotated graph.
         nodes: The nodes of each stage.
+        device: The device that the costs are for.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Stages:
                 if spec_of(node).requires_grad and not flow.differentiated.isdisjoint(readers):
                     self.gradient_stages[node] = self.gradient_stages.get(node, (index,))[0], index
         self._forward_side, self._backward_side = self._set_aside(cuts)
-        self._choices, self._bare = self._analyse(choices)
+        self.choices, self._bare = self._analyse(choices)
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -101,10 +102,6 @@ class Stages:
             )
         )
         return Chain(tuple(stages))
-
-    def redo(self, stage: int, recording: int) -> Redo:
-        """What one of a stage's recordings drops and makes again."""
-        return self.segments[stage].redo(self._choices[stage][recording])
 
     def finished_at(self) -> list[list[fx.Node]]:
         """For each stage, the weights and inputs whose gradients its backward completes."""

@@ -8,9 +8,9 @@ from fxmeta.costing.annotating import annotate
 from fxmeta.costing.cache import load_cached, store_cached
 from fxmeta.costing.estimator import has_overrides, op_cost, register_cost
 from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
-from fxmeta.costing.optimizers import OptimizerFactory, optimizer_cost
+from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, optimizer_cost
 from fxmeta.costing.probing import Input, OpCall
-from fxmeta.costing.profiling import Profile, profile
+from fxmeta.costing.profiling import ModuleProfile, Profile, profile
 from fxmeta.costing.progress import progress_bar
 from fxmeta.costing.simulation import RestingMemory, Timeline, resting_memory, timeline
 
@@ -18,7 +18,9 @@ __all__ = [
     "Input",
     "Lifetime",
     "Memory",
+    "ModuleProfile",
     "OpCall",
+    "OptimizerCost",
     "OptimizerFactory",
     "Profile",
     "RestingMemory",

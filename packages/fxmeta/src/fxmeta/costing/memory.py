@@ -12,7 +12,15 @@ from fxmeta.graph import cost_of, picked_output, tensor_inputs, tensor_specs
 
 @dataclass(slots=True)
 class Lifetime:
-    """One allocation: whose it is, and the ticks of the clock between which it lives."""
+    """One simulated allocation.
+
+    Attributes:
+        nbytes: Its size.
+        kind: What it holds, such as `"weight"`, `"activation"` or `"scratch"`.
+        owner: The node that it belongs to, if any.
+        start: The index in `Timeline.points` at which it is allocated.
+        end: The one at which it is freed, or `None` if it outlives the step.
+    """
 
     nbytes: int
     kind: str

@@ -24,7 +24,13 @@ TIMED_SHAPES = ((4, 4), (512, 1024))
 
 @dataclass(frozen=True)
 class OptimizerCost:
-    """The state that an optimizer keeps, and the temporaries and time of its step."""
+    """What an optimizer costs.
+
+    Attributes:
+        state_bytes: The state that it keeps between steps.
+        scratch_bytes: The temporaries of its step.
+        seconds: The time of its step.
+    """
 
     state_bytes: int = 0
     scratch_bytes: int = 0

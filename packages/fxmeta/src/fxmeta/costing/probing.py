@@ -37,14 +37,25 @@ MIN_RUNS, MAX_RUNS = 2, 20
 
 @dataclass(frozen=True)
 class Input:
-    """Stands for the tensor input with this index."""
+    """Stands for a tensor among the arguments of an `OpCall`.
+
+    Attributes:
+        index: Its position in the call's `inputs`.
+    """
 
     index: int
 
 
 @dataclass(frozen=True)
 class OpCall:
-    """An op and all that its cost depends on. Equal calls cost the same."""
+    """An op and all that its cost depends on. A `register_cost` function is given one.
+
+    Attributes:
+        op: What the node calls.
+        args: Its positional arguments, with an `Input` for each tensor.
+        kwargs: Its keyword arguments likewise, as pairs of name and value.
+        inputs: The specs of its distinct tensor arguments.
+    """
 
     op: Callable[..., Any]
     args: tuple[Any, ...]
@@ -88,6 +99,8 @@ class OpCall:
         return isinstance(self.op, _torch.OpOverload) and self.op.namespace == "aten"
 
     def run(self, tensors: list[Tensor], device: torch.device) -> Any:
+        """Call the op with these tensors for its `inputs`."""
+
         def thawed(value: Any) -> Any:
             if isinstance(value, Input):
                 return tensors[value.index]

@@ -14,6 +14,7 @@ import torch
 from fxmeta import _torch
 
 Dim: TypeAlias = int | sympy.Expr
+"""A size: a number, or an expression in the symbols for batch and length."""
 
 
 class Sizes(dict[str, int]):
@@ -43,7 +44,14 @@ def symbols_in(dims: Iterable[Dim]) -> set[str]:
 
 @dataclass(frozen=True)
 class Size:
-    """The graph op that computes one number from the call's `Sizes`."""
+    """A number that is worked out anew for each call, from its batch and length.
+
+    In a graph it is an op on the first input. Among an op's arguments in a sharding rule, it stands
+    for that op's result.
+
+    Attributes:
+        expr: The number, in terms of the graph's symbols.
+    """
 
     expr: sympy.Basic
     __name__ = "size"

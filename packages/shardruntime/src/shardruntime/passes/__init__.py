@@ -8,6 +8,7 @@ from shardruntime.passes.assembling import assemble
 from shardruntime.passes.comm_apply import apply_sharding
 from shardruntime.passes.comm_metainfo import annotate_communication, charged_seconds
 from shardruntime.passes.overlap import (
+    UNLIMITED,
     Overlap,
     overlap_within,
     plan_overlap,
@@ -17,6 +18,7 @@ from shardruntime.passes.overlap import (
 
 __all__ = [
     "Overlap",
+    "UNLIMITED",
     "annotate_communication",
     "apply_sharding",
     "assemble",

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxmeta import TensorSpec
+from fxmeta import Size, TensorSpec
 from fxmeta.graph import (
     Flag,
     GraphMeta,
-    Size,
     add_note,
     attributes_of,
     graph_module,
@@ -31,15 +30,13 @@ from fxmeta.graph import (
     write_back,
 )
 from shardruntime.running import Convert, Redistributor, Seeded
-from shardsolve import Cluster, Operation, Sharding, describe_cluster
+from shardsolve import Cluster, Layout, Operation, Sharding, Strategy, describe_cluster
 from shardsolve.search import cast_parameter
 from shardsolve.spmd import (
     FRAME,
     RESULT,
     Frame,
-    Layout,
     R,
-    Strategy,
     communicates,
     conversion,
     format_layout,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import fx
 
 import fxmeta
-from fxmeta.costing import OpCall
+from fxmeta import OpCall
 from fxmeta.graph import Message, cost_of, graph_meta, node_meta
 from shardruntime.running import Convert, example_frame, workspace_bytes
 from shardsolve import Cluster, describe_cluster

@@ -78,7 +78,7 @@ def plan_overlap(plan: ckptsolve.Plan, *, budget: int, accumulate: bool = False)
     return replace(overlap_within(plan, plan.stages.device.peak_within(budget)), budget=budget)
 
 
-def overlap_within(plan: ckptsolve.Plan, limit: int = UNLIMITED) -> Overlap:
+def overlap_within(plan: ckptsolve.Plan, limit: int) -> Overlap:
     """`plan_overlap`, for a limit on the peak."""
     placer = _Placer(plan, limit)
     for uses in (placer.reductions, placer.gathers):

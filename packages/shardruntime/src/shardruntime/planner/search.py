@@ -7,12 +7,13 @@ time of every plan that starts that way:
     mesh, sharding    shardsolve.frontier        its products, attention and links; once
                                                  apply_sharding has made its graph, all its nodes
     chunked loss      ckptsolve.chunk_loss       all the nodes of that graph
-    schedule          ckptsolve's solvers        its time on the chain, and the waits for the first
-                                                 stage's collectives, which nothing can hide
-    room for buckets  plan_overlap               (the plan is complete)
+    room for buckets  shares of what they want   the same, and the waits for the first stage's
+                                                 collectives, which nothing can hide
+    schedule          ckptsolve's solvers        its time on the chain, and those waits
 
 The search always continues the partial plan with the lowest bound, and skips any that can't fit.
-A complete plan is simulated node by node, and that alone gives its peak and its time. The first
+A complete plan is simulated node by node with its buckets, and that alone gives its peak and time.
+ The first
 complete plan to come out of the queue is the fastest of all.
 
 No list of options depends on the budget, so a larger budget never gives a slower plan. The same
@@ -33,6 +34,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
@@ -51,19 +53,14 @@ from ckptsolve.staging import (
 )
 from fxmeta import BudgetError
 from fxmeta.costing import OptimizerFactory, progress_bar, resting_memory
-from fxmeta.graph import node_meta, rare_full_collections, signature_of, spec_of
+from fxmeta.graph import rare_full_collections, signature_of
 from fxmeta.hardware import format_bytes
-from shardruntime.passes import Overlap, apply_sharding, overlap_within, unhidden_seconds
+from shardruntime.passes import UNLIMITED, Overlap, apply_sharding, overlap_within, unhidden_seconds
 from shardruntime.planner.request import Request, described_request
 from shardruntime.planner.timing import Timing
 from shardruntime.running import MeshLike
 from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Frame, Pins, local_numel
-
-# The room for buckets above a schedule's peak, in multiples of a large weight.
-BUCKET_ROOMS = (0, 4, 16)
-# Schedules whose times are within this share of a step count as equal.
-RESOLUTION = 0.0025
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,12 +117,29 @@ def solve(
 
 def shardings_for(graph: fx.GraphModule, request: Request) -> dict[str, list[Sharding]]:
     """The options for the mesh and the sharding, by strategy."""
-    return shardsolve.frontier(
+    groups = shardsolve.frontier(
         graph, mesh=request.mesh, devices=request.devices, cluster=request.cluster,
         strategy=request.strategy, batch=request.batch, pins=request.pins,
         optimizer=request.optimizer, accumulate=request.accumulate, ragged=request.ragged,
         time_limit=request.time_limit,
     )  # fmt: skip
+    if request.solver == "chen":
+        return groups
+    # Rotor can drop a gathered weight and gather it again. So where shardings differ only in what
+    # backward gathers again, the schedules of the one that gathers least cover the others.
+    kept: dict[str, list[Sharding]] = {name: [] for name in groups}
+    for name, shardings in groups.items():
+        for sharding in sorted(shardings, key=lambda sharding: len(sharding.regathered)):
+            # A preset keeps the same shardings whether or not it is searched alone.
+            known = itertools.chain(*kept.values()) if name == "auto" else kept[name]
+            if not any(_splits(other) == _splits(sharding) for other in known):
+                kept[name].append(sharding)
+    return kept
+
+
+def _splits(sharding: Sharding) -> Any:
+    choices = [strategy.choices for strategy in sharding.strategies.values()]
+    return sharding.mesh, sharding.stored, choices
 
 
 @rare_full_collections()
@@ -163,7 +177,7 @@ def plan_tree(
         resting = resting_memory(local, request.optimizer, request.measure)
         forms = Forms(local, timing.annotate, request.compile, request.measure)
         seconds = ROUNDING * (timing.least_seconds(local) + resting.optimizer.seconds)
-        expand = partial(forms.branches, options, _Bucketing(sharding, local, progress))
+        expand = partial(forms.branches, options, _Bucketing(sharding, progress))
         return [Branch(seconds, resting.optimizer_peak, expand)]
 
     def sharded(sharding: Sharding) -> Branch[Solution]:
@@ -174,36 +188,25 @@ def plan_tree(
 
 
 class _Bucketing(Finisher[Solution]):
-    """The last choice: how much room a schedule leaves for its buckets."""
+    """Completes a schedule with its buckets."""
 
-    resolution = RESOLUTION
+    resolution = 0.0025
 
-    def __init__(
-        self, sharding: Sharding, local: fx.GraphModule, progress: Callable[[], object]
-    ) -> None:
+    def __init__(self, sharding: Sharding, progress: Callable[[], object]) -> None:
         self.sharding, self.progress = sharding, progress
-        sizes = sorted(spec_of(n).nbytes for n in local.graph.nodes if "weight" in node_meta(n))
-        large = sizes[len(sizes) * 9 // 10] if sizes else 0
-        self.rooms = sorted({multiple * large for multiple in BUCKET_ROOMS})
 
     def least_wait(self, plan: ckptsolve.Plan) -> float:
         return unhidden_seconds(plan)
 
-    def unconstrained(self, plan: ckptsolve.Plan) -> Branch[Solution]:
-        return self._leaf(plan, overlap_within(plan))
-
-    def constrained(self, plan: ckptsolve.Plan, ideal_seconds: float) -> list[Branch[Solution]]:
-        def bucketed(limit: int) -> list[Branch[Solution]]:
-            overlap = overlap_within(plan, limit)
-            return [self._leaf(plan, replace(overlap, seconds=max(overlap.seconds, ideal_seconds)))]
-
-        limits = (plan.peak_bytes + room for room in reversed(self.rooms))
-        return [Branch(nbytes=limit, expand=partial(bucketed, limit)) for limit in limits]
-
-    def _leaf(self, plan: ckptsolve.Plan, overlap: Overlap) -> Branch[Solution]:
+    def finish(
+        self, plan: ckptsolve.Plan, reserve: int | None, least_seconds: float = 0.0
+    ) -> Branch[Solution]:
         self.progress()
-        found = Solution(self.sharding, plan, overlap)
-        return Branch(overlap.seconds, overlap.peak_bytes, plan=found)
+        overlap = overlap_within(plan, UNLIMITED if reserve is None else plan.peak_bytes + reserve)
+        overlap = replace(overlap, seconds=max(overlap.seconds, least_seconds))
+        return Branch(
+            overlap.seconds, overlap.peak_bytes, plan=Solution(self.sharding, plan, overlap)
+        )
 
 
 def _stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:

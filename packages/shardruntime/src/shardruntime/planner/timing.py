@@ -20,7 +20,8 @@ from torch import fx
 
 from ckptsolve.running import open_link
 from ckptsolve.staging import Forms, computing_seconds
-from fxmeta.costing import OpCall, differentiated, op_cost
+from fxmeta import OpCall
+from fxmeta.costing import differentiated, op_cost
 from fxmeta.graph import cost_of, graph_meta, node_meta
 from shardruntime.passes import annotate_communication, charged_seconds
 from shardruntime.planner.request import Request

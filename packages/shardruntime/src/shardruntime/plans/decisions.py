@@ -15,7 +15,8 @@ from torch import fx
 
 import ckptsolve
 from ckptsolve.staging import has_chunked_loss
-from fxmeta.graph import Size, node_meta, op_name
+from fxmeta import Size
+from fxmeta.graph import node_meta, op_name
 from shardruntime.plans.fields import PlanFields
 from shardruntime.running import Bucket
 from shardsolve import Sharding

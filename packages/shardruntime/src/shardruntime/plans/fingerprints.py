@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxmeta import TensorSpec
-from fxmeta.graph import Size, op_name, signature_of
+from fxmeta import Size, TensorSpec
+from fxmeta.graph import op_name, signature_of
 from shardruntime.plans.decisions import node_keys
 from shardruntime.plans.fields import VERSION
 

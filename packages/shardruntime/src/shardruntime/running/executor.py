@@ -19,7 +19,8 @@ from shardruntime import _torch
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
 from shardruntime.running.rank_graph import strategy_of
-from shardsolve.spmd import Strategy, idle_results, is_idle
+from shardsolve import Strategy
+from shardsolve.spmd import idle_results, is_idle
 
 
 class RankExecutor:

@@ -7,8 +7,8 @@ from typing import cast
 from torch import fx
 
 from fxmeta.graph import Message, graph_meta, node_meta, signature_of, symbols_in
-from shardsolve import Cluster, Sharding
-from shardsolve.spmd import Frame, Strategy
+from shardsolve import Cluster, Sharding, Strategy
+from shardsolve.spmd import Frame
 
 
 def example_frame(graph: fx.GraphModule) -> Frame:

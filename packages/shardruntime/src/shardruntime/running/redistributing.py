@@ -14,18 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxmeta.graph import Dim, symbols_in
-from shardsolve.spmd import (
-    COLLECTIVES,
-    Cut,
-    Frame,
-    Layout,
-    Redistribution,
-    Split,
-    Wait,
-    precedes,
-    split_axes,
-)
+from fxmeta import Dim
+from fxmeta.graph import symbols_in
+from shardsolve import Layout, Split
+from shardsolve.spmd import COLLECTIVES, Cut, Frame, Redistribution, Wait, precedes, split_axes
 
 # Yields whenever a collective is in flight, and returns the results.
 PendingRedistribution = Generator[None, None, list[Tensor]]

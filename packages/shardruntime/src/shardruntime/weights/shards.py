@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardruntime.running import Peers
-from shardsolve import Sharding
-from shardsolve.spmd import Frame, Split, split_axes
+from shardsolve import Sharding, Split
+from shardsolve.spmd import Frame, split_axes
 
 
 class LocalShards:

@@ -36,7 +36,7 @@ def attention(op: Operation) -> Factors | None:
 
 
 def _attention_by_position(
-    shard: LocalContext,
+    context: LocalContext,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,7 +47,7 @@ def _attention_by_position(
 ) -> Tensor:
     if is_causal:
         visible = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
-        attn_mask = visible.tril_(shard.offset("q"))
+        attn_mask = visible.tril_(context.offset("q"))
     return aten.scaled_dot_product_attention.default(
         query, key, value, attn_mask, dropout_p, **options
     )  # type: ignore[no-any-return]

@@ -25,9 +25,9 @@ def embedding(op: Operation) -> Factors | None:
 
 
 def _embedding_by_vocabulary(
-    shard: LocalContext, weight: Tensor, indices: Tensor, padding_idx: int = -1, *_: Any
+    context: LocalContext, weight: Tensor, indices: Tensor, padding_idx: int = -1, *_: Any
 ) -> Tensor:
-    start, rows, total = shard.offset("v"), len(weight), shard.size("v")
+    start, rows, total = context.offset("v"), len(weight), context.size("v")
     elsewhere = (indices >= 0) & (indices < total) & ((indices < start) | (indices >= start + rows))
     padding = padding_idx - start if start <= padding_idx < start + rows else -1
     # An index outside the vocabulary stays out of range, and so fails as it would on one device.
@@ -114,9 +114,9 @@ def _any(part: Any, shifted: list[tuple[int, str]]) -> bool:
 
 
 def _index_own_rows(
-    shard: LocalContext, x: Tensor, indices: list[Any], shifted: list[Any]
+    context: LocalContext, x: Tensor, indices: list[Any], shifted: list[Any]
 ) -> Tensor:
     indices = list(indices)
     for dim, name in shifted:
-        indices[dim] = indices[dim] - shard.offset(name)
+        indices[dim] = indices[dim] - context.offset(name)
     return aten.index.Tensor(x, indices)  # type: ignore[no-any-return]

@@ -47,10 +47,10 @@ def elementwise_loss(op: Operation) -> Factors | None:
     )
 
 
-def _mean_of_elements(shard: LocalContext, total: Tensor, x: Tensor, group: int) -> Tensor:
+def _mean_of_elements(context: LocalContext, total: Tensor, x: Tensor, group: int) -> Tensor:
     # Counted, not computed from sizes: ranks' sequences may differ in length.
     count = torch.full((), x.numel() // group, device=total.device)
-    return _Mean.apply(total, count, shard)  # type: ignore[no-any-return]
+    return _Mean.apply(total, count, context)  # type: ignore[no-any-return]
 
 
 @register_rule(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss)
@@ -84,31 +84,34 @@ def cross_entropy(op: Operation) -> Factors | None:
     )
 
 
-def _own_labels(shard: LocalContext, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+def _own_labels(context: LocalContext, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Labels within this rank's classes, and which of them count here."""
     counted = target != ignore_index
-    if not shard.part.axes("c"):
+    if not context.part.axes("c"):
         return target, counted
-    start, size = shard.offset("c"), shard.frame.local(shard.part["c"].size, shard.part["c"].cuts)
+    start, size = (
+        context.offset("c"),
+        context.frame.local(context.part["c"].size, context.part["c"].cuts),
+    )
     # A label that is no class stays out of range, and so fails as it would on one device.
-    valid = (target >= 0) & (target < shard.size("c"))
+    valid = (target >= 0) & (target < context.size("c"))
     return target - start, counted & ~(valid & ((target < start) | (target >= start + size)))
 
 
 def _mean_of_labels(
-    shard: LocalContext, total: Tensor, target: Tensor, weight: Any, ignore_index: int
+    context: LocalContext, total: Tensor, target: Tensor, weight: Any, ignore_index: int
 ) -> Tensor:
-    labels, counted = _own_labels(shard, target, ignore_index)
+    labels, counted = _own_labels(context, target, ignore_index)
     count = counted if weight is None else weight[labels * counted] * counted
-    return _Mean.apply(total, count.sum(), shard)  # type: ignore[no-any-return]
+    return _Mean.apply(total, count.sum(), context)  # type: ignore[no-any-return]
 
 
 class _Mean(torch.autograd.Function):
     """The ranks' totals over their counts, in one collective. Every rank gets the same."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, count: Tensor, shard: LocalContext) -> Tensor:
-        whole, ctx.count = shard.sum(torch.stack([total.double(), count.double()]))
+    def forward(ctx: Any, total: Tensor, count: Tensor, context: LocalContext) -> Tensor:
+        whole, ctx.count = context.sum(torch.stack([total.double(), count.double()]))
         return (whole / ctx.count).to(total.dtype)
 
     @staticmethod
@@ -118,7 +121,7 @@ class _Mean(torch.autograd.Function):
 
 
 def _cross_entropy_by_class(
-    shard: LocalContext,
+    context: LocalContext,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -126,8 +129,8 @@ def _cross_entropy_by_class(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    logs = log_softmax_by_class(shard, x, 1)
-    labels, counted = _own_labels(shard, target, ignore_index)
+    logs = log_softmax_by_class(context, x, 1)
+    labels, counted = _own_labels(context, target, ignore_index)
     skipped = -(2**30)
     loss: Tensor = aten.nll_loss_nd(
         logs, labels.masked_fill(~counted, skipped), weight, reduction, skipped
@@ -137,4 +140,4 @@ def _cross_entropy_by_class(
     weighted = logs if weight is None else logs * weight.view(-1, *[1] * (x.ndim - 2))
     smooth = -weighted.sum(1).masked_fill(target == ignore_index, 0)
     smooth = smooth if reduction == NONE else smooth.sum()
-    return (1 - label_smoothing) * loss + label_smoothing / shard.size("c") * smooth
+    return (1 - label_smoothing) * loss + label_smoothing / context.size("c") * smooth

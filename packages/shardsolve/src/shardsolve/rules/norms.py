@@ -54,7 +54,7 @@ def batch_norm(op: Operation) -> Factors:
 
 
 def _batch_norm_across_ranks(
-    shard: LocalContext,
+    context: LocalContext,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -65,16 +65,16 @@ def _batch_norm_across_ranks(
     eps: float,
     *_: Any,
 ) -> Any:
-    mean, variance, count = _statistics(shard, x.detach())
+    mean, variance, count = _statistics(context, x.detach())
     wide = weight.dtype if weight is not None else torch.promote_types(x.dtype, torch.float32)
-    y = _Normalize.apply(x, weight, bias, mean.to(wide), variance.to(wide), count, eps, shard)
+    y = _Normalize.apply(x, weight, bias, mean.to(wide), variance.to(wide), count, eps, context)
     if running_mean is None or running_var is None:
         return y
     pairs = ((running_mean, mean), (running_var, variance * count / (count - 1)))
     return y, *(old.lerp(new.to(old.dtype), momentum) for old, new in pairs)
 
 
-def _statistics(shard: LocalContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(context: LocalContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The whole batch's mean, variance and count, combined in float64 so that nothing cancels."""
     sums = x.new_zeros((3, x.shape[1]), dtype=torch.float64)
     if count := x.numel() // x.shape[1]:
@@ -83,7 +83,7 @@ def _statistics(shard: LocalContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]
         mean, inverse = torch.native_batch_norm(x, wide, None, None, None, True, 0.0, 1e-30)[1:]
         sums[0], sums[1], sums[2] = 1, mean, inverse.double() ** -2
         sums[2] += sums[1] ** 2
-    total, first, second = shard.sum(sums * count, "b", "d2")
+    total, first, second = context.sum(sums * count, "b", "d2")
     return first / total, (second / total - (first / total) ** 2).clamp_min(0), total
 
 
@@ -94,7 +94,7 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any
     ) -> Tensor:
-        count, ctx.eps, ctx.shard = rest
+        count, ctx.eps, ctx.context = rest
         ctx.save_for_backward(x, weight, mean, variance, count)
         return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, False)
 
@@ -118,7 +118,7 @@ class _Normalize(torch.autograd.Function):
             )
         else:
             to_x, to_weight, to_bias = (torch.zeros_like(t) for t in (x, mean, mean))
-        along, overall = ctx.shard.sum(torch.stack([to_weight, to_bias]), "b", "d2") / count
+        along, overall = ctx.context.sum(torch.stack([to_weight, to_bias]), "b", "d2") / count
         slope = -weight * inverse**2 * along
         shift = -weight * inverse * overall - slope * mean
         wide, shape = torch.promote_types(x.dtype, torch.float32), (-1, *[1] * (x.ndim - 2))

@@ -45,9 +45,9 @@ def total(op: Operation) -> Factors:
 
 
 def _share_of_mean(
-    shard: LocalContext, x: Tensor, dims: list[int], keepdim: bool, dtype: Any
+    context: LocalContext, x: Tensor, dims: list[int], keepdim: bool, dtype: Any
 ) -> Tensor:
-    count = math.prod(shard.size(f"d{d}") for d in dims)
+    count = math.prod(context.size(f"d{d}") for d in dims)
     wide = torch.promote_types(dtype or x.dtype, torch.float32)
     return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype or x.dtype)
 
@@ -94,39 +94,39 @@ def softmax(op: Operation) -> Factors | None:
     return op.factors([dims], [dims], proposes=(), local=local, local_for=["c"])
 
 
-def log_softmax_by_class(shard: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, True)  # type: ignore[no-any-return]
+def log_softmax_by_class(context: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _Softmax.apply(x.to(dtype or x.dtype), dim, context, True)  # type: ignore[no-any-return]
 
 
-def _softmax(shard: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return _Softmax.apply(x.to(dtype or x.dtype), dim, shard, False)  # type: ignore[no-any-return]
+def _softmax(context: LocalContext, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _Softmax.apply(x.to(dtype or x.dtype), dim, context, False)  # type: ignore[no-any-return]
 
 
 class _Softmax(torch.autograd.Function):
     """Softmax or its logarithm over the factor `c`, keeping only the result, like the op."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, shard: LocalContext, log: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dim: int, context: LocalContext, log: bool) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
         if x.shape[dim]:
             top = x.amax(dim, keepdim=True).to(wide)
         else:
             top = torch.full_like(x.sum(dim, keepdim=True, dtype=wide), -math.inf)
-        top = shard.max(top, "c")
+        top = context.max(top, "c")
         result = (x - top).exp_()
-        total = shard.sum(result.sum(dim, keepdim=True), "c")
+        total = context.sum(result.sum(dim, keepdim=True), "c")
         result = torch.sub(x, top, out=result).sub_(total.log_()) if log else result.div_(total)
         result = result.to(x.dtype)
         ctx.save_for_backward(result)
-        ctx.how = dim, shard, log, wide
+        ctx.how = dim, context, log, wide
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (result,), (dim, shard, log, wide) = ctx.saved_tensors, ctx.how
+        (result,), (dim, context, log, wide) = ctx.saved_tensors, ctx.how
         if log:
-            total = shard.sum(gradient.sum(dim, keepdim=True, dtype=wide), "c")
+            total = context.sum(gradient.sum(dim, keepdim=True, dtype=wide), "c")
             return result.exp().mul_(-total).add_(gradient), None, None, None
         scaled = gradient * result
-        total = shard.sum(scaled.sum(dim, keepdim=True, dtype=wide), "c")
+        total = context.sum(scaled.sum(dim, keepdim=True, dtype=wide), "c")
         return scaled.addcmul_(result, total, value=-1), None, None, None

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fxmeta.graph import Dim, expect_shape
+from fxmeta import Dim
+from fxmeta.graph import expect_shape
 from shardsolve.rules.dims import listed, names, trailing
 from shardsolve.spmd import Factors, Operation, quotient, register_rule
 

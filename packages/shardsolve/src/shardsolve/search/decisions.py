@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import fx
 
-from fxmeta import TensorSpec
-from fxmeta.graph import Dim, is_parameter, node_meta, op_name, spec_of
+from fxmeta import Dim, TensorSpec
+from fxmeta.graph import is_parameter, node_meta, op_name, spec_of
 from shardsolve.search.sites import Site, Value, cast_parameter, value_spec
 from shardsolve.spmd import (
     Factors,

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from fxmeta import Cost, TensorSpec
-from fxmeta.costing import OpCall, OptimizerFactory, op_cost
+from fxmeta import Cost, OpCall, TensorSpec
+from fxmeta.costing import OptimizerFactory, op_cost
 from fxmeta.graph import attributes_of, spec_of, symbols_in, tensor_inputs
 from shardsolve.search.costs import (
     LENGTH,

@@ -28,6 +28,7 @@ from shardsolve.spmd import (
     communicates,
     format_layout,
     parse_layout,
+    split_of,
 )
 
 
@@ -194,7 +195,7 @@ def boundary_layouts(
         if (site := sites.get(source)) and site.factors:
             places = site.factors.outputs[index]
             cuts = [
-                s.at(places[s.factor])
+                split_of(s, places[s.factor])
                 for s, is_batch in site.slices.items()
                 if is_batch and s.factor in places
             ]

@@ -15,18 +15,10 @@ import sympy
 import torch
 from torch import fx
 
-from fxmeta import TensorSpec
-from fxmeta.graph import (
-    Dim,
-    is_parameter,
-    node_meta,
-    picked_output,
-    signature_of,
-    spec_of,
-    tensor_specs,
-)
+from fxmeta import Dim, TensorSpec
+from fxmeta.graph import is_parameter, node_meta, picked_output, signature_of, spec_of, tensor_specs
 from shardsolve.rules import CASTS
-from shardsolve.spmd import Factors, Operation, Slice, Split, find_rule, slice_of
+from shardsolve.spmd import Factors, Operation, Slice, Split, find_rule, slice_of, split_of
 
 MAX_SLICES_PER_FACTOR = 6
 Value = tuple[fx.Node, int]
@@ -183,4 +175,4 @@ def _slice_at(factors: Factors, position: int, split: Split) -> Slice | None:
 
 def _splits(factors: Factors, piece: Slice) -> list[Split | None]:
     places = (found.get(piece.factor) for found in (*factors.inputs, *factors.outputs))
-    return [piece.at(place) if place else None for place in places]
+    return [split_of(piece, place) if place else None for place in places]

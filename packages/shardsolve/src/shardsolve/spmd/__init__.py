@@ -15,6 +15,7 @@ from shardsolve.spmd.layouts import (
     R,
     Split,
     V,
+    Whole,
     canonical,
     check_mesh,
     chunks,
@@ -38,7 +39,15 @@ from shardsolve.spmd.partition import Partition
 from shardsolve.spmd.pins import Pins, parse_layout, resolve_pins
 from shardsolve.spmd.registry import find_rule, register_rule, registered
 from shardsolve.spmd.routes import Redistribution, conversion, local_numel
-from shardsolve.spmd.strategies import Choice, Slice, Strategy, build, list_strategies, slice_of
+from shardsolve.spmd.strategies import (
+    Choice,
+    Slice,
+    Strategy,
+    build,
+    list_strategies,
+    slice_of,
+    split_of,
+)
 
 __all__ = [
     "CLUSTER_NAMES",
@@ -69,6 +78,7 @@ __all__ = [
     "Transport",
     "V",
     "Wait",
+    "Whole",
     "build",
     "canonical",
     "check_mesh",
@@ -92,6 +102,7 @@ __all__ = [
     "resolve_pins",
     "slice_of",
     "split_axes",
+    "split_of",
     "substitute",
     "traffic",
 ]

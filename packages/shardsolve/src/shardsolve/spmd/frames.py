@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmeta.graph import Dim, Message, Size, Sizes, evaluate
+from fxmeta import Dim, Size
+from fxmeta.graph import Message, Sizes, evaluate
 from shardsolve.spmd.layouts import Layout, Mesh, chunks, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]

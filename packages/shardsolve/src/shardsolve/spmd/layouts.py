@@ -11,7 +11,7 @@ from itertools import combinations
 
 import sympy
 
-from fxmeta.graph import Dim
+from fxmeta import Dim
 
 Mesh = tuple[int, ...]
 MAX_AXES = 3
@@ -39,6 +39,11 @@ class Split:
     """Each rank has a piece: dimension `dim` is seen as `[outer, n, inner]`, and `n` is cut.
 
     Pieces are those of `torch.chunk`. Axes that cut the same `n` do so in turn, first axis first.
+
+    Attributes:
+        dim: The tensor's dimension.
+        outer: The size of the part of it that lies outside `n`.
+        inner: The size of the part that lies inside.
     """
 
     dim: int
@@ -58,6 +63,7 @@ class Split:
 
 Placement = Whole | Split
 Layout = tuple[Placement, ...]
+"""How a tensor lies on a mesh: a `Split` or a `Whole` for each axis."""
 
 
 def format_layout(layout: Layout) -> str:

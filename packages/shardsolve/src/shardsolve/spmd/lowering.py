@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmeta import TensorSpec
-from fxmeta.costing import Input, OpCall
-from fxmeta.graph import Message, Size, evaluate, op_name, sample, tensors_in
+from fxmeta import Input, OpCall, Size, TensorSpec
+from fxmeta.graph import Message, evaluate, op_name, sample, tensors_in
 from shardsolve import _torch
 from shardsolve.spmd.frames import Frame, logged_messages, reduced
 from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
@@ -23,7 +22,13 @@ FRAME, RESULT = "<frame>", "<result>"
 
 @dataclass(frozen=True)
 class LocalContext:
-    """A rank's part of one op in one call. Rules' `local` functions get one."""
+    """One rank's part of one op in one call, and its collectives.
+
+    It is the first argument of the functions that a rule gives as `local` and `finish`.
+
+    Attributes:
+        part: How the op is split.
+    """
 
     part: Partition
     frame: Frame

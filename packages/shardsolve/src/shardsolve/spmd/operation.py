@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxmeta import TensorSpec
-from fxmeta.graph import Dim, Size, bind_arguments, layers, node_meta, tensor_specs
+from fxmeta import Dim, Size, TensorSpec
+from fxmeta.graph import bind_arguments, layers, node_meta, tensor_specs
 from shardsolve.spmd.layouts import quotient
 from shardsolve.spmd.partition import Partition
 
@@ -55,7 +55,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """An op described by its factors. `Operation.factors` makes one, and explains the fields."""
+    """What a rule returns: an op described by its factors. `Operation.factors` makes one."""
 
     sizes: dict[str, Dim]
     inputs: tuple[dict[str, Place], ...]
@@ -177,10 +177,12 @@ class Operation:
             joined: Factors that `local` or `finish` reduces, so that results aren't partial sums.
             proposes: The factors that are worth splitting for this op's own sake; all by default.
                 Others are split only as the op's neighbours propose.
-            rewrite: Gives the call that a rank makes, for ops with sizes among their arguments.
-            local: Runs on each rank in the op's place, as `local(shard, *args, **kwargs)`.
+            rewrite: For ops with sizes among their arguments. From a `Partition`, it gives the call
+                that a rank makes, as `(op, args, kwargs)`.
+            local: Runs on each rank in the op's place, as `local(context, *args, **kwargs)`,
+                with a `LocalContext`.
             local_for: The factors whose splitting calls for `local`; all by default.
-            finish: Gives a further call on the result, as `f(shard, result, *args)`.
+            finish: Gives a further call on the result, as `f(context, result, *args)`.
         """
         shapes = [*(operand.sizes for operand in self.operands), *self.results]
         count = len(self.operands)

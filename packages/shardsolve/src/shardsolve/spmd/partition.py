@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fxmeta.graph import Dim, Size
+from fxmeta import Dim, Size
 from shardsolve.spmd.frames import Cut, dim_cuts, local_size
 from shardsolve.spmd.layouts import Layout
 
@@ -21,7 +21,10 @@ class FactorCuts:
 
 @dataclass(frozen=True)
 class Partition:
-    """How an op is split, as far as is known before a call. Rules' `rewrite` gets one."""
+    """How an op's factors are split, as far as is known before a call.
+
+    A rule's `rewrite` and `finish` get one, to work out the sizes among a rank's arguments.
+    """
 
     factors: tuple[FactorCuts, ...]
     results: tuple[tuple[tuple[Dim, ...], Layout], ...]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
-from fxmeta import TensorSpec
-from fxmeta.graph import Dim, Message
+from fxmeta import Dim, TensorSpec
+from fxmeta.graph import Message
 from shardsolve.spmd.cluster import COLLECTIVES, Cluster
 from shardsolve.spmd.frames import Frame
 from shardsolve.spmd.layouts import (

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from fxmeta.graph import Dim
+from fxmeta import Dim
 from shardsolve.spmd.layouts import (
     Layout,
     Mesh,
@@ -29,18 +29,20 @@ from shardsolve.spmd.partition import FactorCuts, Partition
 
 @dataclass(frozen=True)
 class Slice:
-    """A part of an op's factor to cut: the factor is seen as `[outer, n, inner]`."""
+    """A part of an op's factor to cut: the factor is seen as `[outer, n, inner]`, and `n` is cut.
+
+    Attributes:
+        factor: The factor's name in the op's rule.
+        outer: The size of what lies outside `n`, as a batch does in a product of batch and length.
+        inner: The size of what lies inside it, as a head's features do in a product of heads.
+    """
 
     factor: str
     outer: Dim = 1
     inner: Dim = 1
 
-    def at(self, place: Place) -> Split:
-        """The cut that this makes in a tensor."""
-        return Split(place.dim, times(place.outer, self.outer), times(self.inner, place.inner))
-
     def size(self, factors: Factors) -> Dim:
-        """Its `n`."""
+        """The size `n` that is cut."""
         return Split(0, self.outer, self.inner).factor([factors.sizes[self.factor]])
 
     def __str__(self) -> str:
@@ -58,7 +60,8 @@ class Strategy:
     """One way to run an op: a choice for each axis, and the layouts that follow.
 
     Attributes:
-        choices: What the op does on each axis.
+        operation: The op and its arguments.
+        choices: What the op does on each axis: it cuts a `Slice`, or runs on `Whole` tensors.
         inputs: The layout that each tensor argument must have; `None` if any will do.
         outputs: The layouts of its results.
     """
@@ -94,6 +97,11 @@ class Strategy:
     def calls(self) -> list[LocalCall]:
         """What a rank runs."""
         return lower(self.operation, self.factors, self.part)
+
+
+def split_of(piece: Slice, place: Place) -> Split:
+    """The cut that a slice of a factor makes in a tensor that has the factor at `place`."""
+    return Split(place.dim, times(place.outer, piece.outer), times(piece.inner, place.inner))
 
 
 def slice_of(split: Split, places: dict[str, Place], factors: Factors) -> Slice | None:
@@ -165,7 +173,7 @@ def build(
     def given(index: int, choice: Choice) -> Placement:
         if isinstance(choice, Slice):
             if place := factors.inputs[index].get(choice.factor):
-                return choice.at(place)
+                return split_of(choice, place)
             summed = choice.factor not in factors.outputs[0]
             choice = P if summed and index in factors.added else V
         elif choice is P:
@@ -177,7 +185,7 @@ def build(
             return given(factors.copies[index], choice)
         if isinstance(choice, Slice):
             if place := factors.outputs[index].get(choice.factor):
-                return choice.at(place)
+                return split_of(choice, place)
             return R if choice.factor in factors.joined else P
         return R if choice is V and not operation.specs[index].requires_grad else choice
 
