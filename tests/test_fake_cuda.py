@@ -10,8 +10,10 @@ import fxmeta
 import shardruntime
 import shardsolve
 from shardruntime.planner.planning import whole_graph
-from shardruntime.planner.restoring import restored
-from shardruntime.plans.fingerprints import difference, fingerprint
+from shardruntime.planner.restoring import restore_plan
+from shardruntime.plans.decisions import write_decisions
+from shardruntime.plans.fingerprints import fingerprint
+from shardruntime.running.rank_graph import sharding_of
 from support.models import BUILDERS
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
@@ -28,9 +30,10 @@ def test_a_plan_from_a_laptop_suits_the_gpus_graph(name, precision):
     example = BUILDERS[name]()
     made = shardruntime.plan(*example, mesh=2, cluster="h100", strategy="fsdp", precision=precision)
     graph = whole_graph(*example, ranks=2, precision=precision, device="cuda:0")
-    assert difference(made.model, fingerprint(example.model, graph)) is None
-    schedule, _ = restored(graph, made, made.cluster.device, torch.optim.AdamW)
-    assert schedule.to_dict() == made.decisions["schedule"]
+    assert fingerprint(example.model, graph) == {**made.model, "device": "cuda"}
+    _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
+    again = write_decisions(graph, sharding_of(schedule.stages.graph), schedule, buckets)
+    assert again["schedule"] == made.decisions["schedule"]
 
 
 class MadeOnTheCpu(nn.Linear):

@@ -6,6 +6,7 @@ import functools
 import itertools
 import random
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +15,7 @@ from torch import nn
 
 import ckptsolve
 import fxmeta
-from ckptsolve import fitting
-from ckptsolve.running.executor import Executor
+from ckptsolve.running import opening
 from ckptsolve.running.file_link import FileLink
 from ckptsolve.running.randomness import Draws
 from ckptsolve.staging.restoring import restore
@@ -42,6 +42,10 @@ def tight(example, **options):
     """The model at the smallest budget there is."""
     options = {"measure": False, "solver": "rotor"} | options
     return ckptsolve.fit(*example, budget=least_budget(example, **options), **options)
+
+
+def use_link(monkeypatch, link):
+    monkeypatch.setattr(opening, "_shared_link", lambda *_: link)
 
 
 def assert_same_seeded_step(module, plain, example):
@@ -101,7 +105,7 @@ def test_the_budget_is_the_real_peak(name, sizes, options):
         train(module, example, optimizer)
 
     peak = fxmeta.measure_peak(step) - others
-    assert 0.95 * module.plan.peak_bytes <= peak <= 1.005 * budget
+    assert 0.95 * module.plan.peak_bytes <= peak <= budget
 
 
 def real_peak(module, example):
@@ -125,7 +129,7 @@ def test_the_least_budget_holds_to_the_byte():
 def test_tensors_kept_on_ctx_count(monkeypatch, tmp_path, name, leaves, solver):
     link = FileLink(tmp_path)
     link.bandwidth = 1e13
-    monkeypatch.setattr(fitting, "open_link", lambda *_: link)
+    use_link(monkeypatch, link)
     others = fxmeta.measure_peak(lambda: None)
     example, options = stashing(name), {"solver": solver, "leaves": leaves}
     budget = int(1.3 * least_budget(example, **options))
@@ -274,7 +278,7 @@ class SlowLink(FileLink):
 def test_offloading_over_a_slow_link_keeps_strides_and_numbers(monkeypatch, tmp_path):
     link = SlowLink(tmp_path)
     link.bandwidth = 1e13  # The plan then counts on copies that take far longer.
-    monkeypatch.setattr(fitting, "open_link", lambda *_: link)
+    use_link(monkeypatch, link)
     example, plain = pair("llama", length=48)
     budget = int(0.7 * fxmeta.profile(*example).peak_bytes)
     module = ckptsolve.fit(*example, budget=budget, solver="pofo", measure=False)
@@ -323,10 +327,18 @@ def test_a_saved_schedule_runs_without_solving():
     example, plain = pair("mlp", layers=6, rows=256)
     data = tight(example).plan.to_dict()
     graph = fxmeta.annotate(fxmeta.capture(*example))
-    sizes, tensors = graph.meta["signature"].bind(example.args, None)
-    Executor(restore(graph, data)).run(sizes, tensors, dict(graph.named_parameters()))[0].backward()
-    example.loss(plain).backward()
-    assert_same_gradients(example.model, plain)
+    assert_same_step(ckptsolve.assemble(example.model, restore(graph, data)), plain, example)
+
+
+def test_a_module_that_was_pickled_with_the_first_release_loads(tmp_path):
+    """The file is `torch.save(fit(Sequential(Linear(4, 4), Tanh()), ...))` by commit 9f75222."""
+    x = torch.randn(5, 4)
+    module = torch.load(Path(__file__).with_name("files") / "fitted.pt", weights_only=False)
+    for _ in range(2):
+        assert torch.equal(module(x), module.module(x))
+        assert module.plan.budget == 2**20
+        torch.save(module, tmp_path / "again.pt")
+        module = torch.load(tmp_path / "again.pt", weights_only=False)
 
 
 class Gated(nn.Linear):
@@ -342,7 +354,7 @@ def test_compiled_stages_keep_the_numbers_and_the_budget():
     budget = int(0.4 * fxmeta.profile(*example).peak_bytes)
     module = ckptsolve.fit(*example, budget=budget, compile=True, solver="rotor")
     assert "compiled(" in str(module.plan.stages.graph) and not module.plan.keeps_everything
-    assert real_peak(module, example) - others <= 1.005 * budget
+    assert real_peak(module, example) - others <= budget
     assert_same_step(module, copy.deepcopy(example.model), example)
 
 

@@ -1,6 +1,7 @@
 """What goes wrong on one rank must raise on all, and lose nothing."""
 
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,8 @@ from torch import nn
 
 import fxmeta
 import shardruntime
+from shardruntime.planner import planning
+from shardsolve.search import search
 from support.parity import assert_same_step, pair
 from support.ranks import Pool, on_ranks
 
@@ -85,3 +88,28 @@ def test_a_dead_rank_fails_the_other():
         assert "loss.backward()" in pool.pipes[0].recv()
     finally:
         pool.close()
+
+
+SHORT_TIMEOUT = timedelta(seconds=4)
+
+
+@on_ranks(2)
+def test_waiting_ranks_outlast_a_solve_that_is_longer_than_the_groups_timeout():
+    solve_ilp = search.solve_ilp
+
+    def slow_at_first(*args):
+        search.solve_ilp = solve_ilp
+        time.sleep(1.5 * SHORT_TIMEOUT.total_seconds())
+        return solve_ilp(*args)
+
+    example, plain = pair("mlp", width=24)
+    shardruntime.parallelize(
+        *pair("mlp", width=20)[0], measure=False
+    )  # Imports, with time to spare.
+    group = dist.new_group(timeout=SHORT_TIMEOUT)
+    mesh = dist.device_mesh.DeviceMesh.from_group(group, "cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "solve_ilp", slow_at_first)
+        patch.setattr(planning, "load_cached", lambda *_: None)
+        module = shardruntime.parallelize(*example, mesh=mesh, measure=False)
+    assert_same_step(module, plain, example)

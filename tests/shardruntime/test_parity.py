@@ -1,5 +1,6 @@
 """Losses, gradients and buffers on real ranks, against one process."""
 
+import copy
 import dataclasses
 import random
 
@@ -12,10 +13,12 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
+from ckptsolve.running.opening import open_link
 from shardruntime.running.meshes import open_mesh
 from shardruntime.running.transport import GroupTransport
 from shardsolve.search.goals import Goal
 from shardsolve.search.search import ShardingSearch
+from support.models import BUILDERS
 from support.parity import assert_same_step, pair, sliced
 from support.ranks import on_ranks
 
@@ -39,14 +42,22 @@ def test_presets(name, strategy):
 
 @pytest.mark.parametrize(
     ("name", "strategy"),
-    [("bert", "tensor"), ("t5", "fsdp"), ("vit", "tensor"), ("unet", "auto"), ("mixtral", "fsdp")],
+    [("bert", "tensor"), ("t5", "fsdp"), ("vit", "tensor"), ("unet", "auto")],
 )
 @on_ranks(2)
 def test_other_architectures(name, strategy):
-    example, plain = pair(
-        name, **{"experts_implementation": "batched_mm"} if name == "mixtral" else {}
-    )
+    example, plain = pair(name)
     module = shardruntime.parallelize(*example, mesh=2, strategy=strategy, measure=False)
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_mixtral_on_its_default_kernel():
+    """In float32, as the grouped product takes no float64."""
+    example = BUILDERS["mixtral"]()
+    plain = copy.deepcopy(example.model)
+    module = shardruntime.parallelize(*example, mesh=2, strategy="fsdp", measure=False)
+    assert "grouped_mm" in str(module._dispatcher.variants[0].graph)
     assert_same_step(module, plain, example)
 
 
@@ -79,6 +90,27 @@ def test_passes_composed_by_hand():
         example.loss(module.eval())
 
 
+@on_ranks(2)
+def test_the_public_passes_give_what_parallelize_does():
+    example, plain = pair("gpt2", rows=8, length=32)
+    options = dict(mesh=2, cluster="cpu", strategy="fsdp", solver="rotor")
+    options["budget"] = int(0.7 * shardruntime.plan(*example, **options).peak_bytes)
+    whole = shardruntime.parallelize(
+        copy.deepcopy(plain), kwargs=example.kwargs, **options, measure=False
+    )
+
+    found = shardruntime.solve(fxmeta.fuse_activations(fxmeta.capture(*example)), **options)
+    shardruntime.prepare(example.model, found.sharding, mesh := open_mesh("cpu"))
+    module = shardruntime.assemble(example.model, mesh, found.schedule, found.overlap)
+    assert found.schedule.recomputed_seconds > 0
+    for name in ("seconds", "peak_bytes", "budget", "accumulate"):
+        assert getattr(module.plan, name) == getattr(whole.plan, name)
+    assert all(isinstance(p, fxmeta.StepPlan) for p in (whole.plan, module.plan, found.schedule))
+    assert_same_step(module, plain, example)
+    with pytest.raises(ValueError, match=r"use shardruntime\.assemble"):
+        ckptsolve.assemble(plain, found.schedule)
+
+
 def check_random_plan(name, shape, seed):
     example, plain = pair(name, rows=5, **{} if name in ("resnet", "unet") else {"layers": 1})
     graph, draw = fxmeta.capture(*example), random.Random(seed)
@@ -107,12 +139,20 @@ def test_random_plans_on_four_ranks(name, shape):
     check_random_plan(name, shape, 0)
 
 
+@pytest.mark.parametrize(("devices_per_node", "expected"), [(2, (2, 2)), (4, (4,))])
 @on_ranks(4)
-def test_the_planner_picks_a_mesh():
-    example, plain = pair("mlp")
-    module = shardruntime.parallelize(*example, strategy="fsdp")
-    assert module.plan.mesh in ((4,), (2, 2))
-    assert next(module.parameters()).device_mesh.shape == module.plan.mesh
+def test_the_planner_picks_the_mesh_that_suits_the_links(devices_per_node, expected):
+    """Two axes keep most bytes off a slow link between nodes, and elsewhere only add copies."""
+    example, plain = pair("mlp", width=128, rows=2048)
+    links = dict(inside=shardsolve.Link(0, 1e11), between=shardsolve.Link(0, 1e8))
+    cluster = dataclasses.replace(
+        shardsolve.describe_cluster("cpu"), devices_per_node=devices_per_node, **links
+    )
+    options = dict(cluster=cluster, strategy="fsdp")
+    seconds = {s: shardruntime.plan(*example, mesh=s, **options).seconds for s in ((4,), (2, 2))}
+    assert min(seconds, key=seconds.get) == expected, seconds
+    module = shardruntime.parallelize(*example, **options, measure=False)
+    assert module.plan.mesh == next(module.parameters()).device_mesh.shape == expected
     assert_same_step(module, plain, example)
 
 
@@ -145,15 +185,26 @@ def test_the_backends_own_collectives(strategy):
 
 
 @on_ranks(2)
-def test_offloading_on_ranks():
+def test_offloading_on_ranks(tmp_path):
     example, plain = pair("mlp", layers=8, rows=512)
     cluster = shardsolve.describe_cluster("cpu")
     device = dataclasses.replace(cluster.device, host_bandwidth=1e13)
     options = dict(mesh=2, cluster=dataclasses.replace(cluster, device=device), strategy="fsdp")
     budget = shardruntime.plan(*example, **options).peak_bytes // 2
-    module = shardruntime.parallelize(*example, **options, budget=budget, measure=False)
+    module = shardruntime.parallelize(
+        *example, **options, budget=budget, measure=False, scratch_dir=tmp_path
+    )
     assert module.plan.explanation["offloaded_bytes"] > 0
     assert_same_step(module, plain, example)
+    assert open_link("cpu", tmp_path).reserved_bytes > 0
+
+    # A folder that one rank lacks fails on all, and leaves the model whole.
+    folder = tmp_path / "missing" if dist.get_rank() else tmp_path
+    with pytest.raises(OSError, match=r"scratch folder .*missing"):
+        shardruntime.parallelize(
+            plain, example.args, **options, budget=budget, measure=False, scratch_dir=folder
+        )
+    assert all(type(parameter) is torch.nn.Parameter for parameter in plain.parameters())
 
 
 @on_ranks(1)

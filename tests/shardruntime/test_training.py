@@ -145,7 +145,7 @@ def test_a_leaf_with_a_rule_and_a_buffer(strategy):
         patch.setattr(registry, "_rules", registry.registered())
         shardsolve.register_rule(Buffered)(lambda op: op.factors("n _, n, b _ -> b n"))
         module = parallel(example, strategy=strategy, leaves=[Buffered])
-    assert module.plan.decisions["sharding"]["strategies"]["Buffered"] != ["R"]
+    assert module.plan.decisions["sharding"]["strategies"]["0:Buffered:1"] != ["R"]
     for side in (module, plain):
         (side(*example.args).sum() + side(example.args[0][:1]).sum()).backward()
     assert_same_gradients(module, plain)
@@ -228,7 +228,7 @@ def test_bf16_with_float32_master_weights(name):
         torch.cat([whole(p.grad).float().flatten() for p in m.parameters()])
         for m in (module, narrow)
     )
-    assert_close(got, want, tolerance=0.03 if name == "llama" else 0.2)
+    assert_close(got, want, tolerance=0.03)
 
 
 class Dropping(nn.Module):
@@ -289,26 +289,37 @@ def test_an_exception_in_a_step_leaves_the_module_usable():
     assert_same_step(module, plain, example)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "accumulate"), [("data", False), ("fsdp", True), ("auto", False)]
-)
-@on_ranks(2)
-def test_the_budget_is_the_real_peak(strategy, accumulate):
+def check_real_peak(share, accumulate=False, **options):
     example = BUILDERS["gpt2"](layers=3, width=64, rows=8, length=128, vocab=512)
-    options = dict(strategy=strategy, accumulate=accumulate, output=lambda out: out.loss)
-    budget = int(0.3 * fxmeta.profile(*example).peak_bytes)
+    options = dict(accumulate=accumulate, output=lambda out: out.loss, **options)
+    budget = int(share * fxmeta.profile(*example).peak_bytes)
     others = fxmeta.measure_peak(lambda: None) - sum(p.nbytes for p in example.model.parameters())
     module = parallel(example, **options, budget=budget, measure=True, solver="rotor")
     optimizer = torch.optim.AdamW(module.parameters())
 
     def step():
-        for _ in range(accumulate):
+        if accumulate:
             with module.no_sync():
                 example.loss(module).backward()
         train(module, example, optimizer)
 
     peak = fxmeta.measure_peak(step) - others
     assert 0.9 * module.plan.peak_bytes < peak <= budget, (module.plan.peak_bytes, peak, budget)
+    assert module.plan.explanation["recomputed_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("strategy", "accumulate"), [("data", False), ("fsdp", True), ("auto", False)]
+)
+@on_ranks(2)
+def test_the_budget_is_the_real_peak(strategy, accumulate):
+    check_real_peak(0.3, accumulate, strategy=strategy)
+
+
+@pytest.mark.parametrize(("strategy", "share"), [("fsdp", 0.17), ("tensor", 0.3)])
+@on_ranks(4)
+def test_the_budget_is_the_real_peak_on_two_axes(strategy, share):
+    check_real_peak(share, strategy=strategy, mesh=(2, 2), cluster="cpu")
 
 
 @on_ranks(2)

@@ -1,7 +1,7 @@
 """The joint search, from descriptions."""
 
+import contextlib
 import itertools
-import math
 
 import pytest
 import torch
@@ -12,8 +12,11 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
+from ckptsolve.staging.branching import fastest_plan, smallest_plan
 from shardruntime.planner import planning
-from shardruntime.planner.restoring import restored
+from shardruntime.planner.request import described_request
+from shardruntime.planner.restoring import restore_plan
+from shardruntime.planner.search import plan_tree, shardings_for
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
 from shardruntime.running.transport import GroupTransport
@@ -44,6 +47,49 @@ def test_more_memory_is_never_slower_and_the_least_budget_succeeds(example):
     assert plans[2].seconds <= plan(example, plans[2].budget, strategy="fsdp").seconds
 
 
+def tree_of(example, mesh, cluster):
+    graph = fxmeta.capture(*example, output=only_loss)
+    request = described_request(mesh, None, cluster, None, pins=None)
+    return plan_tree(graph, request, list(itertools.chain(*shardings_for(graph, request).values())))
+
+
+def all_leaves(branch):
+    return [branch] if branch.plan else [x for child in branch.children for x in all_leaves(child)]
+
+
+@pytest.mark.parametrize("cluster", ["h100", "rtx4090"])
+def test_the_bounds_hold_and_the_search_equals_exhaustive_search(cluster):
+    root = tree_of(llama_3("8B", layers=1, vocab=8192, rows=8, length=1024), 4, cluster)
+    limits = [int(2**30 * 1.2**i) for i in range(12)]
+    found = [fastest_plan(root, limit) for limit in limits]
+    leaves = all_leaves(root)
+    # A leaf inherits the highest bound above it.
+    assert all(leaf.seconds == leaf.plan.overlap.seconds for leaf in leaves)
+    assert any(leaf.plan.schedule.offloaded_bytes for leaf in leaves)
+    for limit, solution in zip(limits, found, strict=True):
+        fitting = [leaf.plan.overlap.seconds for leaf in leaves if leaf.nbytes <= limit]
+        assert (solution and solution.overlap.seconds) == min(fitting, default=None)
+        assert solution is None or solution.overlap.peak_bytes <= limit
+    assert len({solution.overlap.seconds for solution in found if solution}) > 2
+
+
+def test_more_memory_is_never_slower_on_a_deep_model():
+    """Its shardings have thousands of nodes each. All budgets search one tree, to be quick."""
+    example = llama_3(
+        "8B", layers=24, width=1024, hidden=3072, heads=8, vocab=8192, rows=8, length=1024
+    )
+    graph = fxmeta.capture(*example, output=only_loss)
+    request = described_request(8, None, "rtx4090", None, pins=None, solver="rotor")
+    root = plan_tree(graph, request, list(itertools.chain(*shardings_for(graph, request).values())))
+    least, most = (
+        smallest_plan(root, measured=False)[1],
+        fastest_plan(root, 2**50).overlap.peak_bytes,
+    )
+    found = [fastest_plan(root, round(least * (most / least) ** (i / 40))) for i in range(41)]
+    assert all(a.overlap.seconds >= b.overlap.seconds for a, b in itertools.pairwise(found))
+    assert len({id(solution.sharding) for solution in found}) > 1
+
+
 def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
     """Short of memory, sharding alone pays in collectives for what recomputing gets cheaply."""
     example = llama_3(
@@ -60,20 +106,24 @@ def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
     )
 
     def then_checkpoint(sharding):
+        """Its best time with the same means: chunks, and room left for buckets."""
         local = shardruntime.apply_sharding(graph, sharding, cluster)
-        stages = ckptsolve.linearize(shardruntime.annotate_communication(local, cluster))
-        try:
-            return shardruntime.plan_overlap(
-                ckptsolve.solve(stages, budget=budget), budget=budget
-            ).seconds
-        except fxmeta.BudgetError:
-            return math.inf
+        times = []
+        for form in (
+            local,
+            ckptsolve.chunk_loss(shardruntime.annotate_communication(local, cluster)),
+        ):
+            stages = ckptsolve.linearize(shardruntime.annotate_communication(form, cluster))
+            for share in (1, 0.95, 0.9, 0.8):
+                with contextlib.suppress(fxmeta.BudgetError):
+                    schedule = ckptsolve.solve(stages, budget=int(share * budget), solver="rotor")
+                    times.append(shardruntime.plan_overlap(schedule, budget=budget).seconds)
+        return times
 
-    try:
-        fitted = shardsolve.solve(graph, mesh=8, cluster=cluster, budget=budget)
-    except fxmeta.BudgetError as refusal:
-        fitted = shardsolve.solve(graph, mesh=8, cluster=cluster, budget=refusal.minimum_bytes)
-    assert joint.seconds < 0.97 * min(then_checkpoint(fastest), then_checkpoint(fitted))
+    fitted = shardsolve.solve(graph, mesh=8, cluster=cluster, budget=budget)
+    sequential = then_checkpoint(fastest) + then_checkpoint(fitted)
+    assert sequential, "sharding first must give a plan to compare with"
+    assert joint.seconds < 0.97 * min(sequential)
 
 
 def test_collectives_are_merged_and_hidden_within_the_budget(example):
@@ -96,7 +146,7 @@ def test_a_repeated_run_uses_the_cache(monkeypatch):
     example = BUILDERS["mlp"](width=48)
     monkeypatch.setattr(planning, "registered", dict)
     first = shardruntime.plan(*example, mesh=2, cluster="a100")
-    monkeypatch.setattr(planning, "search", None)
+    monkeypatch.setattr(planning, "shardings_for", None)
     assert shardruntime.plan(*example, mesh=2, cluster="a100") == first
     with pytest.raises(TypeError):
         shardruntime.plan(*example, mesh=2, cluster="a100", optimizer=torch.optim.SGD)
@@ -125,7 +175,8 @@ def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
         *example, mesh=(8, 8), cluster="h100", budget="70GiB", output=only_loss
     )
     graph = fxmeta.capture(*example, output=only_loss)
-    program = RankExecutor(*restored(graph, made, made.cluster.device, torch.optim.AdamW), made)
+    _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
+    program = RankExecutor(schedule, buckets, made)
     stored, logs = program.graph.meta["sharding"].stored, []
     for rank in (0, 45):
         torch.distributed.init_process_group("fake", rank=rank, world_size=64, store=FakeStore())

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import fxmeta
 import shardruntime
 from shardruntime import Plan
 from shardsolve.search import search
@@ -19,9 +20,9 @@ from support.ranks import on_ranks
 FIXTURES = Path(__file__).with_name("files")
 
 
-@pytest.fixture(scope="module")
-def saved():
-    return Plan.load(FIXTURES / "version-1.json")
+@pytest.fixture(scope="module", params=sorted(path.name for path in FIXTURES.iterdir()))
+def saved(request):
+    return Plan.load(FIXTURES / request.param)
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
@@ -58,30 +59,64 @@ def test_a_plan_that_would_exceed_the_budget_here_is_scheduled_again():
     assert_same_step(module, plain, example)
 
 
-@on_ranks(2)
-def test_a_model_that_runs_other_ops_on_another_device_keeps_the_plans_layouts():
-    example, plain = pair("mlp", layers=6, rows=256)
-    made = Plan.load(FIXTURES / "version-1.json")
-    made = dataclasses.replace(made, model={**made.model, "device": "cuda"})
-    example.model.blocks[0][1], plain.blocks[0][1] = nn.ReLU(), nn.ReLU()
+def replanned(example, saved):
+    """Rank 0 plans, and so is the one that warns."""
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        module = shardruntime.parallelize(*example, plan=made, measure=False)
+        module = shardruntime.parallelize(*example, plan=saved, measure=False)
     assert torch.distributed.get_rank() or "runs other ops" in str(seen[0].message)
-    assert module.plan.layouts == made.layouts and module.plan.peak_bytes <= made.budget
+    assert module.plan.layouts == saved.layouts and module.plan.peak_bytes <= saved.budget
+    return module
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+@on_ranks(2)
+def test_a_stored_plan_whose_graph_has_changed_keeps_its_layouts(name):
+    example, plain = pair("mlp", layers=6, rows=256)
+    example.model.blocks[0][1], plain.blocks[0][1] = nn.ReLU(), nn.ReLU()
+    assert_same_step(replanned(example, Plan.load(FIXTURES / name)), plain, example)
+
+
+@on_ranks(2)
+def test_a_plan_does_not_depend_on_the_names_of_nodes():
+    def capture_with_other_names(*args, **kwargs):
+        graph = capture(*args, **kwargs)
+        for index, node in enumerate(graph.graph.nodes):
+            node.name = f"renamed_{index}"
+        return graph
+
+    capture, path = fxmeta.capture, FIXTURES / "version-2.json"
+    example, plain = pair("mlp", layers=6, rows=256)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
+        patch.setattr(fxmeta, "capture", capture_with_other_names)
+        patch.setattr(search, "solve_ilp", None)
+        module = shardruntime.parallelize(*example, plan=path, measure=False)
+    assert module.plan == Plan.load(path)
+    assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_an_added_op_leaves_the_other_ops_their_strategies():
+    """A new search would not split such small products."""
+    example, plain = pair("mlp")
+    made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="tensor")
+    made = dataclasses.replace(made, strategy="auto")
+    for model in (example.model, plain):
+        model.blocks[0][1] = nn.Sequential(nn.GELU(), nn.GELU())
+    module = replanned(example, made)
+    before, after = (plan.decisions["sharding"]["strategies"] for plan in (made, module.plan))
+    assert before.keys() - after.keys() == {"blocks.0.1:gelu:1"}
+    assert all(after[key] == before[key] != ["R"] for key in before if ":linear:" in key)
     assert_same_step(module, plain, example)
 
 
 @on_ranks(2)
 def test_a_plan_for_something_else_is_refused_with_the_cause():
     example, _ = pair("mlp", layers=6, rows=256)
-    other_code, _ = pair("mlp", layers=6, rows=256)
-    other_code.model.blocks[0][1] = nn.ReLU()
     path = FIXTURES / "version-1.json"
     for call, options, message in [
         (pair("mlp", layers=5, rows=256)[0], {}, "another model"),
         (sliced(example, slice(128)), {}, r"another shape .*\[256, 32\]"),
-        (other_code, {}, "other ops"),
         (example, {"mesh": (1, 2)}, r"the mesh \(2,\)"),
         (example, {"batch": "local"}, "batch='global'"),
         (example, {"accumulate": True}, "accumulate"),
@@ -103,7 +138,7 @@ def test_a_file_gives_the_plan_back_also_once_reformatted(saved, tmp_path):
     [
         (lambda text: text[: len(text) // 2], "cut off"),
         (lambda text: text.replace('"S0"', '"S1"', 1), "edited"),
-        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: text.replace('"version":', '"version":9'), "newer"),
         (lambda text: "[]", "not a plan"),
         (lambda text: "", "not a plan"),
         (lambda text: "[" * 10**5, "not a plan"),

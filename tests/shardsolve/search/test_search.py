@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 
+import highspy
 import pytest
 import torch
 import torch.distributed.tensor
@@ -180,3 +181,44 @@ def test_three_axes():
 def test_routes_are_the_cheapest(source, target, kinds):
     found = find_redistribution(source, target, (4096, 4096), 4, Frame({}, (2, 2)), H100)
     assert [transform.kind for transform in found.transforms] == kinds
+
+
+class Loop(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.layer, self.steps = nn.Linear(32, 32), steps
+
+    def forward(self, x):
+        hidden = x
+        for _ in range(self.steps):
+            hidden = torch.tanh(self.layer(hidden) + x)
+        return hidden.square().mean()
+
+
+def test_the_program_does_not_grow_with_a_loops_steps():
+    graphs = (fxmeta.capture(Loop(steps), (torch.randn(64, 32),)) for steps in (6, 20))
+    short, long = (ShardingSearch(graph, (2,), H100).problem for graph in graphs)
+    assert (len(short.options), len(short.fanouts)) == (len(long.options), len(long.fanouts))
+
+
+def test_a_solver_that_fails_is_not_taken_for_a_time_out(monkeypatch):
+    graph = meta_graph("mlp")
+    monkeypatch.setattr(highspy.Highs, "run", lambda self: highspy.HighsStatus.kError)
+    with pytest.raises(RuntimeError, match="HiGHS, the ILP solver, failed"):
+        shardsolve.solve(graph, mesh=2, cluster=H100)
+
+
+def test_one_failed_solve_among_several_gives_a_warning(monkeypatch):
+    graph, run, calls = meta_graph("mlp"), highspy.Highs.run, itertools.count()
+    monkeypatch.setattr(highspy.Highs, "run", lambda self: next(calls) and run(self))
+    with pytest.warns(UserWarning, match="HiGHS, the ILP solver, failed"):
+        assert shardsolve.solve(graph, mesh=2, cluster=H100).seconds > 0
+
+
+def test_the_frontier_has_each_presets_own_shardings(llama):
+    groups = shardsolve.frontier(llama, mesh=8, cluster=H100)
+    (alone,) = shardsolve.frontier(llama, mesh=8, cluster=H100, strategy="fsdp").values()
+    assert list(groups) == ["data", "fsdp", "tensor", "auto"]
+    assert [s.to_dict() for s in alone] == [s.to_dict() for s in groups["fsdp"]]
+    fastest, smallest = alone[:2]
+    assert fastest.seconds < smallest.seconds and smallest.peak_bytes < fastest.peak_bytes

@@ -118,16 +118,18 @@ class Schedules(Generic[T]):
         self._offloading: dict[int, Schedule] = {}
         self.whole = self._simulate(keep_everything(self.chain))
         self.ideal = ideal or replace(finisher.finish(self.whole, None), is_timed=True)
+        self._owns_ideal = ideal is None
         self._wait = finisher.least_wait(self.whole)
 
     def branch(self) -> Branch[T]:
         """All of them."""
         least = self.whole.seconds + self._wait
-        others = [
+        options = [
+            *([self.ideal] if self._owns_ideal else []),
             Branch(least, expand=self._reserves, is_timed=True),
             Branch(least, expand=self._last_resorts),
         ]
-        return Branch(self.ideal.seconds, expand=lambda: [self.ideal, *others])
+        return Branch(self.ideal.seconds, expand=options.copy)
 
     def _reserves(self) -> Iterator[Branch[T]]:
         """Shares of the memory that the finisher would take beside a typical schedule."""
