@@ -65,6 +65,7 @@ nav:
       - Composing the passes: guides/passes.md
       - Adding a rule or a cost: guides/extending.md
   - How it works:
+      - The planner: how/planner.md
       - Sharding: how/ilp.md
       - Rotor: how/rotor.md
       - Pofo: how/pofo.md

@@ -120,26 +120,13 @@ def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
                     times.append(shardruntime.plan_overlap(schedule, budget=budget).seconds)
         return times
 
-    fitted = shardsolve.solve(graph, mesh=8, cluster=cluster, budget=budget)
-    sequential = then_checkpoint(fastest) + then_checkpoint(fitted)
+    # No sharding fits with nothing recomputed, so the rivals are the fastest and the smallest.
+    with pytest.raises(fxmeta.BudgetError) as refusal:
+        shardsolve.solve(graph, mesh=8, cluster=cluster, budget=budget)
+    smallest = shardsolve.solve(graph, mesh=8, cluster=cluster, budget=refusal.value.minimum_bytes)
+    sequential = then_checkpoint(fastest) + then_checkpoint(smallest)
     assert sequential, "sharding first must give a plan to compare with"
     assert joint.seconds < 0.97 * min(sequential)
-
-
-def test_collectives_are_merged_and_hidden_within_the_budget(example):
-    graph = fxmeta.capture(*example, output=only_loss)
-    sharding = shardsolve.solve(graph, mesh=8, cluster="h100", strategy="fsdp")
-    local = shardruntime.annotate_communication(
-        shardruntime.apply_sharding(graph, sharding, "h100"), "h100"
-    )
-    schedule = ckptsolve.solve(ckptsolve.linearize(local), budget=2**36)
-    roomy, cramped = (shardruntime.plan_overlap(schedule, budget=budget) for budget in (2**36, 0))
-    assert not cramped.buckets and cramped.peak_bytes == schedule.peak_bytes
-    assert roomy.seconds < cramped.seconds
-    for backward in (False, True):
-        buckets = [bucket for bucket in roomy.buckets if bucket.backward == backward]
-        assert any(len(bucket.nodes) > 1 for bucket in buckets)
-        assert sum(bucket.start < bucket.finish for bucket in buckets) > 0.8 * len(buckets)
 
 
 def test_a_repeated_run_uses_the_cache(monkeypatch):

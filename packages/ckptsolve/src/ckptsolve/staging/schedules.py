@@ -46,9 +46,15 @@ from fxmeta.costing import OptimizerFactory, resting_memory
 TABLE_CELLS = 1_200_000
 # Pofo's memory levels are at most this ratio apart, and this share of keeping everything.
 LEVEL_RATIO, LEVEL_SHARE = 1.2, 1 / 24
+# Rotor's schedules are thinned out, but to no more than this share of keeping everything apart.
+ROTOR_SHARE = 1 / 48
+# Each of pofo's takes a solve, so they are this many times as far apart in time.
+POFO_SPACING = 3
 UNTIMED_BANDWIDTH = 1e12
 # The memory that a schedule leaves free for its finisher, as shares of what that would like.
 RESERVE_SHARES = (1, 1 / 2, 1 / 4, 0)
+# How many schedules of one kind may have to be finished because the bounds miss some waits.
+SPACINGS_PER_MISS = 10
 # Bounds are sums in another order than the simulation's, and rounding must not lift them above it.
 ROUNDING = 1 - 1e-9
 
@@ -140,14 +146,16 @@ class Schedules(Generic[T]):
             yield Branch(expand=partial(self._with_reserve, reserve, typical))
 
     def _with_reserve(self, reserve: int, typical: Plan) -> Iterator[Branch[T]]:
-        # The bounds miss this much of the waits, and so can't tell much closer times apart.
+        # The bounds miss this much of the waits, so they can't rule out a schedule within it.
         missed = self.finisher.finish(typical, reserve).seconds - typical.seconds - self._wait
-        spacing = max(self.finisher.resolution * self.whole.seconds, missed / 2)
+        spacing = max(self.finisher.resolution * self.whole.seconds, missed / SPACINGS_PER_MISS)
         yield self._scheduled(self.whole.schedule, reserve)
         if self.options.solver == "chen":
             yield Branch(expand=partial(self._chen, self._whole_peak - 1, reserve))
         else:
-            yield from self._bisect(_spaced(self._curve.points, spacing), reserve)
+            # Where links set the pace, more memory saves waits although it saves little time.
+            points = _spaced(self._curve.points, spacing, ROTOR_SHARE * self._whole_peak)
+            yield from self._bisect(points, reserve)
         yield Branch(expand=partial(self._pofo, spacing, reserve))
 
     def _bisect(self, points: list[TradeoffPoint], reserve: int) -> list[Branch[T]]:
@@ -184,7 +192,7 @@ class Schedules(Generic[T]):
 
         # A level's peak is expected to exceed its room by as much as keeping everything does.
         beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
-        for index, (room, seconds) in enumerate(_spaced(self._levels, spacing)):
+        for index, (room, seconds) in enumerate(_spaced(self._levels, POFO_SPACING * spacing)):
             yield Branch(seconds, room + beside + reserve if index else 0, partial(solved, room))
 
     def _last_resorts(self) -> Iterator[Branch[T]]:
@@ -272,11 +280,18 @@ class Schedules(Generic[T]):
         return levels
 
 
-def _spaced(points: Iterable[TradeoffPoint], spacing: float) -> list[TradeoffPoint]:
-    """Of points from the smallest to the fastest, those that gain at least `spacing` seconds."""
+def _spaced(
+    points: Iterable[TradeoffPoint], seconds: float, nbytes: float = math.inf
+) -> list[TradeoffPoint]:
+    """Of points from the smallest to the fastest, those that are this far apart in either."""
     kept: list[TradeoffPoint] = []
     for point in points:
-        if not kept or kept[-1].seconds - point.seconds >= spacing:
+        last = kept[-1] if kept else None
+        if (
+            not last
+            or last.seconds - point.seconds >= seconds
+            or point.peak_bytes - last.peak_bytes >= nbytes
+        ):
             kept.append(point)
     return kept
 

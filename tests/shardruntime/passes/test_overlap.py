@@ -1,0 +1,58 @@
+"""Buckets, and what the step takes with them."""
+
+import pytest
+
+import ckptsolve
+import fxmeta
+import shardruntime
+import shardsolve
+from shardruntime.passes.comm_metainfo import charged_seconds
+from shardruntime.passes.overlap import restore_overlap
+from shardruntime.running.rank_graph import cluster_of, example_frame
+from shardsolve.search.costs import link_seconds
+from support.models import llama_3, only_loss
+
+
+@pytest.fixture(scope="module")
+def local():
+    graph = fxmeta.capture(*llama_3("8B", layers=4, vocab=8192, rows=16), output=only_loss)
+    sharding = shardsolve.solve(graph, mesh=8, cluster="h100", strategy="fsdp")
+    return shardruntime.annotate_communication(
+        shardruntime.apply_sharding(graph, sharding, "h100"), "h100"
+    )
+
+
+def test_collectives_are_merged_and_hidden_within_the_budget(local):
+    schedule = ckptsolve.solve(ckptsolve.linearize(local), budget=2**36)
+    roomy, cramped = (shardruntime.plan_overlap(schedule, budget=budget) for budget in (2**36, 0))
+    assert not cramped.buckets and cramped.peak_bytes == schedule.peak_bytes
+    assert roomy.seconds < cramped.seconds
+    for backward in (False, True):
+        buckets = [bucket for bucket in roomy.buckets if bucket.backward == backward]
+        assert any(len(bucket.nodes) > 1 for bucket in buckets)
+        assert sum(bucket.start < bucket.finish for bucket in buckets) > 0.8 * len(buckets)
+
+
+def test_a_gather_in_backward_blocks_even_if_its_weights_reduction_is_in_a_bucket(local):
+    stages = ckptsolve.linearize(local)
+    with pytest.raises(fxmeta.BudgetError) as refusal:
+        ckptsolve.solve(stages, budget=0)
+    schedule = ckptsolve.solve(stages, budget=int(1.3 * refusal.value.minimum_bytes))
+    position, node = next(
+        (position, node)
+        for position, step in enumerate(schedule.steps)
+        for node in step.ran
+        if "weight" in node.meta and node in step.differentiated
+    )
+    bucket = shardruntime.Bucket(True, position, position + 1, (node.name,))
+    without, with_bucket = (restore_overlap(schedule, given) for given in ([], [bucket]))
+
+    def step_seconds(overlap):
+        return overlap.starts[position + 1] - overlap.starts[position]
+
+    # The step is shorter by what its reduction blocked for, and by nothing for its gather.
+    frame, cluster, reduction = example_frame(local), cluster_of(local), node.meta["messages"][1]
+    hidden = link_seconds(reduction, frame, cluster) - charged_seconds(
+        reduction, True, frame, cluster
+    )
+    assert step_seconds(without) - step_seconds(with_bucket) == pytest.approx(hidden)
