@@ -316,7 +316,7 @@ def test_the_budget_is_the_real_peak(strategy, accumulate):
     check_real_peak(0.3, accumulate, strategy=strategy)
 
 
-@pytest.mark.parametrize(("strategy", "share"), [("fsdp", 0.17), ("tensor", 0.3)])
+@pytest.mark.parametrize(("strategy", "share"), [("fsdp", 0.17), ("tensor", 0.22)])
 @on_ranks(4)
 def test_the_budget_is_the_real_peak_on_two_axes(strategy, share):
     check_real_peak(share, strategy=strategy, mesh=(2, 2), cluster="cpu")
