@@ -83,9 +83,9 @@ class Environment:
         self.pip("install", f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
         self.baseline = self.installed()
 
-    def run(self, program, *arguments):
+    def run(self, executor, *arguments):
         scripts = self.folder / "env" / ("Scripts" if sys.platform == "win32" else "bin")
-        command = [str(part) for part in (scripts / program, *arguments)]
+        command = [str(part) for part in (scripts / executor, *arguments)]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{done.stdout}{done.stderr}\nFailed: {' '.join(command)}")

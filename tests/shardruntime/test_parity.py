@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import warnings
 
 import pytest
 import torch
@@ -101,7 +102,8 @@ def test_the_public_passes_give_what_parallelize_does():
 
     found = shardruntime.solve(fxmeta.fuse_activations(fxmeta.capture(*example)), **options)
     shardruntime.prepare(example.model, found.sharding, mesh := open_mesh("cpu"))
-    module = shardruntime.assemble(example.model, mesh, found.schedule, found.overlap)
+    with warnings.catch_warnings(action="error"):
+        module = shardruntime.assemble(example.model, mesh, found.schedule, found.overlap)
     assert found.schedule.recomputed_seconds > 0
     for name in ("seconds", "peak_bytes", "budget", "accumulate"):
         assert getattr(module.plan, name) == getattr(whole.plan, name)
@@ -109,6 +111,8 @@ def test_the_public_passes_give_what_parallelize_does():
     assert_same_step(module, plain, example)
     with pytest.raises(ValueError, match=r"use shardruntime\.assemble"):
         ckptsolve.assemble(plain, found.schedule)
+    with pytest.warns(UserWarning, match="training was True when the graph was captured"):
+        shardruntime.assemble(example.model.eval(), mesh, found.schedule)
 
 
 def check_random_plan(name, shape, seed):

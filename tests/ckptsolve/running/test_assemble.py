@@ -55,7 +55,12 @@ def test_a_model_that_the_plan_is_not_for_is_refused():
     plan = solved(example, 1)
     with pytest.raises(ValueError, match=r"blocks\.0\.0\.weight is torch\.float32\[32, 16\]"):
         ckptsolve.assemble(BUILDERS["mlp"](width=16).model, plan)
-    with pytest.raises(ValueError, match=r"changed between train\(\) and eval\(\)"):
+    with pytest.raises(ValueError, match="captured from another model"):
+        ckptsolve.assemble(copy.deepcopy(example.model), plan)
+    with pytest.raises(ValueError, match=r"training was True .* is False"):
         ckptsolve.assemble(example.model.eval(), plan)
+    example.model.train().blocks[2][1].approximate = "tanh"
+    with pytest.raises(ValueError, match=r"blocks\.2\.1\.approximate was 'none'"):
+        ckptsolve.assemble(example.model, plan)
     with pytest.raises(ValueError, match=r"blocks\.1\.0\.weight .* not trained in the graph"):
         ckptsolve.assemble(example.model.train().requires_grad_(), plan)

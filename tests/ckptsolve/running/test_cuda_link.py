@@ -85,12 +85,12 @@ def exercise(device, seed, calls=("release", "prefetch", "wait", "discard", "dro
             live.append((link.send(device.compute(data)), data))
         else:
             device.compute(data)
-        ticket, data = live[index := rng.randrange(len(live))]
+        handle, data = live[index := rng.randrange(len(live))]
         call = rng.choice(calls)
         if call == "wait":
-            assert np.array_equal(device.read(ticket.wait()), data)
+            assert np.array_equal(device.read(handle.wait()), data)
         elif call != "drop":
-            getattr(ticket, call)()
+            getattr(handle, call)()
         if call in ("discard", "drop"):
             del live[index]
 
@@ -123,9 +123,9 @@ def test_compute_runs_beside_the_copies_until_it_needs_them():
     def is_held_up():
         return device.stream.is_after(device.side)
 
-    ticket = CudaLink(device, slab_bytes=4096).send(device.compute(np.ones(50, np.uint8)))
+    handle = CudaLink(device, slab_bytes=4096).send(device.compute(np.ones(50, np.uint8)))
     held_up = [is_held_up()]
-    for call in (ticket.release, ticket.prefetch, ticket.wait):
+    for call in (handle.release, handle.prefetch, handle.wait):
         call()
         held_up.append(is_held_up())
     assert held_up == [False, True, False, True]
@@ -134,14 +134,14 @@ def test_compute_runs_beside_the_copies_until_it_needs_them():
 def test_the_streams_that_own_and_read_a_storage_may_differ():
     device, data = Device(), np.arange(50, dtype=np.uint8)
     first, second = device.stream, Stream()
-    ticket = CudaLink(device, slab_bytes=4096).send(device.compute(data))
+    handle = CudaLink(device, slab_bytes=4096).send(device.compute(data))
     device.stream = second
-    ticket.release()
+    handle.release()
     device.stream = first
     device.compute(data[::-1])
-    ticket.prefetch()
+    handle.prefetch()
     device.stream = second
-    assert np.array_equal(device.read(ticket.wait()), data)
+    assert np.array_equal(device.read(handle.wait()), data)
 
 
 def test_running_out_of_pinned_memory_is_a_clear_error():
@@ -165,14 +165,14 @@ def test_a_real_gpu_frees_the_memory_and_gets_the_bytes_back():
     link, count = open_link("cuda"), 50 * 2**20
     assert link.bandwidth > 0
     before = torch.cuda.memory_allocated()
-    tickets = []
+    handles = []
     for value in range(4):
-        ticket = link.send(torch.full((count,), float(value), device="cuda").untyped_storage())
-        ticket.release()
+        handle = link.send(torch.full((count,), float(value), device="cuda").untyped_storage())
+        handle.release()
         # Takes the block just freed, and would spoil a copy that was still reading it.
         torch.full((count,), -1.0, device="cuda")
-        tickets.append(ticket)
+        handles.append(handle)
     assert torch.cuda.memory_allocated() == before
-    for value, ticket in enumerate(tickets):
-        ticket.prefetch()
-        assert torch.empty(0, device="cuda").set_(ticket.wait()).eq(value).all()
+    for value, handle in enumerate(handles):
+        handle.prefetch()
+        assert torch.empty(0, device="cuda").set_(handle.wait()).eq(value).all()

@@ -41,10 +41,10 @@ def values(storage):
 
 
 def round_trip(link, storage):
-    ticket = link.send(storage)
-    ticket.release()
-    ticket.prefetch()
-    return ticket.wait()
+    handle = link.send(storage)
+    handle.release()
+    handle.prefetch()
+    return handle.wait()
 
 
 def test_views_keep_their_strides_and_values(tmp_path):
@@ -61,12 +61,12 @@ def test_any_order_of_calls_returns_what_was_sent(tmp_path):
         if len(live) < 8:
             data = torch.randint(256, (rng.choice([0, 1, 4096, 9000, 70_001]),), dtype=torch.uint8)
             live.append((link.send(data.clone().untyped_storage()), data))
-        ticket, data = live[index := rng.randrange(len(live))]
+        handle, data = live[index := rng.randrange(len(live))]
         call = rng.choice(["release", "release", "prefetch", "wait", "discard", "drop"])
         if call == "wait":
-            assert torch.equal(values(ticket.wait()), data)
+            assert torch.equal(values(handle.wait()), data)
         elif call != "drop":
-            getattr(ticket, call)()
+            getattr(handle, call)()
         if call in ("discard", "drop"):
             del live[index]
     assert link.reserved_bytes < 12 * 70_001
@@ -75,11 +75,11 @@ def test_any_order_of_calls_returns_what_was_sent(tmp_path):
 def test_later_steps_reuse_the_file(tmp_path):
     link, sizes = FileLink(tmp_path), []
     for pieces in ([4, 4, 4], [12], [1, 2, 9], [6, 6]):
-        tickets = [link.send(filled(1, pages * 4096)) for pages in pieces]
-        for ticket in tickets:
-            ticket.release()
-        for ticket in reversed(tickets):
-            ticket.wait()
+        handles = [link.send(filled(1, pages * 4096)) for pages in pieces]
+        for handle in handles:
+            handle.release()
+        for handle in reversed(handles):
+            handle.wait()
         sizes.append(os.fstat(link._file.fileno()).st_size)
     assert sizes == [12 * 4096] * 4
 
@@ -87,34 +87,34 @@ def test_later_steps_reuse_the_file(tmp_path):
 def test_a_slow_copy_blocks_only_release_and_wait(tmp_path):
     link, storage = SlowLink(tmp_path), filled(7)
     alive = weakref.ref(storage)
-    ticket = link.send(storage)
+    handle = link.send(storage)
     del storage
-    for start, finish in ((lambda: None, ticket.release), (ticket.prefetch, ticket.wait)):
+    for start, finish in ((lambda: None, handle.release), (handle.prefetch, handle.wait)):
         start()
         assert link.started.acquire(timeout=30)
         waiter = threading.Thread(target=finish)
         waiter.start()
         waiter.join(0.05)
         assert waiter.is_alive()
-        assert (alive() is not None) == (finish == ticket.release)
+        assert (alive() is not None) == (finish == handle.release)
         link.permits.release()
         waiter.join()
         assert alive() is None
-    assert values(ticket.wait()).eq(7).all()
+    assert values(handle.wait()).eq(7).all()
 
 
 @pytest.mark.parametrize("outward", [True, False])
 def test_a_dropped_ticket_leaves_its_memory_to_the_copy_in_flight(tmp_path, outward):
     link = SlowLink(tmp_path)
-    ticket = link.send(filled(1))
+    handle = link.send(filled(1))
     if not outward:
         assert link.started.acquire(timeout=30)
         link.permits.release()
-        ticket.release()
-        ticket.prefetch()
+        handle.release()
+        handle.prefetch()
     assert link.started.acquire(timeout=30)
-    alive = weakref.ref(ticket._storage)
-    del ticket
+    alive = weakref.ref(handle._storage)
+    del handle
     gc.collect()
     assert alive() is not None
     successor = link.send(filled(2))
@@ -155,13 +155,13 @@ class SmallDisk:
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
     link = FileLink(tmp_path)
     link._file = SmallDisk(link._file, room=10_000)
-    ticket = link.send(filled(3, 50_000))
+    handle = link.send(filled(3, 50_000))
     with pytest.raises(OSError, match=r"is full.*scratch_dir") as caught:
-        ticket.release()
+        handle.release()
     assert caught.value.errno == errno.ENOSPC
     assert str(tmp_path) in str(caught.value)
-    assert values(ticket.wait()).eq(3).all()
-    ticket.discard()
+    assert values(handle.wait()).eq(3).all()
+    handle.discard()
     assert values(round_trip(link, filled(4))).eq(4).all()
 
 
@@ -180,9 +180,9 @@ def test_resident_memory_falls(tmp_path):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     size = 96 * 2**20
-    ticket = FileLink(tmp_path).send(filled(1, size))
+    handle = FileLink(tmp_path).send(filled(1, size))
     before = resident()
-    ticket.release()
+    handle.release()
     assert before - resident() > 0.9 * size
 
 
@@ -190,19 +190,19 @@ def test_resident_memory_falls(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_a_file_of_its_own(tmp_path):
     link, ones, twos = FileLink(tmp_path), filled(1), filled(2)
-    ticket = link.send(ones)
-    ticket.release()
+    handle = link.send(ones)
+    handle.release()
     if not (child := os.fork()):
         code = 1
         try:
             with pytest.raises(RuntimeError, match="parent"):
-                ticket.wait()
-            ticket.discard()
+                handle.wait()
+            handle.discard()
             code = int(round_trip(link, twos).tolist() != twos.tolist())
         finally:
             os._exit(code)
     assert os.waitpid(child, 0)[1] == 0
-    assert values(ticket.wait()).eq(1).all()
+    assert values(handle.wait()).eq(1).all()
 
 
 def test_a_folder_in_memory_is_noticed(tmp_path, monkeypatch):

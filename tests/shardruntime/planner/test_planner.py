@@ -163,8 +163,8 @@ def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
     )
     graph = fxmeta.capture(*example, output=only_loss)
     _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
-    program = RankExecutor(schedule, buckets, made)
-    stored, logs = program.graph.meta["sharding"].stored, []
+    executor = RankExecutor(schedule, buckets, made)
+    stored, logs = executor.graph.meta["sharding"].stored, []
     for rank in (0, 45):
         torch.distributed.init_process_group("fake", rank=rank, world_size=64, store=FakeStore())
         try:
@@ -182,7 +182,7 @@ def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
                     for name, t in (*graph.named_parameters(), *graph.named_buffers())
                 }
                 tokens = torch.empty(64, 4096, dtype=torch.int64)
-                program.run(frame, [tokens, tokens], weights)[0].backward()
+                executor.run(frame, [tokens, tokens], weights)[0].backward()
             assert all(weights[name].grad.shape == weights[name].shape for name in stored)
             logs.append(frame.transport.log)
         finally:

@@ -220,5 +220,7 @@ def test_the_frontier_has_each_presets_own_shardings(llama):
     (alone,) = shardsolve.frontier(llama, mesh=8, cluster=H100, strategy="fsdp").values()
     assert list(groups) == ["data", "fsdp", "tensor", "auto"]
     assert [s.to_dict() for s in alone] == [s.to_dict() for s in groups["fsdp"]]
-    fastest, smallest = alone[:2]
-    assert fastest.seconds < smallest.seconds and smallest.peak_bytes < fastest.peak_bytes
+    fastest, *_, smallest = alone
+    assert fastest.seconds < smallest.seconds and all(
+        a.peak_bytes > b.peak_bytes for a, b in itertools.pairwise(alone)
+    )

@@ -15,11 +15,11 @@ from fxmeta import PlannedModule, TensorSpec
 from fxmeta.calls import Demand, Dispatcher
 from fxmeta.graph import (
     attributes_of,
+    changed_setting,
     graph_meta,
     is_constant,
     signature_of,
     spec_of,
-    training_modules,
 )
 
 
@@ -39,12 +39,12 @@ def assemble(
         ```
 
     Args:
-        model: The model that the graph was captured from, in the same mode.
+        model: The very model that the graph was captured from, with the same mode and settings.
         plan: What `solve` found for the graph.
         scratch_dir: On a CPU, the folder that offloaded tensors go to.
 
     Raises:
-        ValueError: If the plan is for other weights, another mode, or a per-rank graph.
+        ValueError: If the plan is for another model or a per-rank graph, or the model has changed.
     """
     dispatcher = DeviceDispatcher(model)
     if not isinstance(plan, Plan):
@@ -86,8 +86,11 @@ def _check_model(model: nn.Module, graph: fx.GraphModule) -> None:
                 f"The plan is for other weights: {name} is {present.get(name, 'absent')} in the "
                 f"model, and {planned.get(name, 'absent')} in the graph. Capture this model."
             )
-    if changed := training_modules(model) ^ signature.training:
-        raise ValueError(
-            f"{min(changed) or 'The model'} has changed between train() and eval() since the graph "
-            "was captured. Capture it in the mode in which it is to run."
-        )
+    for name, parameter in graph.named_parameters():
+        if tensors[name] is not parameter:
+            raise ValueError(
+                f"The graph was captured from another model: {name} is not the same tensor. "
+                "Capture this one."
+            )
+    if change := changed_setting(signature.settings, model):
+        raise ValueError(f"The graph is out of date: {change}. Capture it again.")

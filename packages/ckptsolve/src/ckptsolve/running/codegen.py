@@ -1,4 +1,4 @@
-"""Turns a program into a Python function, so that running a node costs little beyond its op."""
+"""Turns a sequence into a Python function, so that running a node costs little beyond its op."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ StageFunction = Callable[[list[Any], Any, Any, Any], list[Any]]
 
 
 def stage_function(
-    program: NodeSequence, watched: bool = False, swapping: bool = False
+    sequence: NodeSequence, watched: bool = False, swapping: bool = False
 ) -> StageFunction:
     """Generate the function. Its source holds no text from the graph: all is passed by name.
 
     A random node runs inside `with draw(node)`. If `watched`, after each node comes a call of
     `watch(node, tensor_arguments, result)`. If `swapping`, a node in `swaps` calls what that has.
     """
-    names = {node: f"v{i}" for i, node in enumerate((*program.inputs, *program.nodes))}
+    names = {node: f"v{i}" for i, node in enumerate((*sequence.inputs, *sequence.nodes))}
     scope: dict[str, Any] = {}
 
     def constant(value: Any) -> str:
@@ -46,8 +46,8 @@ def stage_function(
     def listed(values: Any) -> str:
         return "".join(f"{source(value)}, " for value in values)
 
-    lines = [f"[{listed(program.inputs)}] = inputs", "inputs.clear()"]
-    for node in program.nodes:
+    lines = [f"[{listed(sequence.inputs)}] = inputs", "inputs.clear()"]
+    for node in sequence.nodes:
         keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
         op = constant(node.target)
         op = f"swaps.get({constant(node)}, {op})" if swapping else op
@@ -57,9 +57,9 @@ def stage_function(
         )
         if watched:
             lines.append(f"watch({constant(node)}, [{listed(tensor_inputs(node))}], {names[node]})")
-        if program.dying[node]:
-            lines.append(f"del {listed(program.dying[node])}")
-    lines.append(f"return [{listed(program.outputs)}]")
+        if sequence.dying[node]:
+            lines.append(f"del {listed(sequence.dying[node])}")
+    lines.append(f"return [{listed(sequence.outputs)}]")
     exec(_compiled("\n    ".join(["def stage(inputs, draw, watch, swaps):", *lines])), scope)
     return scope.pop("stage")  # type: ignore[no-any-return]
 

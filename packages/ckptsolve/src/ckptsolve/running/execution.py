@@ -14,7 +14,7 @@ from ckptsolve.chains import Action
 from ckptsolve.running.prepared import PreparedPlan
 from ckptsolve.running.randomness import Draws
 from ckptsolve.running.record import Gradients, Record, add_gradient, discard, enter
-from ckptsolve.running.slots import Shipment, Slot
+from ckptsolve.running.slots import OffloadedProduct, Slot
 from ckptsolve.staging import Forward, NodeSequence
 from fxmeta.graph import storage_of
 
@@ -63,10 +63,10 @@ class Execution:
         self.constants = {*given, *numbers.outputs}
         self.gradients: Gradients = {}
         self.records: dict[int, Record] = {}
-        self.shipments: dict[int, Shipment] = {}
+        self.offloaded_products: dict[int, OffloadedProduct] = {}
 
-    def _run(self, program: NodeSequence, inputs: list[Any], watch: Any = None) -> list[Any]:
-        function = self.prepared.function_of(program, watch is not None, bool(self.swaps))
+    def _run(self, sequence: NodeSequence, inputs: list[Any], watch: Any = None) -> list[Any]:
+        function = self.prepared.function_of(sequence, watch is not None, bool(self.swaps))
         return function(inputs, self.draw, watch, self.swaps)
 
     def result(self, node: fx.Node) -> Any:
@@ -82,7 +82,7 @@ class Execution:
 
     def close(self) -> None:
         """Free everything, as the caller may keep the outputs, and so this call, for long."""
-        for table in (self.values, self.gradients, self.records, self.shipments):
+        for table in (self.values, self.gradients, self.records, self.offloaded_products):
             table.clear()
         self.draw = self.hooks = None
 
@@ -127,31 +127,31 @@ class Execution:
         elif step.action is Action.OFFLOAD:
             self._offload(step.stage)
         elif step.action is Action.RELEASE:
-            self.shipments[step.stage].release(self._slots(step.stage, step.stage + 1))
+            self.offloaded_products[step.stage].release(self._slots(step.stage, step.stage + 1))
         else:
-            self.shipments.pop(step.stage).prefetch()
+            self.offloaded_products.pop(step.stage).prefetch()
 
     def _forward(self, stage: int, forward: Forward) -> None:
-        program = forward.program
+        sequence = forward.sequence
         inputs = self._inputs(stage, forward)
         if self.trains and forward.redo is not None:
             record = self.records[stage] = Record(forward.redo)
-            outputs = self._record(stage, program, inputs, record)
+            outputs = self._record(stage, sequence, inputs, record)
         else:
             # With autograd on, ops pick the kernels, and draw the numbers, that a record would.
             with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
                 if self.trains:
-                    enter(program.inputs, inputs, [])
-                results = self._run(program, inputs)
-            outputs = dict(zip(program.outputs, results, strict=True))
+                    enter(sequence.inputs, inputs, [])
+                results = self._run(sequence, inputs)
+            outputs = dict(zip(sequence.outputs, results, strict=True))
         self.values.update((node, _held(outputs[node])) for node in forward.stores)
 
     def _inputs(self, stage: int, forward: Forward) -> list[Any]:
-        held = [self.values[node] for node in forward.program.inputs]
+        held = [self.values[node] for node in forward.sequence.inputs]
         spent: Any = forward.takes
         if not self.trains:
             stage_of, end = self.stages.stage_of, len(self.stages)
-            read = forward.program.inputs
+            read = forward.sequence.inputs
             spent = [n for n in read if all(stage_of.get(user, end) <= stage for user in n.users)]
         for node in spent:
             if node not in self.constants:
@@ -161,10 +161,10 @@ class Execution:
         return [_value(slot) for slot in held]
 
     def _record(
-        self, stage: int, program: NodeSequence, inputs: list[Any], record: Record
+        self, stage: int, sequence: NodeSequence, inputs: list[Any], record: Record
     ) -> dict[fx.Node, Any]:
         segment, redo, offloaded = self.stages.segments[stage], record.redo, self.prepared.offloaded
-        storages, drops = segment.flow.storages, bool(redo.program.nodes)
+        storages, drops = segment.flow.storages, bool(redo.sequence.nodes)
 
         def watch(node: fx.Node, arguments: list[Tensor], result: Any) -> None:
             lasting = [i for i, storage in enumerate(storages[node]) if storage not in redo.dropped]
@@ -175,11 +175,11 @@ class Execution:
         saving: AbstractContextManager[Any] = nullcontext()
         if drops or stage in offloaded or stage - 1 in offloaded:
             saving = record.saving()
-        enter(program.inputs, inputs, record.found)
+        enter(sequence.inputs, inputs, record.found)
         with saving:
-            results = self._run(program, inputs, watch if drops else None)
-        outputs = dict(zip(program.outputs, results, strict=True))
-        record.held = [_held(outputs[node]) for node in redo.program.inputs]
+            results = self._run(sequence, inputs, watch if drops else None)
+        outputs = dict(zip(sequence.outputs, results, strict=True))
+        record.held = [_held(outputs[node]) for node in redo.sequence.inputs]
         for node in segment.roots:
             record.add_root(node, outputs[node], self.gradients)
         if stage in offloaded:
@@ -188,13 +188,13 @@ class Execution:
         return outputs
 
     def _backward(self, record: Record) -> None:
-        program = record.redo.program
-        if program.nodes:
+        sequence = record.redo.sequence
+        if sequence.nodes:
             inputs, record.held = [_value(slot) for slot in record.held], []
             saved: list[Tensor] = []
             with torch.enable_grad(), saved_tensors_hooks(saved.append, discard):
-                enter(program.inputs, inputs, [])
-                self._run(program, inputs, lambda node, _, out: record.refill(node, out, saved))
+                enter(sequence.inputs, inputs, [])
+                self._run(sequence, inputs, lambda node, _, out: record.refill(node, out, saved))
         record.backward(self.gradients)
 
     def _offload(self, stage: int) -> None:
@@ -205,7 +205,7 @@ class Execution:
         found = (storage_of(slot.tensor) for slot in (*(record.slots() if record else ()), *slots))
         own = [s for s in found if s is not None and not (record and s in record.foreign)]
         assert self.prepared.offload_link is not None
-        self.shipments[stage] = Shipment(self.prepared.offload_link, own)
+        self.offloaded_products[stage] = OffloadedProduct(self.prepared.offload_link, own)
 
     def _slots(self, stage: int, reader: int) -> list[Slot]:
         """Every slot that may hold part of a stage's product."""

@@ -39,11 +39,11 @@ class OffloadLink(abc.ABC):
         self.device = device
         self._extents = _Extents()
 
-    def send(self, storage: torch.UntypedStorage) -> Ticket:
+    def send(self, storage: torch.UntypedStorage) -> OffloadHandle:
         """Start copying a storage out. It may be read meanwhile, but not written or resized."""
         if storage.device != self.device:
             raise ValueError(f"this link serves {self.device}, not {storage.device}")
-        return Ticket(self, storage)
+        return OffloadHandle(self, storage)
 
     @property
     def reserved_bytes(self) -> int:
@@ -58,13 +58,13 @@ class OffloadLink(abc.ABC):
             storage = self._probe()
             self._synchronize()
             start = time.perf_counter()
-            ticket = self.send(storage)
+            handle = self.send(storage)
             del storage
-            ticket.release()
-            ticket.wait()
+            handle.release()
+            handle.wait()
             self._synchronize()
             seconds.append(time.perf_counter() - start)
-            ticket.discard()
+            handle.discard()
         # The first trip also pays for making room on the far side.
         return 2 * _PROBE_BYTES / statistics.median(seconds[1:])
 
@@ -82,10 +82,10 @@ class OffloadLink(abc.ABC):
         """Block until every copy that has been waited for is really over."""
 
 
-class Ticket:
+class OffloadHandle:
     """A storage on its way out and back: `release`, `prefetch`, then `wait`.
 
-    Each call may be repeated or left out. Dropping the ticket discards it.
+    Each call may be repeated or left out. Dropping the handle discards it.
     """
 
     _offset: int | None = None
@@ -120,10 +120,10 @@ class Ticket:
             self._storage = storage
 
     def wait(self) -> torch.UntypedStorage:
-        """Return a storage with the bytes that were sent. The ticket holds it until discarded."""
+        """Return a storage with the bytes that were sent. The handle holds it until discarded."""
         self.prefetch()
         if self._storage is None:
-            raise RuntimeError("this ticket was discarded")
+            raise RuntimeError("this handle was discarded")
         if not self._sending and self._copy is not None:
             self._copy.wait()
             self._copy = None

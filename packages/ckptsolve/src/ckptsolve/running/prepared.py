@@ -65,8 +65,8 @@ class PreparedPlan:
             deliveries.setdefault(stage, []).append(node)
         return deliveries
 
-    def function_of(self, program: NodeSequence, watched: bool, swapping: bool) -> StageFunction:
-        """The generated function for one of the plan's programs."""
-        if (key := (program, watched, swapping)) not in self._functions:
+    def function_of(self, sequence: NodeSequence, watched: bool, swapping: bool) -> StageFunction:
+        """The generated function for one of the plan's sequences."""
+        if (key := (sequence, watched, swapping)) not in self._functions:
             self._functions[key] = stage_function(*key)
         return self._functions[key]

@@ -75,7 +75,7 @@ class Record:
 
     Attributes:
         found: The gradients of the stage's inputs, once backward has run.
-        held: The inputs of the redo program.
+        held: The inputs of the redo sequence.
         foreign: The storages that belong to other stages or to no stage, which stay on the device.
     """
 
@@ -102,7 +102,7 @@ class Record:
         return saved_tensors_hooks(pack, Slot.get)
 
     def drop(self, node: fx.Node, arguments: list[Tensor], result: Any, lasting: list[int]) -> None:
-        """Empty the slots that a node has just filled, where the redo program can refill them.
+        """Empty the slots that a node has just filled, where the redo sequence can refill them.
 
         Which op saves what is found by looking, as views and copies differ with the sizes.
         `lasting` numbers the node's results that stay.
@@ -127,7 +127,7 @@ class Record:
                 slot.empty()
 
     def refill(self, node: fx.Node, result: Any, saved: list[Tensor]) -> None:
-        """Take what a node of the redo program has just made and saved."""
+        """Take what a node of the redo sequence has just made and saved."""
         for slot, geometry in self._views.pop(node, ()):
             _check_same(node, _geometry(result) == geometry)
             slot.fill(result.detach().as_strided(*slot.layout))

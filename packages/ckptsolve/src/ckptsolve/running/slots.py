@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from ckptsolve import _torch
-from ckptsolve.running.link import OffloadLink, Ticket
+from ckptsolve.running.link import OffloadHandle, OffloadLink
 from fxmeta.graph import storage_of
 
 
 class Slot:
     """One tensor, without its history. Like autograd, it notices in-place writes."""
 
-    __slots__ = ("__weakref__", "dtype", "layout", "tensor", "ticket", "version")
+    __slots__ = ("__weakref__", "dtype", "handle", "layout", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.ticket: Ticket | None = None
+        self.handle: OffloadHandle | None = None
         self.fill(tensor)
 
     def fill(self, tensor: Tensor) -> None:
@@ -34,11 +34,11 @@ class Slot:
 
     def get(self) -> Tensor:
         """The tensor, once it is back if it was offloaded."""
-        if self.ticket is not None:
-            storage, (shape, stride, offset) = self.ticket.wait(), self.layout
+        if self.handle is not None:
+            storage, (shape, stride, offset) = self.handle.wait(), self.layout
             blank = torch.empty(0, dtype=self.dtype, device=storage.device)
             self.fill(blank.set_(storage, offset, shape, stride))  # type: ignore[call-overload]
-            self.ticket = None
+            self.handle = None
         if self.tensor is None:
             raise RuntimeError("A tensor that was dropped in forward was not recomputed")
         if _torch.version(self.tensor) != self.version:
@@ -50,27 +50,27 @@ class Slot:
         return self.tensor
 
 
-class Shipment:
+class OffloadedProduct:
     """The storages of one stage's product, on their way out and back."""
 
     def __init__(self, link: OffloadLink, storages: Iterable[torch.UntypedStorage]) -> None:
         movable = (s for s in dict.fromkeys(storages) if s.device == link.device and s.nbytes())
         self._leaving = {storage: link.send(storage) for storage in movable}
-        self._away: dict[Ticket, None] = {}
+        self._away: dict[OffloadHandle, None] = {}
 
     def release(self, slots: Iterable[Slot]) -> None:
-        """Wait for the copies, and swap each tensor in these storages for its ticket."""
-        for ticket in self._leaving.values():
-            ticket.release()
+        """Wait for the copies, and swap each tensor in these storages for its handle."""
+        for handle in self._leaving.values():
+            handle.release()
         for slot in slots:
             storage = storage_of(slot.tensor)
             if storage is not None and storage in self._leaving:
                 slot.empty()
-                slot.ticket = self._leaving[storage]
-                self._away[slot.ticket] = None
+                slot.handle = self._leaving[storage]
+                self._away[slot.handle] = None
         self._leaving.clear()
 
     def prefetch(self) -> None:
         """Start the copies back, first of what backward needs first."""
-        for ticket in reversed(self._away):
-            ticket.prefetch()
+        for handle in reversed(self._away):
+            handle.prefetch()

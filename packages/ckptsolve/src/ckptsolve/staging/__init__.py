@@ -9,7 +9,7 @@ from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.forms import Forms, computing_seconds
 from ckptsolve.staging.plan import Plan, PlannedStep
-from ckptsolve.staging.prediction import noted
+from ckptsolve.staging.prediction import note_schedule
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
@@ -38,7 +38,7 @@ __all__ = [
     "fastest_plan",
     "has_chunked_loss",
     "linearize",
-    "noted",
+    "note_schedule",
     "plan_within",
     "restore",
     "smallest_plan",

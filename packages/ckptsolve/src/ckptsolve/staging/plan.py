@@ -100,7 +100,7 @@ class Plan:
         redone: list[list[str]] = [[] for _ in self.stages.nodes]
         for position, forward in self.forwards.items():
             if (redo := forward.redo) is not None:
-                names = [node.name for node in redo.program.nodes if node in redo.nodes]
+                names = [node.name for node in redo.sequence.nodes if node in redo.nodes]
                 redone[self.steps[position].stage] = names
         return {
             "cuts": [nodes[0].name for nodes in self.stages.nodes[1:]],

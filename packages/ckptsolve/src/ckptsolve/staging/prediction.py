@@ -41,8 +41,8 @@ def predict(
         memory.restart_peak()
         if (forward := forwards.get(position)) is not None:
             memory.run_forward(segment, forward)
-            ran = forward.program.nodes
-            redone[segment] = forward.redo.program.nodes if forward.redo else ()
+            ran = forward.sequence.nodes
+            redone[segment] = forward.redo.sequence.nodes if forward.redo else ()
             if forward.is_first and step.stage == len(stages) - 1:
                 _turn(memory, flow)
         elif step.action is Action.BACKWARD:
@@ -90,7 +90,7 @@ def _turn(memory: StageMemory, flow: Dataflow) -> None:
 
 
 def _forwards(stages: Stages, schedule: Schedule) -> dict[int, Forward]:
-    """Each forward step's program. Going backwards tells which values a later step reads."""
+    """Each forward step's sequence. Going backwards tells which values a later step reads."""
     positions = [i for i, step in enumerate(schedule) if step.action.is_forward]
     needed: set[fx.Node] = set()
     forwards = {}
@@ -103,12 +103,12 @@ def _forwards(stages: Stages, schedule: Schedule) -> dict[int, Forward]:
             redo = segment.redo(stages.choices[step.stage][step.recording])
         forward = forward_of(segment, needed, rank < len(stages), redo)
         needed.difference_update(forward.stores)
-        needed.update(forward.program.inputs)
+        needed.update(forward.sequence.inputs)
         forwards[position] = forward
     return forwards
 
 
-def noted(plan: Plan) -> Plan:
+def note_schedule(plan: Plan) -> Plan:
     """Show on the printed graph each node's stage, and how often it runs."""
     runs = dict.fromkeys(plan.stages.flow.calls, 0)
     for step in plan.steps:

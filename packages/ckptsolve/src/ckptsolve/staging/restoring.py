@@ -13,7 +13,7 @@ from ckptsolve.chains import Schedule
 from ckptsolve.staging.cuts import inside_an_op
 from ckptsolve.staging.dataflow import Dataflow
 from ckptsolve.staging.plan import Plan
-from ckptsolve.staging.prediction import noted, predict
+from ckptsolve.staging.prediction import note_schedule, predict
 from ckptsolve.staging.stages import Stages
 from fxmeta.costing import OptimizerFactory, resting_memory
 from fxmeta.graph import node_meta
@@ -70,4 +70,4 @@ def restore(
     schedule, stages = Schedule.from_json(entries), Stages(graph, flow, cuts, choices)
     resting = resting_memory(graph, optimizer, measure)
     bandwidth = bandwidth or stages.device.host_bandwidth
-    return noted(predict(stages, schedule, resting, accumulate, bandwidth))
+    return note_schedule(predict(stages, schedule, resting, accumulate, bandwidth))

@@ -17,8 +17,8 @@ class NodeSequence:
 
     Attributes:
         inputs: The values that they read from elsewhere.
-        outputs: The values that outlive the program.
-        dying: For each node, the values that the program lets go of once it has run.
+        outputs: The values that outlive the sequence.
+        dying: For each node, the values that the sequence lets go of once it has run.
     """
 
     def __init__(self, nodes: Sequence[fx.Node], outputs: Iterable[fx.Node] = ()) -> None:
@@ -35,13 +35,13 @@ class Redo:
 
     Attributes:
         nodes: The nodes whose results and private saved tensors are dropped.
-        program: Makes them again, with the views of them that backward needs.
+        sequence: Makes them again, with the views of them that backward needs.
         dropped: The storages that go.
         refilled: For a node that saves dropped storages, the arguments that live in them.
     """
 
     nodes: frozenset[fx.Node]
-    program: NodeSequence
+    sequence: NodeSequence
     dropped: frozenset[StorageId]
     refilled: dict[fx.Node, list[fx.Node]]
 
@@ -121,14 +121,14 @@ class Forward:
     """One forward of a stage.
 
     Attributes:
-        program: What runs.
+        sequence: What runs.
         is_first: Whether it is part of the first sweep.
         stores: The values that later steps read.
         takes: The inputs that no later step reads.
         redo: How it records, or `None` if it doesn't.
     """
 
-    program: NodeSequence
+    sequence: NodeSequence
     is_first: bool
     stores: tuple[fx.Node, ...]
     takes: frozenset[fx.Node]
@@ -146,10 +146,10 @@ def forward_of(
     stores = [node for node in segment.nodes if node in needed and (is_first or repeats(node))]
     outputs = list(stores)
     if redo is not None:
-        outputs += [*segment.roots, *redo.program.inputs]
+        outputs += [*segment.roots, *redo.sequence.inputs]
     nodes: Sequence[fx.Node] = segment.nodes
     if not is_first:
         nodes = segment.ancestors(filter(repeats, outputs), repeats)
-    program = NodeSequence(nodes, outputs)
-    takes = frozenset(n for n in program.inputs if n not in needed and n.op == "call_function")
-    return Forward(program, is_first, tuple(stores), takes, redo)
+    sequence = NodeSequence(nodes, outputs)
+    takes = frozenset(n for n in sequence.inputs if n not in needed and n.op == "call_function")
+    return Forward(sequence, is_first, tuple(stores), takes, redo)

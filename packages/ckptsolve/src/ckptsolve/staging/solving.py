@@ -10,7 +10,7 @@ import torch
 from ckptsolve.chains import checked_budget
 from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
 from ckptsolve.staging.plan import Plan
-from ckptsolve.staging.prediction import interference_seconds, noted
+from ckptsolve.staging.prediction import interference_seconds, note_schedule
 from ckptsolve.staging.schedules import Finisher, ScheduleOptions, Schedules
 from ckptsolve.staging.stages import Stages
 from fxmeta import BudgetError, Device
@@ -77,7 +77,7 @@ class OneDevice(Finisher[Plan]):
 def plan_within(root: Branch[Plan], budget: int, device: Device, measured: bool) -> Plan:
     """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`."""
     if plan := fastest_plan(root, device.peak_within(budget)):
-        return noted(replace(plan, budget=budget))
+        return note_schedule(replace(plan, budget=budget))
     smallest, peak = smallest_plan(root, measured)
     minimum = device.budget_for(peak - device.workspace_bytes)
     fixed = smallest.resting.before_step(accumulate=True)

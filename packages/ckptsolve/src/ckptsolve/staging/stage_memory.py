@@ -35,11 +35,11 @@ class StageMemory(Memory):
 
     def run_forward(self, segment: Segment, forward: Forward) -> None:
         """Pin, pass or record a stage."""
-        program, redo, saves = forward.program, forward.redo, segment.flow.saved
+        sequence, redo, saves = forward.sequence, forward.redo, segment.flow.saved
         stored, self.values = self.values, self._inputs(forward)
         for node in forward.takes:
             stored.pop(node, None)
-        for node in program.nodes:
+        for node in sequence.nodes:
             if forward.is_first and node_meta(node).get("random"):
                 self.held.append(self.allocate(self.state_bytes, "generator state"))
             self.forward(node, node in saves)
@@ -47,17 +47,17 @@ class StageMemory(Memory):
                 self.saved.pop(node, None)
             elif node in saves and (node in redo.nodes or node in redo.refilled):
                 self._drop(segment, redo, node)
-            for dead in program.dying[node]:
+            for dead in sequence.dying[node]:
                 del self.values[dead]
         if redo is not None:
-            self._records[segment] = redo, {n: self.values[n] for n in redo.program.inputs}
+            self._records[segment] = redo, {n: self.values[n] for n in redo.sequence.inputs}
             self._retained_by.setdefault(segment, []).extend(self.retained)
         self.retained = []
         stored.update((node, self.values[node]) for node in forward.stores)
         self.values = stored
 
     def _inputs(self, forward: Forward) -> dict[fx.Node, list[SimulatedStorage]]:
-        return {node: self.values.get(node, []) for node in forward.program.inputs}
+        return {node: self.values.get(node, []) for node in forward.sequence.inputs}
 
     def _drop(self, segment: Segment, redo: Redo, node: fx.Node) -> None:
         lost = [self.values[source][0] for source in redo.refilled.get(node, ())]
@@ -90,13 +90,13 @@ class StageMemory(Memory):
         for node, sources in redo.refilled.items():
             for source in sources:
                 savers.setdefault(source, []).append(node)
-        for node in redo.program.nodes:
+        for node in redo.sequence.nodes:
             kept = self.saved.pop(node, [])
             self.forward(node, node in segment.flow.saved)
             self.saved[node] = kept + self._own_dropped(segment, redo, node)
             for saver in savers.get(node, ()):
                 self.saved[saver] += self.values[node]
-            for dead in redo.program.dying[node]:
+            for dead in redo.sequence.dying[node]:
                 del self.values[dead]
         self.values, self.retained = stored, []
 

@@ -14,7 +14,7 @@ from fxmeta.calls.guards import model_state
 from fxmeta.calls.held_gradients import watch_held_gradients
 from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.variants import Binding, Demand, Runner, Variant
-from fxmeta.graph import CallArguments, autocast_state, check_model, fetch, is_constant
+from fxmeta.graph import CallArguments, TensorSpec, autocast_state, check_model, fetch, is_constant
 
 MOST_VARIANTS = 16
 R = TypeVar("R", bound=Runner)
@@ -46,10 +46,13 @@ class Dispatcher(Generic[R]):
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         """Capture the model for a call, whose tensors may be on `meta`."""
+        signature = self.variants[0].signature
+        shapes = (spec.shape for spec in signature.inputs if isinstance(spec, TensorSpec))
         raise ValueError(
             "This module was assembled from one graph, which doesn't cover this call: its "
-            "arguments, sizes or mode differ. Use fit or parallelize to plan such calls as they "
-            "come."
+            "arguments, sizes, mode or settings differ. The graph takes whole batches of up to "
+            f"{', '.join(str(list(shape)) for shape in shapes)}. Use fit or parallelize to plan "
+            "other calls as they come."
         )
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> R:

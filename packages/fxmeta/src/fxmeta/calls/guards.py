@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fxmeta import _torch
-from fxmeta.graph import SCALARS
+from fxmeta.graph import module_settings
 
 
 def model_state(model: nn.Module) -> tuple[Any, ...]:
@@ -15,15 +15,7 @@ def model_state(model: nn.Module) -> tuple[Any, ...]:
     state: list[Any] = []
     ties: dict[int, int] = {}
     for module in model.modules():
-        state.append((type(module), _torch.forward_hook_ids(module)))
-        state.append(_torch.has_backward_hooks(module))
-        for name, value in vars(module).items():
-            if isinstance(value, SCALARS):
-                state.append((name, value if value == value else "nan"))
-            elif isinstance(value, Tensor) and not isinstance(module, nn.RNNBase):
-                state.append((name, id(value)))
-            elif type(value) in (list, tuple) and all(isinstance(x, SCALARS) for x in value):
-                state.append((name, tuple(value)))
+        state += module_settings(module)
         for table in (_torch.parameters_of(module), _torch.buffers_of(module)):
             for t in table.values():
                 if t is not None:

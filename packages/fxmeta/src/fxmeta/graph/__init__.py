@@ -54,8 +54,8 @@ from fxmeta.graph.ops import (
     write_back,
 )
 from fxmeta.graph.samples import preserved_random_state, sample
+from fxmeta.graph.settings import changed_setting, model_settings, module_settings
 from fxmeta.graph.signature import (
-    SCALARS,
     CallArguments,
     Number,
     Signature,
@@ -64,7 +64,6 @@ from fxmeta.graph.signature import (
     check_model,
     leaf_names,
     normalize_call,
-    training_modules,
 )
 from fxmeta.graph.sizes import Dim, Size, Sizes, evaluate, symbols_in
 from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
@@ -84,7 +83,6 @@ __all__ = [
     "NodeMeta",
     "Number",
     "OutOfPlace",
-    "SCALARS",
     "SYMBOLIC",
     "Signature",
     "SignatureError",
@@ -98,6 +96,7 @@ __all__ = [
     "attributes_of",
     "autocast_state",
     "bind_arguments",
+    "changed_setting",
     "check_model",
     "copy_graph",
     "cost_of",
@@ -114,6 +113,8 @@ __all__ = [
     "layers",
     "leaf_names",
     "location_of",
+    "model_settings",
+    "module_settings",
     "node_meta",
     "normalize_call",
     "op_name",
@@ -135,7 +136,6 @@ __all__ = [
     "tensor_inputs",
     "tensor_specs",
     "tensors_in",
-    "training_modules",
     "unflatten",
     "write_back",
 ]

@@ -10,12 +10,12 @@ import sympy
 import torch
 from torch import Tensor, nn
 
+from fxmeta.graph.settings import SCALARS
 from fxmeta.graph.sizes import Dim, Sizes, compile_expression, evaluate
 from fxmeta.graph.specs import TensorSpec
 from fxmeta.graph.trees import Template, flatten, unflatten
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
-SCALARS = (bool, int, float, str, type(None))
 
 
 class SignatureError(ValueError):
@@ -26,11 +26,6 @@ def check_model(model: object) -> None:
     """Refuse what is not a module."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
-
-def training_modules(model: nn.Module) -> frozenset[str]:
-    """The paths of the modules that are in training mode."""
-    return frozenset(path for path, module in model.named_modules() if module.training)
 
 
 def normalize_call(args: Any, kwargs: Mapping[str, Any] | None) -> CallArguments:
@@ -75,7 +70,7 @@ class Signature:
         outputs: How the results nest.
         device: The device that the graph computes on.
         autocast: The autocast dtype it was captured under.
-        training: The paths of the modules that were in training mode.
+        settings: The model's `model_settings` then.
     """
 
     structure: Any
@@ -86,7 +81,7 @@ class Signature:
     outputs: Template
     device: torch.device
     autocast: torch.dtype | None
-    training: frozenset[str]
+    settings: Mapping[str, Any]
 
     def __deepcopy__(self, memo: Any) -> Signature:
         return self

@@ -23,6 +23,7 @@ from fxmeta.graph import (
     graph_module,
     leaf_names,
     location_of,
+    model_settings,
     node_meta,
     normalize_call,
     preserved_random_state,
@@ -30,7 +31,6 @@ from fxmeta.graph import (
     remove_dead_nodes,
     remove_identities,
     snapshot,
-    training_modules,
     unflatten,
     write_back,
 )
@@ -115,7 +115,7 @@ def capture(
         )
         signature = Signature(
             structure, described, tuple(names), symbols.example(), symbols.guards(), template,
-            device, autocast, training_modules(model),
+            device, autocast, model_settings(model),
         )  # fmt: skip
         node_meta(tracer.recorder.sizes)["spec"] = signature.example
         remove_identities(graph)

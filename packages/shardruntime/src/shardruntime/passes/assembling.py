@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from functools import partial
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import ckptsolve
 from fxmeta import PlannedModule, StepPlan
+from fxmeta.graph import changed_setting, signature_of
 from shardruntime.passes.overlap import Overlap
 from shardruntime.running import Peers, RankDispatcher, RankExecutor, example_frame, sharding_of
 
@@ -27,7 +29,7 @@ def assemble(
     It serves the calls that the graph was captured for, up to the example's size.
 
     Args:
-        model: The model, after `prepare`.
+        model: The model that the graph was captured from, after `prepare`.
         mesh: The devices.
         schedule: What `ckptsolve.solve` found for the per-rank graph. It must be the same on all
             ranks, as it is when all solve with the same described costs.
@@ -40,6 +42,12 @@ def assemble(
     graph, buckets = schedule.stages.graph, overlap.buckets if overlap else ()
     if (planned := example_frame(graph).mesh) != tuple(mesh.shape):
         raise ValueError(f"the schedule is for the mesh {planned}, not {tuple(mesh.shape)}")
+    if change := changed_setting(signature_of(graph).settings, model):
+        warnings.warn(
+            f"The module will compute what the graph has, but {change}. If forward reads that, "
+            "capture the model again.",
+            stacklevel=2,
+        )
     peers = Peers(mesh)
     listing = str(graph).replace(f"{peers.device}", "device")  # Each rank has another GPU.
     facts = {"the graph": listing, "the schedule": schedule.to_dict(), "the buckets": buckets}

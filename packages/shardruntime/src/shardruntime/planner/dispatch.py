@@ -97,5 +97,5 @@ class PlanningDispatcher(RankDispatcher):
             mesh=first.mesh,
             pins=first.layouts,
             budget=request.budget if trains else request.budget - held,
-            is_later=True,
+            constraint="for this call, which is larger than the example or in another mode,",
         )

@@ -26,7 +26,7 @@ class Request:
     Attributes:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
-        is_later: Whether it is for a further way of calling a model that is sharded already.
+        constraint: Where `pins` aren't the user's, what an error says in their place.
     """
 
     mesh: Mesh | None
@@ -46,7 +46,7 @@ class Request:
     time_limit: float = 60.0
     scratch_dir: str | os.PathLike[str] | None = None
     ragged: frozenset[str] = frozenset()
-    is_later: bool = False
+    constraint: str = ""
 
 
 def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> None:

@@ -92,7 +92,8 @@ def runnable_plan(
         if strategies := surviving_strategies(saved, graph):
             with suppress(BudgetError):
                 return rescheduled(_closest_sharding(graph, request, saved, strategies))
-        return make_plan(model, graph, replace(request, pins=saved.layouts))
+        constraint = "with the saved plan's stored layouts"
+        return make_plan(model, graph, replace(request, pins=saved.layouts, constraint=constraint))
 
     found = None
     if saved is not None:

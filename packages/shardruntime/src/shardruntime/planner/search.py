@@ -48,7 +48,7 @@ from ckptsolve.staging import (
     Forms,
     ScheduleOptions,
     fastest_plan,
-    noted,
+    note_schedule,
     smallest_plan,
 )
 from fxmeta import BudgetError
@@ -96,7 +96,8 @@ def solve(
     """Choose a graph's sharding, schedule and buckets together: the search behind `plan`.
 
     It plans from the description, so every rank that calls it gets the same result, unless the
-    time limit stops it. A larger budget never gives a slower plan. The arguments are `plan`'s.
+    time limit stops it. A larger budget never gives a slower plan. The arguments are `plan`'s,
+    but the graph is always of the whole batch: with `batch="local"`, of all ranks' rows together.
 
     Example:
         ```python
@@ -152,7 +153,7 @@ def best_solution(
         found = fastest_plan(root, request.cluster.device.peak_within(request.budget))
         if found is None:
             raise _refusal(*smallest_plan(root, request.measure), request)
-    schedule = noted(replace(found.schedule, budget=request.budget))
+    schedule = note_schedule(replace(found.schedule, budget=request.budget))
     return Solution(found.sharding, schedule, replace(found.overlap, budget=request.budget))
 
 
@@ -227,8 +228,8 @@ def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
     parts["activations, temporaries and buffers"] = max(0, minimum - sum(parts.values()))
     room = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
     pinned = f" with the pins {list(request.pins)}" if request.pins else ""
-    if request.is_later:
-        pinned = " for this call, which is larger than the example or in another mode,"
+    if request.constraint:
+        pinned = f" {request.constraint}"
     return BudgetError(
         f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
         f"The smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "

@@ -55,7 +55,7 @@ def frontier(
     ragged: Collection[str] = (),
     time_limit: float = 60.0,
 ) -> dict[str, list[Sharding]]:
-    """Find shardings from the fastest to the smallest, for a pass that goes on to recompute.
+    """Find shardings that trade time for memory, for a pass that goes on to recompute.
 
     There is no budget: which one is best depends on what is recomputed. Arguments that aren't
     listed are `solve`'s.
@@ -72,7 +72,9 @@ def frontier(
         time_limit: Seconds that the solver may take for each sharding.
 
     Returns:
-        The shardings by strategy. With `"auto"`, each preset has those that it has alone, and
+        The shardings by strategy, from the largest `peak_bytes` to the smallest. The estimates of
+        the smaller ones assume that most activations are recomputed.
+        With `"auto"`, each preset has those that it has alone, and
         `"auto"` has the ones that are better than all of those in time or memory.
     """
     check_strategy(strategy)
@@ -93,7 +95,7 @@ def frontier(
                     known = itertools.chain(*groups.values()) if name == "auto" else groups[name]
                     if not any(_is_as_good(other, found) for other in known):
                         groups[name].append(found)
-    return groups
+    return {name: sorted(found, key=lambda s: -s.peak_bytes) for name, found in groups.items()}
 
 
 def _is_as_good(known: Sharding, new: Sharding) -> bool:
