@@ -13,8 +13,7 @@ time of every plan that starts that way:
 
 The search always continues the partial plan with the lowest bound, and skips any that can't fit.
 A complete plan is simulated node by node with its buckets, and that alone gives its peak and time.
- The first
-complete plan to come out of the queue is the fastest of all.
+The first complete plan to come out of the queue is the fastest of all.
 
 No list of options depends on the budget, so a larger budget never gives a slower plan. The same
 tree, searched by memory, gives the least budget for the error when nothing fits.
