@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +73,7 @@ def test_a_mistake_takes_one_line(model, capsys, arguments, status, message):
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
 def test_the_report_in_a_browser(tmp_path, capsys):
-    fixture = os.path.join(os.path.dirname(__file__), "plans", "version-1.json")
+    fixture = Path(__file__).parents[1] / "plans" / "files" / "version-1.json"
     page = tmp_path / "plan.html"
     assert run(capsys, "show", fixture, "--report", page)[0] == 0
     flags = ["--headless", "--disable-background-networking", "--enable-logging=stderr"]
