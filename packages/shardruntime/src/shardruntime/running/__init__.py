@@ -6,6 +6,7 @@ buckets that `passes/overlap.py` predicts. `peers.py` makes ranks agree and fail
 
 from shardruntime.running.batches import WholeBatch
 from shardruntime.running.dispatch import RankDispatcher
+from shardruntime.running.dtensors import repair_dtensors
 from shardruntime.running.exchange import Bucket
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
@@ -32,6 +33,7 @@ __all__ = [
     "messages_of",
     "open_mesh",
     "portable",
+    "repair_dtensors",
     "shape_of",
     "sharding_of",
     "workspace_bytes",

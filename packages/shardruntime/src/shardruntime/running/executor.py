@@ -16,6 +16,7 @@ from ckptsolve.running import Executor
 from fxmeta import StepPlan
 from fxmeta.graph import cost_of, node_meta, tensor_inputs, tensor_specs
 from shardruntime import _torch
+from shardruntime.running.dtensors import strided_as, warn_of_copied_data
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
 from shardruntime.running.rank_graph import strategy_of
@@ -57,6 +58,7 @@ class RankExecutor:
 
     def run(self, frame: StepFrame, tensors: list[Tensor], weights: Mapping[str, Tensor]) -> Any:
         """Run forward on this rank's pieces, and give the graph's flat outputs."""
+        warn_of_copied_data()
         pieces = {
             name: _torch.local_tensor(weight) if isinstance(weight, DTensor) else weight
             for name, weight in weights.items()
@@ -113,7 +115,10 @@ def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx
 
 def _linked(weight: Tensor) -> Tensor:
     """A rank's piece, through which a gradient reaches the parameter."""
-    return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
+    if not isinstance(weight, DTensor):
+        return weight
+    _torch.reconnect_gradient_hooks(weight)
+    return _Piece.apply(weight)  # type: ignore[no-any-return]
 
 
 class _Piece(torch.autograd.Function):
@@ -125,4 +130,6 @@ class _Piece(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
-        return None if gradient is None else _torch.like(ctx.parameter, gradient.contiguous())
+        if gradient is None:
+            return None
+        return _torch.like(ctx.parameter, strided_as(_torch.local_tensor(ctx.parameter), gradient))

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardruntime import _torch
-from shardruntime.running import Peers
+from shardruntime.running import Peers, repair_dtensors
 from shardruntime.weights.initialization import TensorPlaces, initialized_shards
 from shardruntime.weights.safetensors_source import loaded_shards
 from shardruntime.weights.shards import LocalShards
@@ -40,6 +40,7 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
         raise ValueError(f"the sharding is for the mesh {sharding.mesh}, not {tuple(mesh.shape)}")
     if odd := sharding.stored.keys() ^ dict(model.named_parameters()).keys():
         raise ValueError(f"only one of the model and the sharding has the parameter {min(odd)!r}")
+    repair_dtensors()
     shards = LocalShards(model, sharding, peers)
     if init is None:
         made = _from_leader(model, shards)
