@@ -2,11 +2,18 @@
 
 Each chunk's gradient is taken as soon as its loss is, so nothing is computed twice. What waits for
 backward is the gradient of the layer's input and weight, which only have to be scaled.
+
+Not so in float16, where a gradient is only in range once it has the loss's scale, which backward
+brings. There backward makes each chunk's logits again.
+
+A 16-bit weight's gradient is summed in float32. Adding to that sum is slow, so the gradients of a
+group of chunks are collected for one product. If all make one group, there is no sum.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +24,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from fxmeta.graph import arguments, copy_graph, cost_of, node_meta, reset_meta, spec_of
 
 aten = torch.ops.aten
-MEAN, SUM = 1, 2
+NONE, MEAN, SUM = 0, 1, 2
 MOST_CHUNKS = 16
+WIDENED_PARTS = 4
 ROW_OPS = (aten.reshape.default, aten.flatten.using_ints, aten.contiguous.default)
 ElementOp = tuple[Any, tuple[Any, ...]]
 
@@ -97,7 +105,14 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
     chunks = min(MOST_CHUNKS, math.ceil(2 * classes / width))
     steps = tuple((n.target, tuple(n.args[1:])) for n in path[1:] if _is_elementwise(n))
     options = call["reduction"], call["ignore_index"], call["label_smoothing"]
-    op = ChunkedLoss(math.ceil(spec_of(call["self"]).shape[0] / chunks), steps, *options)
+    needs_scale = any(spec_of(node).dtype == torch.float16 for node in path)
+    count = spec_of(call["self"]).shape[0]
+    size = group = math.ceil(count / chunks)
+    matrix = spec_of(layer["weight"])
+    if matrix.requires_grad and matrix.dtype != _wide(matrix.dtype):
+        # The gradient of `2 * width` rows of logits takes as much memory as the float32 sum.
+        group = count if count <= 2 * width else size * max(1, width // size)
+    op = ChunkedLoss(size, group, steps, *options, spec_of(loss).dtype, needs_scale)
     rows = layer["input"]
     # The rows go through the logits' slices and reshapes, with another last dimension.
     node: Any
@@ -117,66 +132,124 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """`cross_entropy(steps(linear(x, weight, bias)), labels)`, so many rows at a time."""
+    """`cross_entropy(steps(linear(x, weight, bias)), labels)`, so many rows at a time.
+
+    Attributes:
+        rows: The rows of a chunk.
+        group: The rows that go into one product for the weight's gradient.
+        dtype: The loss's.
+        needs_scale: Whether no gradient can be taken before backward.
+    """
 
     rows: int
+    group: int
     steps: tuple[ElementOp, ...]
     reduction: int
     ignore_index: int
     label_smoothing: float
+    dtype: torch.dtype
+    needs_scale: bool
     __name__ = "chunked_loss"
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, scales: Any) -> Tensor:
         needs = [
             torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)
         ]
-        total: Tensor = _ChunkedSum.apply(x, weight, bias, labels, scales, self, needs)
+        total: Tensor = _ChunkedSum.apply(self, needs, x, weight, bias, labels, scales)
         if self.reduction == SUM:
-            return total
+            return total.to(self.dtype)
         counted = labels != self.ignore_index
-        count = counted if scales is None else scales[labels * counted] * counted
+        count = counted.sum()
+        if scales is not None:
+            count = (scales[labels * counted] * counted).sum(dtype=total.dtype)
         # With no label to count, the mean is NaN and its gradient is zero.
-        share = total / count.sum().where(counted.any(), 1)
-        return share.to(total.dtype).where(counted.any(), math.nan)
+        share = total / count.where(counted.any(), 1)
+        return share.to(self.dtype).where(counted.any(), math.nan)
 
-    def summed(self, logits: Tensor, labels: Tensor, scales: Tensor | None) -> Tensor:
-        """One chunk's loss."""
+    def sweep(
+        self, inputs: Sequence[Any], needs: Sequence[bool], scale: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The summed loss, and its gradients times `scale` for the inputs that need one."""
+        x, weight, bias = inputs[:3]
+        starts = range(0, max(1, len(x)), self.group)
+        to_x = x.new_empty(x.shape) if needs[0] else None
+        to_weight = to_bias = None
+        if needs[1] and len(starts) > 1:
+            to_weight = weight.new_zeros(weight.shape, dtype=_wide(weight.dtype))
+        if needs[2]:
+            to_bias = bias.new_zeros(bias.shape, dtype=_wide(bias.dtype))
+        losses: list[Tensor] = []
+        for start in starts:
+            rows = slice(start, start + self.group)
+            gradient = self._group(inputs, rows, any(needs), scale, losses)
+            if gradient is None:
+                continue
+            if to_x is not None:
+                torch.mm(gradient, weight, out=to_x[rows])
+            if to_weight is not None:
+                _add_product(to_weight, gradient.t(), x[rows])
+            elif needs[1]:
+                to_weight = gradient.t() @ x[rows]
+            if to_bias is not None:
+                to_bias += gradient.sum(0).to(to_bias.dtype)
+            del gradient
+        return torch.stack(losses).sum(), [to_x, to_weight, to_bias]
+
+    def _group(
+        self, inputs: Sequence[Any], rows: slice, trains: bool, scale: Any, losses: list[Tensor]
+    ) -> Tensor | None:
+        """Add these rows' losses to the list, and give the gradient of their logits."""
+        x, weight, bias, labels, scales = inputs
+        x, labels = x[rows], labels[rows]
+        whole = x.new_empty(len(x), len(weight)) if trains and len(x) > self.rows else None
+        for start in range(0, max(1, len(x)), self.rows):
+            chunk = slice(start, start + self.rows)
+            logits = torch.nn.functional.linear(x[chunk], weight, bias).requires_grad_(trains)
+            # The caller's hooks may drop what is saved, and this graph is differentiated at once.
+            with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                loss = self._summed(logits, labels[chunk], scales)
+            losses.append(loss.detach())
+            if whole is not None:
+                whole[chunk] = torch.autograd.grad(loss, logits, scale)[0]
+            elif trains:
+                return torch.autograd.grad(loss, logits, scale)[0]
+            del logits, loss
+        return whole
+
+    def _summed(self, logits: Tensor, labels: Tensor, scales: Tensor | None) -> Tensor:
         for op, rest in self.steps:
             logits = op(logits, *rest)
-        options = SUM, self.ignore_index, self.label_smoothing
-        return aten.cross_entropy_loss(logits, labels, scales, *options)  # type: ignore[no-any-return]
+        options = NONE, self.ignore_index, self.label_smoothing
+        losses: Tensor = aten.cross_entropy_loss(logits, labels, scales, *options)
+        return losses.sum(dtype=_wide(self.dtype))
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        torch.addmm(total, left, right, out=total)
+        return
+    # In parts, so that the product and its widened copy take less than the finished gradient.
+    for part, rows in zip(total.chunk(WIDENED_PARTS), left.chunk(WIDENED_PARTS), strict=True):
+        # A GPU widens as it adds. A CPU would make this copy itself, where no prediction sees it.
+        part += rows @ right if part.is_cuda else (rows @ right).to(part.dtype)
 
 
 class _ChunkedSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
-        labels, scales, op, needs = rest
-        to_x, to_weight, to_bias = (
-            t.new_zeros(t.shape) if needed else None
-            for t, needed in zip((x, weight, bias), needs, strict=True)
-        )
-        losses = []
-        for start in range(0, max(1, len(x)), op.rows):
-            rows = slice(start, start + op.rows)
-            logits = torch.nn.functional.linear(x[rows], weight, bias).requires_grad_(any(needs))
-            # The caller's hooks may drop what is saved, and this graph is differentiated at once.
-            with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                loss = op.summed(logits, labels[rows], scales)
-            losses.append(loss.detach())
-            if not any(needs):
-                continue
-            (gradient,) = torch.autograd.grad(loss, logits)
-            del logits, loss
-            if to_x is not None:
-                torch.mm(gradient, weight, out=to_x[rows])
-            if to_weight is not None:
-                torch.addmm(to_weight, gradient.t(), x[rows], out=to_weight)
-            if to_bias is not None:
-                to_bias += gradient.sum(0)
-            del gradient
-        ctx.save_for_backward(to_x, to_weight, to_bias)
-        return torch.stack(losses).sum()
+    def forward(ctx: Any, op: ChunkedLoss, needs: list[bool], *inputs: Any) -> Tensor:
+        ctx.op, ctx.needs, ctx.dtype = op, needs, inputs[0].dtype
+        total, gradients = op.sweep(inputs, [False] * 3 if op.needs_scale else needs)
+        ctx.save_for_backward(*(inputs if op.needs_scale else gradients))
+        return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if t is None else t.mul_(scale) for t in ctx.saved_tensors), *[None] * 4
+        if ctx.op.needs_scale:
+            gradients = ctx.op.sweep(ctx.saved_tensors, ctx.needs, scale)[1]
+        else:
+            gradients = [None if t is None else t.mul_(scale) for t in ctx.saved_tensors]
+        return None, None, *(None if t is None else t.to(ctx.dtype) for t in gradients), None, None
