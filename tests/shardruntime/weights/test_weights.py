@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -90,6 +91,76 @@ def test_wrong_safetensors_are_refused(tmp_path):
     os.truncate(path, 100)
     with pytest.raises(ValueError, match="not a whole safetensors file"):
         parallel(example, init=path)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.norm, self.b = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)
+        self.b.weight = self.a.weight
+        self.register_buffer("mask", torch.rand(8, 4) > 0.5, persistent=False)
+
+    def forward(self, x):
+        return (self.b(self.norm(self.a(x))) * self.mask).square().mean()
+
+
+def save(state, folder, name="model.safetensors"):
+    from safetensors.torch import save_file
+
+    folder.mkdir(exist_ok=True)
+    save_file({key: value.clone() for key, value in state.items()}, folder / name)
+    return folder
+
+
+@on_ranks(2)
+def test_files_fill_a_model_that_is_not_on_meta(tmp_path):
+    """The tie is saved once. The unsaved buffer, which is random, is rank 0's."""
+    plain, x = Masked().double(), torch.randn(8, 4).double()
+    state = {key: value for key, value in plain.state_dict().items() if key != "a.weight"}
+    folder = save(state, tmp_path / str(dist.get_rank()))
+    save({key: value * 0 for key, value in state.items()}, folder, "model.fp16.safetensors")
+    example = Example(Masked().double(), (x,))
+    if dist.get_rank() == 0:
+        example.model.mask.copy_(plain.mask)
+    assert_same_step(parallel(example, init=folder), plain, example)
+
+
+@on_ranks(2)
+def test_files_that_leave_a_weight_in_doubt_are_refused_before_planning(tmp_path):
+    example, state = Example(Masked(), (torch.randn(8, 4),)), Masked().state_dict()
+    folder, before = tmp_path / str(dist.get_rank()), copy.deepcopy(example.model)
+
+    def refused(message, model=example.model, error=ValueError):
+        with pytest.raises(error, match=message):  # Planning would raise a BudgetError.
+            parallel(Example(model, example.args), init=folder, budget=1)
+
+    for lost in ("b.bias", "norm.running_var"):
+        save({key.replace(lost, f"old.{lost}"): value for key, value in state.items()}, folder)
+        refused(f"no tensor named '{lost}'; it has 'old.{lost}'")
+    save(state, folder)
+    wrapper = nn.Sequential(OrderedDict(body=Masked(), b=nn.Linear(4, 4)))
+    refused("no tensor named 'b.weight', and lacks 1 more", wrapper)
+    save(state, folder, "stale.safetensors")
+    refused("both in .*model.safetensors and in .*stale.safetensors")
+    index = folder / "model.safetensors.index.json"
+    for text, message in [("[]", "weight_map"), ('{"weight', "cut off"), ("[" * 10**5, "nesting")]:
+        index.write_text(text)
+        refused(message)
+    index.write_text('{"weight_map": {"a.bias": "lost.safetensors"}}')
+    refused("lists 'lost.safetensors'", error=FileNotFoundError)
+    assert_same_state(example.model, before)
+
+
+@on_ranks(2)
+def test_a_tie_that_the_files_contradict_and_a_mask_that_nothing_fills_are_refused(tmp_path):
+    state, x = Masked().state_dict(), torch.randn(8, 4)
+    folder = save(state | {"b.weight": torch.zeros(4, 4)}, tmp_path / str(dist.get_rank()))
+    with pytest.raises(ValueError, match=r"a\.weight and b\.weight are one tensor"):
+        parallel(Example(Masked(), (x,)), init=folder)
+    with torch.device("meta"):
+        model = Masked()
+    with pytest.raises(ValueError, match="mask is on the meta device"):
+        parallel(Example(model, (x,)), init=save(state, folder))
 
 
 @on_ranks(4)

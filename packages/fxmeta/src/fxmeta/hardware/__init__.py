@@ -14,7 +14,7 @@ from fxmeta.hardware.descriptions import (
     to_toml,
 )
 from fxmeta.hardware.devices import DEVICE_NAMES, Device, describe_device
-from fxmeta.hardware.files import write_atomically
+from fxmeta.hardware.files import read_json, write_atomically
 from fxmeta.hardware.machine import available_bytes, clock, free_bytes, machine_name
 from fxmeta.hardware.peak import Rise, measure_peak
 from fxmeta.hardware.units import (
@@ -47,6 +47,7 @@ __all__ = [
     "parse_share",
     "parse_text",
     "read_description",
+    "read_json",
     "suggest",
     "to_toml",
     "write_atomically",

@@ -20,6 +20,9 @@ from fxmeta.graph import flatten, preserved_random_state
 from shardruntime import _torch
 from shardruntime.weights.shards import LocalShards
 
+BYTE_DTYPES = (torch.bool, torch.uint8, torch.int8)
+UNSET_BYTE = 0xA5
+
 
 def initialized_shards(
     model: nn.Module, init: Callable[[nn.Module], object], shards: LocalShards
@@ -53,24 +56,28 @@ def blank(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy of a tensor; for one on `meta`, values that show whether anything was written."""
     if not tensor.is_meta:
         return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    fill = math.nan if tensor.is_floating_point() else _unset_integer(tensor.dtype)
+    if tensor.dtype in BYTE_DTYPES:
+        filled = torch.full(tensor.shape, UNSET_BYTE, dtype=torch.uint8, device=device)
+        return filled.view(tensor.dtype)
+    fill = math.nan if _has_nan(tensor) else torch.iinfo(tensor.dtype).min
     return torch.full(tensor.shape, fill, dtype=tensor.dtype, device=device)
 
 
 def refuse_unset(model: nn.Module, made: Mapping[Tensor, Tensor], source: str) -> None:
     """Raise if anything that was on `meta` still has the values that `blank` gave it."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        value = made[tensor]
-        if tensor.is_meta and tensor.dtype not in (torch.bool, torch.uint8, torch.int8):
-            unset = (
-                value.isnan() if value.is_floating_point() else value == _unset_integer(value.dtype)
-            )
-            if unset.any():
-                raise ValueError(f"{name} is on the meta device, and {source} gave it no values.")
+        if tensor.is_meta and _is_unset(made[tensor]):
+            raise ValueError(f"{name} is on the meta device, and {source} gave it no values.")
 
 
-def _unset_integer(dtype: torch.dtype) -> int:
-    return 0 if dtype == torch.bool or dtype.is_complex else torch.iinfo(dtype).min
+def _is_unset(value: Tensor) -> bool:
+    if value.dtype in BYTE_DTYPES:  # Any one byte may be a real value.
+        return value.numel() > 0 and bool((value.view(torch.uint8) == UNSET_BYTE).all())
+    return bool((value.isnan() if _has_nan(value) else value == torch.iinfo(value.dtype).min).any())
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 class TensorPlaces:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardruntime import _torch
 from shardruntime.running import Peers, repair_dtensors
 from shardruntime.weights.initialization import TensorPlaces, initialized_shards
+from shardruntime.weights.safetensors_files import saved_tensors
 from shardruntime.weights.safetensors_source import loaded_shards
 from shardruntime.weights.shards import LocalShards
 from shardsolve import Sharding
@@ -32,7 +33,8 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
         sharding: Gives each parameter's stored layout.
         mesh: The devices, in the sharding's shape.
         init: Where weights come from, for a model on `meta`. Either a function that is applied to
-            every submodule, as by `Module.apply`, or a safetensors file or folder.
+            every submodule, as by `Module.apply`, or a safetensors file or folder that has
+            every parameter and persistent buffer.
     """
     peers = Peers(mesh)
     peers.together(lambda: check_preparable(model, init))
@@ -47,7 +49,7 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
     elif callable(init):
         made = iter(initialized_shards(model, init, shards).items())
     else:
-        made = iter(peers.together(lambda: loaded_shards(model, init, shards)).items())
+        made = iter(loaded_shards(model, init, shards).items())
     slots = TensorPlaces(model)
     for tensor, local in made:
         if isinstance(tensor, nn.Parameter):
@@ -70,6 +72,9 @@ def check_preparable(model: nn.Module, init: Init) -> None:
                 f"{name} is on the meta device. Pass init=, with a function that initialises one "
                 "module, or with the path of safetensors weights."
             )
+    if isinstance(init, str | os.PathLike):
+        with saved_tensors(model, init):  # Opening them looks for every tensor.
+            pass
 
 
 def _from_leader(model: nn.Module, shards: LocalShards) -> Iterator[tuple[Tensor, Tensor]]:

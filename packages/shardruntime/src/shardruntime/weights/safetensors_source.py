@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Collection
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +10,7 @@ from torch import Tensor, nn
 
 from shardruntime import _torch
 from shardruntime.weights.initialization import TensorPlaces, blank, refuse_unset
+from shardruntime.weights.safetensors_files import SavedTensor, saved_tensors
 from shardruntime.weights.shards import LocalShards
 
 
@@ -21,64 +18,35 @@ def loaded_shards(
     model: nn.Module, path: str | os.PathLike[str], shards: LocalShards
 ) -> dict[Tensor, Tensor]:
     """This rank's values for every parameter and buffer. The model is left as it was."""
-    try:
-        import safetensors
-    except ImportError:
-        raise ImportError("init= with a path needs safetensors: pip install safetensors") from None
-    aliases: dict[Tensor, list[str]] = {}
-    for table in (model.named_parameters, model.named_buffers):
-        for name, tensor in table(remove_duplicate=False):
-            aliases.setdefault(tensor, []).append(name)
-    device, made = shards.peers.device, {}
-    with ExitStack() as stack:
-        stored: dict[str, Any] = {}
-        for file in _files(Path(path)):
-            try:
-                opened = stack.enter_context(safetensors.safe_open(file, "pt"))
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
-            stored |= dict.fromkeys(opened.keys(), opened)
-        prefix = _missing_prefix([name for names in aliases.values() for name in names], stored)
-        for tensor, names in aliases.items():
-            keys = (key for name in names for key in (name, name.removeprefix(prefix)))
-            if (key := next((key for key in keys if key in stored), None)) is None:
-                owner, _, last = names[0].rpartition(".")
-                if tensor.is_meta and _torch.is_persistent(model.get_submodule(owner), last):
-                    raise ValueError(f"{os.fspath(path)} has no tensor named {names[0]!r}")
-                made[tensor] = shards.piece(tensor, blank(tensor, device))
-                continue
-            source = stored[key].get_slice(key)
-            if tuple(source.get_shape()) != tensor.shape:
-                raise ValueError(
-                    f"{key} has the shape {source.get_shape()} in {os.fspath(path)}, and "
-                    f"{list(tensor.shape)} in the model"
-                )
-            piece = source[shards.index(tensor)] if tensor.ndim else stored[key].get_tensor(key)
-            made[tensor] = piece.to(
-                device, tensor.dtype, copy=True, memory_format=torch.contiguous_format
-            )
-    _fill_unsaved_buffers(model, made)
-    refuse_unset(model, made, "neither the files nor its module's init")
+    peers = shards.peers
+
+    def load() -> tuple[dict[Tensor, Tensor], dict[str, Tensor]]:
+        with saved_tensors(model, path) as found:
+            made = {tensor: _piece(tensor, entries, shards) for tensor, entries in found.items()}
+        unsaved = {name: buffer for name, buffer in model.named_buffers() if buffer not in made}
+        made |= {buffer: blank(buffer, peers.device) for buffer in unsaved.values()}
+        _fill_unsaved_buffers(model, made)
+        refuse_unset(model, made, "neither the files nor its module's init")
+        return made, unsaved
+
+    made, unsaved = peers.together(load)
+    peers.agree({"the buffers that the files lack": list(unsaved)}, "Give all the same files.")
+    for buffer in unsaved.values():  # It may be random.
+        peers.overwrite(made[buffer])
     return made
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    files = sorted(path.glob("*.safetensors"))
-    for index in path.glob("*.safetensors.index.json"):
-        listed = set(json.loads(index.read_bytes())["weight_map"].values())
-        files = [file for file in files if file.name in listed]
-    if not files:
-        raise FileNotFoundError(f"init: {path} has no .safetensors file")
-    return files
-
-
-def _missing_prefix(names: Collection[str], stored: Collection[str]) -> str:
-    """What the model's names have in front of the files', as when the saved model is wrapped."""
-    prefixes = {"", *(name[: i + 1] for name in names for i, c in enumerate(name) if c == ".")}
-    short = sorted(prefix for prefix in prefixes if prefix.count(".") <= 3)
-    return max(short, key=lambda p: len([n for n in names if n.removeprefix(p) in stored]))
+def _piece(tensor: Tensor, entries: list[SavedTensor], shards: LocalShards) -> Tensor:
+    first, *tied = entries
+    piece = first.read(index := shards.index(tensor))
+    for other in tied:
+        if not torch.equal(other.read(index).to(piece.dtype), piece):
+            raise ValueError(
+                f"{first.key} and {other.key} are one tensor in the model, and differ in "
+                f"{other.file}. Build the model without that tie."
+            )
+    device = shards.peers.device
+    return piece.to(device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _fill_unsaved_buffers(model: nn.Module, made: dict[Tensor, Tensor]) -> None:
