@@ -41,6 +41,12 @@ def test_files_as_editors_save_them(tmp_path, raw):
     assert describe_device(str(tmp_path / "card")) == describe_device(SAMPLE)
 
 
+def test_comments_and_text_do_not_count_towards_the_limits(tmp_path):
+    name = "a.b, [c] = " * 1000 + "d"
+    (tmp_path / "card").write_text(f"# {name}'\n" + TEXT.replace('"L40S"', f'"""{name}"""'))
+    assert describe_device(tmp_path / "card").name == name
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -58,6 +64,14 @@ def test_files_as_editors_save_them(tmp_path, raw):
         ("name = 'é'", "line 1 is not UTF-8"),
         ("# nothing", "describes nothing"),
         pytest.param("#" * (MIB + 1), "at most", id="huge"),
+        pytest.param("a." * 10**4 + "a = 1", "at most 1,000 keys", id="dotted key"),
+        pytest.param("[" + "'#' . " * 10**4 + "a]", "at most 1,000 keys", id="quoted parts"),
+        pytest.param(
+            "base='h100'\nname" + " . a" * 995 + "=1", "nested too deeply", id="deep table"
+        ),
+        pytest.param("name = " + "[ " * 990, "nested too deeply", id="deep array"),
+        pytest.param("memory = " + "1" * 10**6, "at most 200", id="long number"),
+        pytest.param("name = " + '"\\' * 10**5, "not valid TOML", id="unclosed"),
     ],
 )
 def test_wrong_files_name_themselves_and_the_cause(tmp_path, text, cause):

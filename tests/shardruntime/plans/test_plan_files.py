@@ -151,6 +151,17 @@ def test_a_damaged_file_is_refused_with_the_cause(saved, tmp_path, damage, messa
         Plan.load(path)
 
 
+def test_a_file_beyond_the_limits_is_refused(tmp_path):
+    path = tmp_path / "plan.json"
+    for text, message in [("[]," * 10**6 + "[", "more values"), ("[" * 40 + "]" * 40, "nesting")]:
+        path.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            Plan.load(path)
+    os.truncate(path, 64 * 2**20 + 1)
+    with pytest.raises(ValueError, match="64 MiB"):
+        Plan.load(path)
+
+
 def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
     (path := tmp_path / "plan.json").write_text("old")
 

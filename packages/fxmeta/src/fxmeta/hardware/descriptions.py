@@ -16,6 +16,17 @@ T = TypeVar("T")
 
 FORMAT = 1
 MAX_BYTES = 2**20
+MAX_ITEMS = 1000
+MAX_WORD = 200
+# An unclosed string matches too, so that no text is scanned twice.
+_TEXT_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
+)
 
 
 def suggest(word: str, known: Collection[str]) -> str:
@@ -51,7 +62,9 @@ def read_description(
     except OSError as error:
         raise ValueError(f"cannot read the {noun} file {path}: {error.strerror}") from None
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path}: {error!s:.500}") from None
+    except RecursionError:
+        raise ValueError(f"{path}: its keys or values are nested too deeply") from None
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
@@ -59,9 +72,10 @@ def _parse(raw: bytes) -> dict[str, Any]:
         raise ValueError("a description is at most 1 MiB")
     # Text copied from a web page has no-break spaces, which look the same and which TOML refuses.
     text = re.sub(r"\r\n?", "\n", _decode(raw)).replace("\N{NO-BREAK SPACE}", " ")
+    _check_size(text)
     try:
         table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1 if number else -1][:80]
         is_unquoted = re.search(r"=\s*[^\s\"'[{]", line) and "overwrite" not in str(error)
@@ -75,6 +89,15 @@ def _parse(raw: bytes) -> dict[str, Any]:
     if not table:
         raise ValueError("the file describes nothing")
     return table
+
+
+def _check_size(text: str) -> None:
+    """The parser's memory grows with the square of a dotted key, and far faster than a number."""
+    bare = _TEXT_OR_COMMENT.sub(" ", text)
+    if sum(map(bare.count, ".=,[{")) > MAX_ITEMS:
+        raise ValueError(f"a description has at most {MAX_ITEMS:,} keys, key parts and values")
+    if max(map(len, re.split(r"[\s=,]++", bare))) > MAX_WORD:
+        raise ValueError(f"a key or a number has at most {MAX_WORD} characters")
 
 
 def _decode(raw: bytes) -> str:

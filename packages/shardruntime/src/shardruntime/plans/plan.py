@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fxmeta.hardware import write_atomically
+from fxmeta.hardware import read_json, write_atomically
 from shardruntime.plans.fields import VERSION, PlanFields
 from shardruntime.plans.printing import plan_text
 from shardruntime.plans.report import plan_page
 from shardsolve import Cluster
 
 FORMAT = "shardruntime-plan"
-MAX_FILE_BYTES = 256 * 2**20
 SETTINGS = ("budget", "strategy", "accumulate", "precision", "compile")
 
 
@@ -59,24 +58,13 @@ class Plan(PlanFields):
         """Read a plan file. It holds no code, and none is run.
 
         Raises:
-            ValueError: If it is no plan, is cut off or edited, or comes from a newer release.
+            ValueError: If it is no plan, is cut off, edited or too large, or is of a newer release.
         """
-        name = os.fspath(path)
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ValueError(f"{name} is larger than a plan can be ({MAX_FILE_BYTES} bytes)")
-        try:
-            data = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            problem = (
-                "cut off or damaged" if FORMAT.encode() in content[:200] else "not a plan file"
-            )
-            raise ValueError(f"{name} is {problem}: it isn't valid JSON ({error})") from None
+        data = read_json(path, "plan file")
         try:
             return cls.from_dict(data)
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ValueError(f"{os.fspath(path)}: {error!s:.500}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """What the file holds."""
@@ -127,5 +115,8 @@ class Plan(PlanFields):
 
 def _checksum(content: Mapping[str, Any]) -> str:
     """Of the values alone, so that tools may indent the file, sort its keys or write 1.0 as 1."""
-    values = json.loads(json.dumps(content), parse_int=float)
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    try:
+        values = json.loads(json.dumps(content), parse_int=float)
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    except RecursionError:
+        raise ValueError("this is not a plan: it is nested too deeply") from None
