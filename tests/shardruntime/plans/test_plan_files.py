@@ -153,7 +153,11 @@ def test_a_damaged_file_is_refused_with_the_cause(saved, tmp_path, damage, messa
 
 def test_a_file_beyond_the_limits_is_refused(tmp_path):
     path = tmp_path / "plan.json"
-    for text, message in [("[]," * 10**6 + "[", "more values"), ("[" * 40 + "]" * 40, "nesting")]:
+    for text, message in [
+        ("[]," * 10**6, "more values"),
+        ("[" * 40 + "]" * 40, "nesting"),
+        ("9" * 200, "digits"),
+    ]:
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             Plan.load(path)

@@ -67,4 +67,5 @@ def take_piece(tensor: DTensor, source: DTensor) -> None:
 
 def handle_op(op: Any, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
     """Have `DTensor` call `handler(op, args, kwargs)` in place of its own rule for an op."""
-    DTensor._op_dispatcher._custom_op_handlers[op] = handler
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    handlers[op] = handler

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 MAX_JSON_BYTES = 64 * 2**20
-MAX_JSON_VALUES = 2_000_000
+MAX_JSON_VALUES = 1_000_000
 MAX_JSON_DEPTH = 32
+MAX_JSON_DIGITS = 100
 
 
 def read_json(path: str | os.PathLike[str], noun: str) -> Any:
@@ -31,7 +32,7 @@ def read_json(path: str | os.PathLike[str], noun: str) -> Any:
         raise ValueError(f"{name} has more values than a {noun} can have ({MAX_JSON_VALUES:,})")
     too_deep = ValueError(f"{name} is not a {noun}: it has over {MAX_JSON_DEPTH} levels of nesting")
     try:
-        data = json.loads(content)
+        data = json.loads(content, parse_int=_whole_number)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -44,6 +45,12 @@ def read_json(path: str | os.PathLike[str], noun: str) -> Any:
         if not (level := [value for values in nested for value in values]):
             return data
     raise too_deep
+
+
+def _whole_number(digits: str) -> int:
+    if len(digits) > MAX_JSON_DIGITS:  # Reading one takes time by the square of its length.
+        raise ValueError(f"a number has over {MAX_JSON_DIGITS} digits")
+    return int(digits)
 
 
 def write_atomically(path: str | os.PathLike[str], text: str, *, durable: bool = True) -> None:
