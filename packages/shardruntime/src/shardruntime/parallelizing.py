@@ -17,7 +17,7 @@ import fxmeta
 from ckptsolve.staging import check_compile
 from fxmeta import PlannedModule
 from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import check_model, normalize_call
+from fxmeta.graph import BatchDims, BatchFinder, check_model, normalize_call
 from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
 from shardruntime.planner import (
@@ -46,6 +46,7 @@ def parallelize(
     budget: int | str | None = None,
     strategy: str = "auto",
     batch: str = "global",
+    batch_dims: BatchDims = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     optimizer: OptimizerFactory = torch.optim.AdamW,
     accumulate: bool = False,
@@ -87,6 +88,9 @@ def parallelize(
         strategy: `"auto"`, or the preset `"data"`, `"fsdp"` or `"tensor"`.
         batch: `"global"` if every rank passes the same whole batch, `"local"` if each passes its
             own rows, as with `DistributedSampler`. The example is of the same kind.
+        batch_dims: The dimension of each input that holds its rows, as `vmap`'s `in_dims`: one
+            number, a tuple for `args`, or a dict by keyword. `None` in those is an input without
+            rows. By default it is dimension 0, with a warning if the model puts that in doubt.
         plan: A `Plan` or its file, to run with no search.
         optimizer: Builds the optimizer that you will use from parameters; `None` for none.
         accumulate: Whether gradients from an earlier batch are there during the step.
@@ -116,6 +120,7 @@ def parallelize(
 
     def checked() -> tuple[int | None, Cluster | None]:
         check_options(strategy, batch, solver, time_limit)
+        BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
         check_preparable(model, init)
         check_compile(compile, measure)
         nbytes = None if budget is None else fxmeta.parse_bytes(budget)
@@ -123,7 +128,8 @@ def parallelize(
 
     nbytes, links = peers.together(checked)
     saved = peers.lead(lambda: plan if isinstance(plan, Plan | None) else Plan.load(plan))
-    options = {"batch": batch, "measure": measure, "cluster": links is not None}
+    options = {"batch": batch, "batch_dims": batch_dims, "measure": measure}
+    options |= {"cluster": links is not None}
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
@@ -148,7 +154,7 @@ def parallelize(
         precision=request.precision,
         device=peers.device,
     )
-    dispatcher = PlanningDispatcher(model, peers, request, capture, saved)
+    dispatcher = PlanningDispatcher(model, peers, request, capture, saved, batch_dims)
     with torch.enable_grad():
         first = dispatcher.plan_for(peers.together(lambda: normalize_call(args, kwargs)))
     sharding = sharding_of(first.runner.graph)

@@ -5,6 +5,16 @@ key. `signature.py` says which calls a graph covers.
 """
 
 from fxmeta._torch import FakeTensorMode
+from fxmeta.graph.batch_dims import (
+    BatchDims,
+    BatchFinder,
+    batch_inputs,
+    batch_sizes,
+    guessed_batch_inputs,
+    input_names,
+    is_batch_marked,
+    mark_batch_dims,
+)
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
 from fxmeta.graph.meta import (
@@ -72,6 +82,8 @@ from fxmeta.graph.trees import SYMBOLIC, Template, flatten, unflatten
 __all__ = [
     "Allocation",
     "Autocast",
+    "BatchDims",
+    "BatchFinder",
     "CONSTANT",
     "CallArguments",
     "Cost",
@@ -95,6 +107,8 @@ __all__ = [
     "arguments",
     "attributes_of",
     "autocast_state",
+    "batch_inputs",
+    "batch_sizes",
     "bind_arguments",
     "changed_setting",
     "check_model",
@@ -107,12 +121,16 @@ __all__ = [
     "flatten",
     "graph_meta",
     "graph_module",
+    "guessed_batch_inputs",
+    "input_names",
+    "is_batch_marked",
     "is_constant",
     "is_parameter",
     "is_random",
     "layers",
     "leaf_names",
     "location_of",
+    "mark_batch_dims",
     "model_settings",
     "module_settings",
     "node_meta",

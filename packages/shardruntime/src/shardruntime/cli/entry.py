@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import json
 import math
@@ -27,6 +28,7 @@ from fxmeta.cli import (
     option_type,
     run,
 )
+from fxmeta.graph import BatchFinder
 from fxmeta.hardware import write_atomically
 from fxmeta.tracing import PRECISIONS
 from shardruntime.cli.launching import launched_ranks, on_ranks
@@ -90,6 +92,12 @@ def _add_planning_options(parser: argparse.ArgumentParser) -> None:
     add("--solver", choices=SOLVERS, default="auto", help="default: auto")
     add("--precision", choices=PRECISIONS, help="to compute in, if not the weights' dtype")
     add("--local-batch", action="store_true", help="the batch is one rank's, as batch='local'")
+    add(
+        "--batch-dims",
+        type=option_type(_batch_dims),
+        metavar="DIMS",
+        help="where the inputs' rows are, such as 1, '1,None' or \"{'x': 1}\"",
+    )
     add("--keep", choices=("loss", "all"), help="outputs (default: a script's all, else the loss)")
     add(
         "--pin",
@@ -104,6 +112,13 @@ def _mesh(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[0-9]{1,6}( *[xX*,] *[0-9]{1,6})*", text.strip()):
         raise ValueError(f"expected a shape such as 8 or 4x8, not {text!r}")
     return check_mesh(tuple(map(int, re.findall(r"[0-9]+", text))))
+
+
+def _batch_dims(text: str) -> Any:
+    try:
+        return BatchFinder(ast.literal_eval(text.strip())).batch_dims
+    except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+        raise ValueError(f"expected 1, '1,None' or \"{{'x': 1}}\", not {text!r:.80}") from None
 
 
 def _pin(text: str) -> tuple[str, str]:
@@ -128,6 +143,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "solver": options.solver,
         "precision": options.precision,
         "batch": "local" if options.local_batch else "global",
+        "batch_dims": options.batch_dims,
         "optimizer": OPTIMIZERS[options.optimizer],
         "accumulate": options.accumulate,
         "output": operator.attrgetter("loss") if keep == "loss" else None,

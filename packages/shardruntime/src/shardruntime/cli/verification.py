@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import fxmeta
 from fxmeta.cli import Example
-from fxmeta.graph import CallArguments, flatten, unflatten
+from fxmeta.graph import BatchFinder, CallArguments, flatten, normalize_call, unflatten
 from fxmeta.hardware import clock, format_bytes, format_seconds
 from shardruntime.parallelizing import parallelize
 from shardruntime.running import WholeBatch
@@ -38,7 +38,8 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
     dist.all_gather_object(losses, loss.item())
     errors: dict[str, Any] = {}
     if plain is not None:
-        whole = _repeated((args, kwargs), len(losses) if plan.batch == "local" else 1, device)
+        times = len(losses) if plan.batch == "local" else 1
+        whole = _repeated((args, kwargs), times, module._dispatcher.finder, device)
         output = plain.to(device).train(not draws)(*whole[0], **whole[1])
         expected = _loss(options["output"](output) if options.get("output") else output)
         expected.backward()
@@ -94,14 +95,14 @@ def _loss(output: Any) -> Tensor:
     return scalar if scalar is not None else torch.stack([t.mean() for t in results]).sum()
 
 
-def _repeated(call: CallArguments, times: int, device: torch.device) -> CallArguments:
-    leaves, structure = flatten(call)
-    has_rows = WholeBatch.of_example(call, times, {}).has_rows if times > 1 else ()
-    for index, leaf in enumerate(leaves):
+def _repeated(
+    call: CallArguments, times: int, finder: BatchFinder, device: torch.device
+) -> CallArguments:
+    leaves, structure = flatten(normalize_call(*call))
+    dims = WholeBatch.of_example(call, times, finder).dims if times > 1 else [None] * len(leaves)
+    for index, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
         if isinstance(leaf, Tensor):
-            leaves[index] = (
-                torch.cat([leaf] * times) if has_rows and has_rows[index] else leaf
-            ).to(device)
+            leaves[index] = (leaf if dim is None else torch.cat([leaf] * times, dim)).to(device)
     return unflatten(leaves, structure)  # type: ignore[no-any-return]
 
 

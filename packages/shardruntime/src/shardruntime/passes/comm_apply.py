@@ -17,6 +17,8 @@ from fxmeta.graph import (
     GraphMeta,
     add_note,
     attributes_of,
+    batch_inputs,
+    batch_sizes,
     graph_module,
     is_parameter,
     node_meta,
@@ -31,15 +33,17 @@ from fxmeta.graph import (
 )
 from shardruntime.running import Convert, Redistributor, Seeded
 from shardsolve import Cluster, Layout, Operation, Sharding, Strategy, describe_cluster
-from shardsolve.search import cast_parameter
+from shardsolve.search import cast_parameter, computes_with_sizes
 from shardsolve.spmd import (
     FRAME,
     RESULT,
     Frame,
     R,
+    WholeCount,
     communicates,
     conversion,
     format_layout,
+    is_count,
     substitute,
 )
 
@@ -88,6 +92,8 @@ class _Builder:
         self.converted: dict[tuple[fx.Node, Layout], fx.Node] = {}
         self.sizes: dict[Size, fx.Node] = {}
         self.draws = 0
+        self.batch_dims = batch_inputs(graph)
+        self.local_batch = batch_sizes(graph) if sharding.batch == "local" else frozenset()
         self.redistributors = cache(self._redistributors)
 
     def add(self, node: fx.Node) -> None:
@@ -120,6 +126,8 @@ class _Builder:
             spec = spec.resized(shape)
         new = self.nodes[node] = self.result.create_node(node.op, node.target, name=node.name)
         node_meta(new)["spec"] = spec
+        if node.op == "placeholder":
+            node_meta(new)["batch_dim"] = self.batch_dims.get(node)
         add_note(new, "layout", format_layout(layout))
 
     def _add_copy(self, node: fx.Node) -> None:
@@ -138,10 +146,12 @@ class _Builder:
         ]
         self._check(node, sources, inputs)
         last: Any = None
+        computes = computes_with_sizes(strategy.operation)
 
         def lookup(value: Any) -> Any:
             if isinstance(value, Size):
-                return self._size(value, node)
+                counts = computes and type(value) is Size and is_count(value.expr, self.local_batch)
+                return self._size(WholeCount(value.expr) if counts else value, node)
             return (
                 self.frame_node
                 if value is FRAME

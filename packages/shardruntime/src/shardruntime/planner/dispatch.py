@@ -8,7 +8,8 @@ from dataclasses import replace
 from torch import fx, nn
 
 from fxmeta import Cost
-from fxmeta.graph import CallArguments, cost_of, is_constant, node_meta
+from fxmeta.graph import BatchDims, CallArguments, cost_of, is_constant, node_meta
+from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.request import Request
 from shardruntime.planner.restoring import restore_plan, runnable_plan
 from shardruntime.plans import Plan, fingerprint
@@ -24,6 +25,7 @@ class PlanningDispatcher(RankDispatcher):
         request: What to plan for.
         capture: Gives the graph for `(model, args, kwargs)`.
         saved: A plan for the first variant, if there is one.
+        batch_dims: The batch dimension of each input.
     """
 
     def __init__(
@@ -33,15 +35,19 @@ class PlanningDispatcher(RankDispatcher):
         request: Request,
         capture: Callable[..., fx.GraphModule],
         saved: Plan | None,
+        batch_dims: BatchDims = None,
     ) -> None:
-        super().__init__(model, peers, request.batch)
+        super().__init__(model, peers, request.batch, batch_dims)
         self._request, self._capture, self._saved = request, capture, saved
         self._first: Plan | None = None
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
-        return self._capture(self.model, *call)
+        ranks = self._request.devices if self._request.batch == "local" else 1
+        return capture_joined(lambda c: self._capture(self.model, *c), call, self.finder, ranks)
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
+        batch, ranks = self._request.batch, self._request.devices
+        self.peers.together(lambda: mark_rows(graph, self.finder, batch, ranks))
         self._check_agreement(graph)
         request = replace(self._request, ragged=ragged)
         if self._first is not None:

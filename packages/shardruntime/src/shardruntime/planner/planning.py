@@ -17,7 +17,6 @@ from torch import fx, nn
 import ckptsolve
 import fxmeta
 import shardsolve
-from fxmeta import TensorSpec
 from fxmeta.costing import (
     OptimizerFactory,
     has_overrides,
@@ -25,12 +24,24 @@ from fxmeta.costing import (
     optimizer_cost,
     store_cached,
 )
-from fxmeta.graph import node_meta, normalize_call, rare_full_collections
+from fxmeta.graph import (
+    BatchDims,
+    BatchFinder,
+    CallArguments,
+    check_model,
+    is_parameter,
+    normalize_call,
+    rare_full_collections,
+    signature_of,
+    spec_of,
+)
+from fxmeta.hardware import machine_name
 from fxmeta.tracing import Leaves, Precision
+from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.explanation import explain
 from shardruntime.planner.request import Request, described_request, precision_name
 from shardruntime.planner.search import Solution, best_solution, shardings_for
-from shardruntime.plans import Plan, fingerprint, write_decisions
+from shardruntime.plans import Plan, content_digest, fingerprint, write_decisions
 from shardruntime.running import MeshLike, WholeBatch
 from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Pins, registered
@@ -47,6 +58,7 @@ def plan(
     devices: int | None = None,
     strategy: str = "auto",
     batch: str = "global",
+    batch_dims: BatchDims = None,
     optimizer: OptimizerFactory = torch.optim.AdamW,
     accumulate: bool = False,
     output: Callable[[Any], Any] | None = None,
@@ -81,13 +93,20 @@ def plan(
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
         time_limit=time_limit,
     )  # fmt: skip
-    call = normalize_call(args, kwargs)
+    check_model(model)
+    call, finder = normalize_call(args, kwargs), BatchFinder(batch_dims, model)
+    finder.check(call)
     if batch == "local":
-        call = WholeBatch.of_example(call, request.devices, {}).largest()
-    with torch.enable_grad():
-        graph = whole_graph(
+        call = WholeBatch.of_example(call, request.devices, finder).largest()
+
+    def capture(call: CallArguments) -> fx.GraphModule:
+        return whole_graph(
             model, *call, request.devices, output=output, leaves=leaves, precision=precision
         )
+
+    with torch.enable_grad():
+        graph = capture_joined(capture, call, finder, request.devices if batch == "local" else 1)
+    mark_rows(graph, finder, batch, request.devices)
     return make_plan(model, graph, request)
 
 
@@ -135,16 +154,15 @@ def as_plan(
 def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Request) -> str | None:
     """`None` where the plan depends on the user's code, which can change under the same name."""
     is_custom = any(not rule.__module__.startswith("shardsolve.") for rule in registered().values())
-    if (
-        is_custom
-        or has_overrides()
-        or any(node_meta(node).get("opaque") for node in graph.graph.nodes)
-    ):
+    if is_custom or has_overrides() or (content := content_digest(graph)) is None:
         return None
-    probe = [TensorSpec((64, 64), (64, 1), torch.float32)] * 4
-    stepping = optimizer_cost(request.optimizer, probe, request.cluster.device)
+    # An optimizer has no name to trust, so it is known by what it costs for these weights.
+    weights = (spec_of(node) for node in graph.graph.nodes if is_parameter(graph, node))
+    trained = dict.fromkeys(spec for spec in weights if spec.requires_grad)
+    stepping = optimizer_cost(request.optimizer, trained, request.cluster.device)
     settings = replace(request, optimizer=None, ragged=frozenset()), sorted(request.ragged)
-    return repr((identity, settings, stepping, torch.get_num_threads(), _code_version()))
+    machine = machine_name(signature_of(graph).device if request.measure else torch.device("cpu"))
+    return repr((identity, content, settings, stepping, machine, _code_version()))
 
 
 @cache

@@ -6,11 +6,12 @@ from shardruntime.plans.decisions import (
     surviving_strategies,
     write_decisions,
 )
-from shardruntime.plans.fingerprints import difference, fingerprint, graph_digest
+from shardruntime.plans.fingerprints import content_digest, difference, fingerprint, graph_digest
 from shardruntime.plans.plan import Plan
 
 __all__ = [
     "Plan",
+    "content_digest",
     "difference",
     "fingerprint",
     "graph_digest",

@@ -9,6 +9,8 @@ from typing import Any
 from shardsolve import Cluster
 
 VERSION = 2
+# Follows an input's shape in `model["inputs"]`, where its rows aren't where they would be guessed.
+BATCH_DIM = " with the batch dimension "
 
 
 @dataclass(frozen=True)

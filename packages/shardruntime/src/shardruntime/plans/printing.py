@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fxmeta.hardware import format_bytes, format_seconds
-from shardruntime.plans.fields import PlanFields
+from shardruntime.plans.fields import BATCH_DIM, PlanFields
 
 MOST_ROWS, WIDEST_CELL = 14, 34
 HEADINGS = ("block", "weights", "results", "forward", "backward", "redone", "offloaded")
@@ -42,6 +42,8 @@ def headline(plan: PlanFields) -> list[str]:
         f"{format_bytes(facts['offloaded_bytes'])}"
         + (", and runs the loss in chunks." if plan.decisions["chunked_loss"] else "."),
     ]
+    if given := [text for text in plan.model["inputs"] if BATCH_DIM in text]:
+        lines.append(f"It takes {'; '.join(given)}.")
     if facts["unruled"]:
         lines.append(f"Without a sharding rule, and so run whole: {', '.join(facts['unruled'])}.")
     if facts["gap"] > 0.01:

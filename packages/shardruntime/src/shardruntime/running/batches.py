@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import sympy
 import torch
 from torch import Tensor
 
-from fxmeta import TensorSpec
+from fxmeta import Dim, TensorSpec
 from fxmeta.calls import Demand, Variant
 from fxmeta.graph import (
+    BatchFinder,
     CallArguments,
     Signature,
     flatten,
@@ -21,14 +22,19 @@ from fxmeta.graph import (
     symbols_in,
     unflatten,
 )
-from shardruntime.running.peers import Peers, number_for
+from shardruntime.running.peers import Peers, checksum, number_for
 from shardruntime.running.rank_graph import private_symbols
+from shardsolve.spmd import RankBatches
 
 Shapes = tuple[tuple[int, ...] | None, ...]
 ADVICE = (
-    "With batch='local', ranks call the model in the same way, and only tensors whose first "
-    "dimension is the batch may differ. A count such as num_items_in_batch is that of all ranks."
+    "With batch='local', ranks call the model in the same way, and only tensors with rows may "
+    "differ. batch_dims says which those are, and on which dimension. A count such as "
+    "num_items_in_batch is that of all ranks."
 )
+# Larger tensors without rows are compared only at a plan's first step.
+MOST_COMPARED = 2**16
+FAILED = -1
 
 
 @dataclass(frozen=True)
@@ -38,65 +44,82 @@ class WholeBatch:
     Attributes:
         leaves: This rank's flat arguments.
         structure: How they nest.
-        has_rows: For each, whether its first dimension is the batch.
+        dims: For each, its batch dimension if it has one.
         rows: Each rank's number of rows.
         shapes: The distinct lists of shapes among the ranks, less the batch; this rank's first.
         seed: Rank 0's seed for the call.
+        by_rank: If there are several such lists, each rank's.
     """
 
     leaves: list[Any]
     structure: Any
-    has_rows: tuple[bool, ...]
+    dims: tuple[int | None, ...]
     rows: list[int]
     shapes: list[Shapes]
     seed: int = 0
+    by_rank: Sequence[Shapes] = ()
 
     @classmethod
-    def of_example(cls, call: CallArguments, ranks: int, known: dict[str, bool]) -> WholeBatch:
-        """As if every rank made this call. `known` remembers which arguments have rows."""
+    def of_example(cls, call: CallArguments, ranks: int, finder: BatchFinder) -> WholeBatch:
+        """As if every rank made this call."""
         leaves, structure = flatten(normalize_call(*call))
-        names = leaf_names(structure)
-        firsts = {
-            n: len(t)
-            for n, t in zip(names, leaves, strict=True)
-            if isinstance(t, Tensor) and t.ndim
-        }
-        sizes = [size for name, size in firsts.items() if known.get(name)] or list(firsts.values())
-        if not sizes:
-            raise ValueError("batch='local' needs an input whose first dimension is the batch")
-        rows = max(sizes, key=lambda n: (n != 1, sizes.count(n)))
-        for name, size in firsts.items():
-            if known.setdefault(name, size == rows) and size != rows:
-                raise ValueError(f"{name} has {size} rows, and the rest of the batch has {rows}")
-        has_rows = tuple(name in firsts and known[name] for name in names)
+        rows = finder.find(leaves, structure)
+        dims = tuple(map(finder.dims.get, leaf_names(structure)))
         shapes = tuple(
-            _row_shape(leaf.shape, is_rows) if isinstance(leaf, Tensor) else None
-            for leaf, is_rows in zip(leaves, has_rows, strict=True)
+            _row_shape(leaf.shape, dim) if isinstance(leaf, Tensor) else None
+            for leaf, dim in zip(leaves, dims, strict=True)
         )
-        return cls(leaves, structure, has_rows, [rows] * ranks, [shapes])
+        return cls(leaves, structure, dims, [rows] * ranks, [shapes])
 
-    def among(self, peers: Peers, mode: Any, seed: int) -> WholeBatch:
+    @classmethod
+    def among(
+        cls, call: CallArguments, finder: BatchFinder, peers: Peers, mode: Any, seed: int
+    ) -> WholeBatch:
         """Learn the other ranks' sizes, and check that all else is the same."""
-        facts = {"training mode and grad mode": mode}
-        named = zip(leaf_names(self.structure), self.leaves, self.has_rows, strict=True)
-        for name, leaf, has_rows in named:
+        try:
+            mine = cls.of_example(call, peers.mesh.size(), finder)
+        except ValueError as error:  # The others are waiting for this rank's sizes.
+            peers.gather_numbers([FAILED] * 5)
+            peers.gather(str(error))
+            raise
+        facts, values = {"training mode and grad mode": mode} | mine.facts(), mine.checksums()
+        numbers = [*map(number_for, (facts, mine.shapes, values)), mine.rows[0], seed]
+        calls, sizes, sums, rows, seeds = zip(*peers.gather_numbers(numbers), strict=True)
+        if FAILED in calls:
+            rank = calls.index(FAILED)
+            raise ValueError(f"On rank {rank} of the mesh: {peers.gather(None)[rank]}")
+        if len(set(calls)) > 1:
+            peers.name_difference(facts, ADVICE)
+        by_rank = peers.gather(mine.shapes[0]) if len(set(sizes)) > 1 else []
+        shapes = list(dict.fromkeys([mine.shapes[0], *by_rank]))
+        whole = replace(mine, rows=list(rows), shapes=shapes, seed=seeds[0], by_rank=by_rank)
+        if len(set(sums)) > 1:
+            peers.agree(whole.checksums(), ADVICE)
+        return whole
+
+    def facts(self) -> dict[str, Any]:
+        """What must be the same on all ranks, short of tensors' values."""
+        facts = {}
+        for name, leaf, dim in zip(leaf_names(self.structure), self.leaves, self.dims, strict=True):
             facts[name] = leaf
             if isinstance(leaf, Tensor):
                 kind = f"{leaf.dtype} of {leaf.ndim} dimensions"
-                facts[name] = f"{kind} with rows" if has_rows else kind
-                if not (has_rows or leaf.is_meta) and leaf.ndim == 0:
+                facts[name] = kind if dim is None else f"{kind} with rows on dimension {dim}"
+                if leaf.ndim == 0 and not leaf.is_meta:
                     facts[name] = leaf.item()
             elif not isinstance(leaf, bool | int | float | str | None):
                 facts[name] = type(leaf).__name__
-        table = peers.gather_numbers(
-            [number_for(facts), number_for(self.shapes), self.rows[0], seed]
-        )
-        calls, sizes, rows, seeds = zip(*table, strict=True)
-        if len(set(calls)) > 1:
-            peers.name_difference(facts, ADVICE)
-        others = peers.gather(self.shapes[0]) if len(set(sizes)) > 1 else []
-        shapes = list(dict.fromkeys([self.shapes[0], *others]))
-        return WholeBatch(self.leaves, self.structure, self.has_rows, list(rows), shapes, seeds[0])
+        return facts
+
+    def checksums(self, most: float = MOST_COMPARED) -> dict[str, str]:
+        """Of the tensors without rows that have up to so many elements, and one shape."""
+        named = zip(leaf_names(self.structure), self.leaves, self.dims, *self.shapes, strict=True)
+        return {
+            name: checksum(leaf)
+            for name, leaf, dim, *shapes in named
+            if isinstance(leaf, Tensor) and dim is None and len(set(shapes)) == 1
+            if leaf.ndim and leaf.numel() <= most and not leaf.is_meta
+        }
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -113,7 +136,9 @@ class WholeBatch:
 
         With `apart`, sizes that differ on any rank differ in it too, and so get their own symbols.
         """
-        chosen: dict[tuple[int, ...], int] = {}
+        rows = max(self.rows) * len(self.rows)
+        # Capture gives equal sizes one symbol, unless just one of them is a first dimension.
+        chosen: dict[tuple[int, ...], int] = {(): rows} if any(self.dims) else {}
         shapes: list[Any] = []
         for alike in zip(*sorted(self.shapes, key=repr), strict=True):
             columns = [] if alike[0] is None else list(zip(*alike, strict=True))
@@ -123,19 +148,32 @@ class WholeBatch:
                     size += 1
                 chosen.setdefault(column, size)
             shapes.append(tuple(chosen[column] for column in columns))
-        return self.stand_in(max(self.rows) * len(self.rows), tuple(shapes))
+        return self.stand_in(rows, tuple(shapes))
 
-    def batch_symbol(self, signature: Signature) -> sympy.Symbol | None:
-        """The graph's symbol for the batch, unless the model's code fixed its size."""
-        size = signature.inputs[self.has_rows.index(True)].sizes[0]
-        return size if isinstance(size, sympy.Symbol) else None
+    def batch_sizes(self, signature: Signature) -> frozenset[Dim]:
+        """The graph's sizes for the batch: symbols, unless the model's code fixed it."""
+        pairs = zip(signature.inputs, self.dims, strict=False)
+        return frozenset(spec.sizes[dim] for spec, dim in pairs if dim is not None)
+
+    def differences(self, variant: Variant[Any], mesh: Sequence[int]) -> RankBatches | None:
+        """How the ranks' batches differ, in the terms of a graph that covers them."""
+        if self.is_even and not self.by_rank:
+            return None
+        calls = {shapes: self.stand_in(sum(self.rows), shapes) for shapes in set(self.by_rank)}
+        bound: Any = {shapes: variant.bind(call, guarded=False) for shapes, call in calls.items()}
+        return RankBatches(
+            self.batch_sizes(variant.signature),
+            torch.tensor(self.rows).view(tuple(mesh)),
+            [bound[shapes].sizes for shapes in self.by_rank],
+        )
 
     def stand_in(self, rows: int, shapes: Shapes) -> CallArguments:
         """A call on `meta` with so many rows, and these shapes beside them."""
         leaves = []
-        for leaf, has_rows, shape in zip(self.leaves, self.has_rows, shapes, strict=True):
+        for leaf, dim, shape in zip(self.leaves, self.dims, shapes, strict=True):
             if isinstance(leaf, Tensor):
-                whole = (rows, *(shape or ())) if has_rows else shape or ()
+                rest = shape or ()
+                whole = rest if dim is None else (*rest[:dim], rows, *rest[dim:])
                 leaf = torch.empty(
                     whole, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad
                 )
@@ -159,7 +197,8 @@ class LocalDemand(Demand):
         batch = self.batch
         if variant.bind(batch.largest(), guarded=False) is None:
             return False
-        return batch.is_even or batch.batch_symbol(variant.signature) is not None
+        sizes = batch.batch_sizes(variant.signature)
+        return batch.is_even or all(isinstance(size, sympy.Symbol) for size in sizes)
 
     def accepts_plan(self, variant: Variant[Any]) -> bool:
         ragged = self.ragged_symbols(variant.signature)
@@ -167,10 +206,10 @@ class LocalDemand(Demand):
 
     def ragged_symbols(self, signature: Signature) -> frozenset[str]:
         found: set[str] = set()
-        for index, spec in enumerate(signature.inputs):
+        for index, (spec, dim) in enumerate(zip(signature.inputs, self.batch.dims, strict=False)):
             if isinstance(spec, TensorSpec):
                 shapes = [each[index] or () for each in self.batch.shapes]
-                sizes = _row_shape(spec.sizes, self.batch.has_rows[index])
+                sizes = _row_shape(spec.sizes, dim)
                 for size, *values in zip(sizes, *shapes, strict=True):
                     if len(set(values)) > 1:
                         found |= symbols_in([size])
@@ -184,6 +223,6 @@ class LocalDemand(Demand):
         )
 
 
-def _row_shape(shape: Sequence[Any], has_rows: bool) -> tuple[Any, ...]:
+def _row_shape(shape: Sequence[Any], dim: int | None) -> tuple[Any, ...]:
     """A tensor's shape without its batch dimension, if it has one."""
-    return tuple(shape[1:] if has_rows else shape)
+    return tuple(size for d, size in enumerate(shape) if d != dim)

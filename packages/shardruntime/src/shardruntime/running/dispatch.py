@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.calls import Binding, Demand, Dispatcher, Variant
-from fxmeta.graph import CallArguments
+from fxmeta.graph import BatchDims, BatchFinder, CallArguments
 from shardruntime.running.batches import ADVICE, LocalDemand, WholeBatch
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
@@ -20,10 +21,16 @@ from shardruntime.running.peers import Peers, checksum
 class RankDispatcher(Dispatcher[RankExecutor]):
     """Every rank makes the same calls, and so has the same variants."""
 
-    def __init__(self, model: nn.Module, peers: Peers, batch: str) -> None:
+    def __init__(
+        self, model: nn.Module, peers: Peers, batch: str, batch_dims: BatchDims = None
+    ) -> None:
         super().__init__(model)
         self.peers, self._is_local = peers, batch == "local"
-        self._has_rows: dict[str, bool] = {}
+        self.finder = BatchFinder(batch_dims, model)
+
+    def adopt(self, runner: RankExecutor) -> None:
+        self.finder.follow(runner.graph)
+        super().adopt(runner)
 
     def capture_widely(self, call: CallArguments) -> fx.GraphModule:
         return self.peers.together(partial(super().capture_widely, call))
@@ -52,22 +59,17 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         variant, (sizes, _) = self.lookup(LocalDemand(batch))
         if variant.runner.draws:
             _draw_seed()
-        if not variant.runner.is_checked and len(batch.shapes) == 1:
-            named = zip(variant.signature.names, batch.leaves, batch.has_rows, strict=True)
-            whole = {n: checksum(t) for n, t, rows in named if isinstance(t, Tensor) and not rows}
-            self.peers.agree(whole, ADVICE)
-        rows = None
-        if not batch.is_even:
-            counts = torch.tensor(batch.rows).view(self.peers.mesh.shape)
-            rows = batch.batch_symbol(variant.signature), counts
+        if not variant.runner.is_checked:
+            self.peers.agree(batch.checksums(math.inf), ADVICE)
+        rows = batch.differences(variant, self.peers.mesh.shape)
         return self._run_on_rank(variant, Binding(sizes, batch.tensors), batch.seed, rows)
 
     def _whole_batch(self, call: CallArguments) -> WholeBatch:
-        mine = WholeBatch.of_example(call, self.peers.mesh.size(), self._has_rows)
         # The generator moves on only if a variant draws, as it would for the model itself.
         with torch.random.fork_rng([]):
             seed = _draw_seed()
-        return mine.among(self.peers, (self.model.training, torch.is_grad_enabled()), seed)
+        mode = self.model.training, torch.is_grad_enabled()
+        return WholeBatch.among(call, self.finder, self.peers, mode, seed)
 
     def _run_on_rank(
         self, variant: Variant[RankExecutor], inputs: Binding, seed: int, rows: Any

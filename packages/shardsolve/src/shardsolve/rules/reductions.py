@@ -47,7 +47,7 @@ def total(op: Operation) -> Factors:
 def _share_of_mean(
     context: LocalContext, x: Tensor, dims: list[int], keepdim: bool, dtype: Any
 ) -> Tensor:
-    count = math.prod(context.size(f"d{d}") for d in dims)
+    count = context.frame.count(math.prod(context.part[f"d{d}"].size for d in dims))
     wide = torch.promote_types(dtype or x.dtype, torch.float32)
     return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype or x.dtype)
 

@@ -121,10 +121,11 @@ def repeat(op: Operation) -> Factors:
 
 @register_rule(aten.repeat_interleave.self_int)
 def repeat_interleave(op: Operation) -> Factors | None:
-    if op["dim"] is None or op["output_size"] is not None:
+    dim = 0 if op["self"].ndim == 1 else op["dim"]
+    if dim is None or op["output_size"] is not None:
         return None
     dims = names(op["self"].ndim)
-    result = [(name, "_r") if d == op["dim"] % len(dims) else name for d, name in enumerate(dims)]
+    result = [(name, "_r") if d == dim % len(dims) else name for d, name in enumerate(dims)]
     return op.factors([dims], [result], proposes=())
 
 

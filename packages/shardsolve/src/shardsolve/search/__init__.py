@@ -1,13 +1,16 @@
 """Chooses a strategy for each op and a stored layout for each parameter.
 
 `decisions.py` shrinks a graph to a few decisions, `problem.py` costs their options, and `search.py`
-drives the integer program in `ilp.py`.
+drives the integer program in `ilp.py`. `rows.py` follows the batch through a graph, from which
+`row_checks.py` and `lengths.py` tell what local batches would get wrong.
 """
 
 from shardsolve.search.costs import BUCKET_BYTES, link_seconds, local_spec, merged_link_seconds
 from shardsolve.search.goals import Goal
+from shardsolve.search.lengths import computes_with_sizes
 from shardsolve.search.pareto import RECOMPUTED_SHARE, frontier
 from shardsolve.search.presets import PRESETS, STRATEGIES, check_strategy
+from shardsolve.search.row_checks import warn_of_rows
 from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding, check_batch
 from shardsolve.search.sites import Site, cast_parameter, find_sites
@@ -25,6 +28,7 @@ __all__ = [
     "cast_parameter",
     "check_batch",
     "check_strategy",
+    "computes_with_sizes",
     "find_sites",
     "frontier",
     "link_seconds",
@@ -32,4 +36,5 @@ __all__ = [
     "merged_link_seconds",
     "mesh_shapes",
     "solve",
+    "warn_of_rows",
 ]

@@ -19,9 +19,10 @@ import torch
 from torch import fx
 
 from fxmeta.costing import OptimizerFactory, progress_bar
-from fxmeta.graph import rare_full_collections
+from fxmeta.graph import is_batch_marked, rare_full_collections
 from shardsolve.search.goals import Goal
 from shardsolve.search.presets import PRESETS, check_strategy
+from shardsolve.search.row_checks import warn_of_rows
 from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding
 from shardsolve.search.solving import mesh_shapes
@@ -81,8 +82,12 @@ def frontier(
     cluster = describe_cluster(cluster)
     names = [*PRESETS, "auto"] if strategy == "auto" and not ragged else [strategy]
     groups: dict[str, list[Sharding]] = {name: [] for name in names}
+    shapes = mesh_shapes(mesh, devices, cluster, pins)
+    # Whoever marks a graph knows what was guessed, and warns.
+    if batch == "local" and math.prod(shapes[0]) > 1 and not is_batch_marked(graph):
+        warn_of_rows(graph)
     with progress_bar("Sharding") as bar:
-        for shape in mesh_shapes(mesh, devices, cluster, pins):
+        for shape in shapes:
             search = ShardingSearch(
                 graph, shape, cluster, batch=batch, pins=pins, optimizer=optimizer, ragged=ragged,
                 most_pairs=FRONTIER_PAIRS,

@@ -20,6 +20,7 @@ from fxmeta.hardware import format_bytes
 from shardsolve.search.decisions import Decision, find_decisions, stored_layouts
 from shardsolve.search.goals import Goal
 from shardsolve.search.ilp import solve_ilp
+from shardsolve.search.lengths import fixed_lengths, mixing_op
 from shardsolve.search.presets import BY_ROWS, allowed_options, check_strategy
 from shardsolve.search.problem import Picks, build_problem
 from shardsolve.search.pruning import Allowed, Pruning
@@ -28,6 +29,7 @@ from shardsolve.search.sites import find_sites
 from shardsolve.spmd import Cluster, Frame, Layout, Mesh, Pins, check_mesh, resolve_pins
 
 DEFAULT_GAP = 0.002
+PAD = "Pad every rank's batch to the same length."
 PRESET_SECONDS = 30.0
 # ILP size thresholds, in conversion pairs: solved at once as a start, and the largest solved whole.
 QUICK_PAIRS, MOST_PAIRS = 3_000, 20_000
@@ -59,12 +61,16 @@ class ShardingSearch:
         self.pinned = resolve_pins(pins, self.shapes, self.mesh)
         self.sites = find_sites(graph)
         self.inputs, self.outputs = boundary_layouts(graph, self.sites, self.mesh, batch)
+        self.fixed_lengths = fixed_lengths(graph, self.sites) if batch == "local" else {}
+        if reason := next((self.fixed_lengths[n] for n in ragged if n in self.fixed_lengths), None):
+            raise ValueError(f"The ranks' batches differ in length, and {reason}. {PAD}")
         self.decisions = find_decisions(graph, self.sites, self.mesh, self.inputs, self.pinned)
         frame = Frame(signature_of(graph).example, self.mesh)
         self.problem = build_problem(
             graph, self.sites, self.decisions, self.outputs, frame, cluster, optimizer, ragged
         )
         self.ragged = bool(ragged)
+        self._mixing = mixing_op(graph, self.sites, ragged) if ragged else ""
         self.most_pairs, self.preferred = most_pairs, preferred or {}
         self._allowed: dict[str, Allowed] = {}
 
@@ -98,8 +104,8 @@ class ShardingSearch:
             raise ValueError(f"The search found no plan in {time_limit:g} s. Raise time_limit.")
         if picks is None:
             raise ValueError(
-                "This model mixes rows along a dimension whose size differs between ranks. "
-                "Pad every rank's batch to the same length."
+                f"This model mixes rows along a dimension whose size differs between ranks"
+                f"{self._mixing}. {PAD}"
                 if self.ragged
                 else f"No {strategy!r} sharding on the mesh {self.mesh} exists for this model."
             )
@@ -222,4 +228,5 @@ class ShardingSearch:
             math.ceil(goal.peak(total)),
             gap,
             total,
+            self.fixed_lengths,
         )

@@ -11,10 +11,21 @@ from typing import Any
 
 from torch import fx
 
-from fxmeta.graph import op_name, snapshot, spec_of, symbols_in, tensor_specs, write_back
+from fxmeta.graph import (
+    batch_inputs,
+    batch_sizes,
+    op_name,
+    snapshot,
+    spec_of,
+    symbols_in,
+    tensor_specs,
+    write_back,
+)
 from fxmeta.hardware import format_bytes, format_seconds
 from shardsolve.search.costs import CERTAIN
-from shardsolve.search.sites import Site, batch_inputs, find_sites, value_of
+from shardsolve.search.lengths import fixed_lengths
+from shardsolve.search.rows import follow_rows
+from shardsolve.search.sites import Site, find_sites, value_of
 from shardsolve.spmd import (
     Layout,
     Mesh,
@@ -60,6 +71,7 @@ class Sharding:
     peak_bytes: int = 0
     gap: float = 0.0
     costs: Any = field(default=None, repr=False, compare=False)
+    fixed_lengths: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def least_seconds(self) -> float:
@@ -77,7 +89,7 @@ class Sharding:
     @cached_property
     def shared_symbols(self) -> frozenset[str]:
         """The sizes that must be the same on all ranks for these ops to give the right result."""
-        found: set[str] = set()
+        found = set(self.fixed_lengths)
         for strategy in set(self.strategies.values()):
             operation, factors = strategy.operation, strategy.part.factors
             sizes = [n for factor in factors for n, _ in factor.cuts]
@@ -166,6 +178,7 @@ class Sharding:
             {node.name: x for node, x in inputs.items()},
             {node.name: x for node, x in outputs.items()},
             float(data["seconds"]), int(data["peak_bytes"]), float(data["gap"]),
+            fixed_lengths=fixed_lengths(graph, sites) if data["batch"] == "local" else {},
         )  # fmt: skip
 
 
@@ -185,13 +198,16 @@ def boundary_layouts(
         return {}, dict.fromkeys(results, (R,) * len(mesh))
     inputs = batch_inputs(graph)
     if not inputs:
-        raise ValueError("batch='local' needs an input whose first dimension is the batch")
+        raise ValueError("batch='local' needs an input with rows. batch_dims says where they are.")
+    flow, sizes = follow_rows(sites, inputs), batch_sizes(graph)
 
     def everywhere(placement: Any) -> Layout:
         return tuple(placement if n > 1 else R for n in mesh)
 
     def rows(node: fx.Node) -> Any:
         source, index = value_of(node)
+        if source.op == "placeholder" and source in inputs:
+            return Split(inputs[source])
         if (site := sites.get(source)) and site.factors:
             places = site.factors.outputs[index]
             cuts = [
@@ -201,10 +217,25 @@ def boundary_layouts(
             ]
             if cuts:
                 return min(cuts, key=lambda split: split.dim)
-        spec, size = spec_of(node), spec_of(inputs[0]).sizes[0]
-        if size in (spec.sizes[:1] if isinstance(size, int) else spec.sizes):
-            return Split(spec.sizes.index(size))
+        # With no rule to tell, sizes do. A plain number may be the batch's by chance.
+        spec, usual = spec_of(node), set(inputs.values())
+        dims = [d for d, size in enumerate(spec.sizes) if size in sizes]
+        dims = [d for d in dims if d in usual] or [d for d in dims if symbols_in([spec.sizes[d]])]
+        if dims and ((source, index) in flow.rows or not _reads_inputs(source)):
+            return Split(dims[0])
         # Each rank may use a whole output in its own loss, so its gradients are summed.
         return V if spec.requires_grad else R
 
-    return dict.fromkeys(inputs, everywhere(Split(0))), {n: everywhere(rows(n)) for n in results}
+    given = {node: everywhere(Split(dim)) for node, dim in inputs.items()}
+    return given, {node: everywhere(rows(node)) for node in results}
+
+
+def _reads_inputs(node: fx.Node) -> bool:
+    """Whether a node depends on an input tensor, and not on sizes and weights alone."""
+    seen, pending = {node}, [node]
+    while pending:
+        if (current := pending.pop()).op == "placeholder" and tensor_specs(current):
+            return True
+        pending += (sources := set(current.all_input_nodes) - seen)
+        seen |= sources
+    return False

@@ -16,7 +16,15 @@ import torch
 from torch import fx
 
 from fxmeta import Dim, TensorSpec
-from fxmeta.graph import is_parameter, node_meta, picked_output, signature_of, spec_of, tensor_specs
+from fxmeta.graph import (
+    batch_inputs,
+    is_parameter,
+    node_meta,
+    picked_output,
+    signature_of,
+    spec_of,
+    tensor_specs,
+)
 from shardsolve.rules import CASTS
 from shardsolve.spmd import Factors, Operation, Slice, Split, find_rule, slice_of, split_of
 
@@ -80,16 +88,8 @@ def tensor_placeholders(graph: fx.GraphModule) -> list[fx.Node]:
     return [node for node in graph.graph.find_nodes(op="placeholder") if tensor_specs(node)]
 
 
-def batch_inputs(graph: fx.GraphModule) -> list[fx.Node]:
-    """The inputs whose first dimension is the batch, which is the most common first dimension."""
-    inputs = [node for node in tensor_placeholders(graph) if spec_of(node).sizes]
-    rows = [spec_of(node).sizes[0] for node in inputs]
-    batch = max(rows, key=lambda n: (n != 1, rows.count(n)), default=None)
-    return [node for node, n in zip(inputs, rows, strict=True) if n == batch]
-
-
-def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
-    """Every computing node, with its candidate cuts."""
+def describe_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
+    """Every computing node, with its rule's description."""
 
     @cache
     def describe(operation: Operation) -> tuple[Operation, Factors | None]:
@@ -108,11 +108,16 @@ def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
                     is_stored(n) or (n in sites and sites[n].from_weights) for n, _ in site.sources
                 )
                 sites[node] = site
+    return sites
 
+
+def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
+    """Every computing node, with its candidate cuts."""
+    sites = describe_sites(graph)
     spread = _Spread(sites, signature_of(graph).device)
-    for node in batch_inputs(graph):
-        if spec_of(node).sizes[0] != 1:
-            spread.add((node, 0), Split(0))
+    for node, dim in batch_inputs(graph).items():
+        if spec_of(node).sizes[dim] != 1:
+            spread.add((node, 0), Split(dim))
     spread.run(is_batch=True)
     for site in sites.values():
         for name in site.factors.proposes if site.factors else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -10,8 +11,9 @@ from torch import fx
 
 from fxmeta import BudgetError, parse_bytes
 from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import rare_full_collections
+from fxmeta.graph import is_batch_marked, rare_full_collections
 from shardsolve.search.goals import Goal
+from shardsolve.search.row_checks import warn_of_rows
 from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding
 from shardsolve.spmd import Cluster, Mesh, Pins, check_mesh, describe_cluster
@@ -53,6 +55,7 @@ def solve(
         devices: With `mesh=None`, how many there are; by default one node's.
         strategy: `"auto"`, or the preset `"data"`, `"fsdp"` or `"tensor"`.
         batch: `"global"` if every rank gets the whole batch, `"local"` if only its own rows.
+            They are on dimension 0, or where `fxmeta.mark_batch_dims` has put them.
         pins: Stored layouts by parameter or module pattern, such as `{"*.mlp": "R,S0"}`.
         optimizer: Builds the optimizer from parameters; `None` for none.
         accumulate: Whether gradients from an earlier batch are there during the step.
@@ -65,8 +68,11 @@ def solve(
     cluster = describe_cluster(cluster)
     nbytes = cluster.device.memory_bytes if budget is None else parse_bytes(budget)
     goal = Goal(limit=max(1, nbytes - cluster.device.reserve_bytes(nbytes)), accumulate=accumulate)
+    shapes = mesh_shapes(mesh, devices, cluster, pins)
+    if batch == "local" and math.prod(shapes[0]) > 1:
+        warn_of_rows(graph, () if is_batch_marked(graph) else None)
     found, refusals = [], []
-    for shape in mesh_shapes(mesh, devices, cluster, pins):
+    for shape in shapes:
         search = ShardingSearch(graph, shape, cluster, batch=batch, pins=pins, optimizer=optimizer)
         try:
             found.append(search.solve(goal, strategy, time_limit))

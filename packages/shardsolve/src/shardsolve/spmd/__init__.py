@@ -5,7 +5,7 @@ rule's answer, and `routes.py` finds the cheapest collectives between two layout
 """
 
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
-from shardsolve.spmd.frames import Cut, Frame, Transport, Wait
+from shardsolve.spmd.frames import Cut, Frame, RankBatches, Transport, Wait, WholeCount, is_count
 from shardsolve.spmd.idling import idle_results, is_idle
 from shardsolve.spmd.layouts import (
     Layout,
@@ -71,6 +71,7 @@ __all__ = [
     "Placement",
     "R",
     "RESULT",
+    "RankBatches",
     "Redistribution",
     "Slice",
     "Split",
@@ -79,6 +80,7 @@ __all__ = [
     "V",
     "Wait",
     "Whole",
+    "WholeCount",
     "build",
     "canonical",
     "check_mesh",
@@ -90,6 +92,7 @@ __all__ = [
     "format_layout",
     "gradient_layout",
     "idle_results",
+    "is_count",
     "is_idle",
     "list_strategies",
     "local_numel",

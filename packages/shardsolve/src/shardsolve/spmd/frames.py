@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxmeta import Dim, Size
-from fxmeta.graph import Message, Sizes, evaluate
-from shardsolve.spmd.layouts import Layout, Mesh, chunks, split_axes
+from fxmeta.graph import Message, Sizes, evaluate, symbols_in
+from shardsolve.spmd.layouts import Layout, Mesh, chunks, quotient, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]
 Wait = Callable[[], object]
@@ -64,6 +64,30 @@ class Transport:
         return lambda: None
 
 
+@dataclass(frozen=True)
+class RankBatches:
+    """Local batches that differ between ranks.
+
+    Attributes:
+        batch: The graph's sizes that are the whole batch's number of rows.
+        rows: Each rank's rows, in the mesh's shape.
+        sizes: If lengths differ, each rank's values of the symbols, in the mesh's order.
+    """
+
+    batch: frozenset[Dim]
+    rows: Tensor
+    sizes: Sequence[Mapping[str, int]] = ()
+
+
+def is_count(size: Dim, batch: Iterable[Dim]) -> bool:
+    """Whether a size is the batch times lengths, and so a sum with a term for each row."""
+    rows = symbols_in(batch)
+    if not (rows & symbols_in([size]) and symbols_in([size]) - rows):
+        return False
+    each = (quotient(size, n) for n in batch)
+    return any(n is not None and not rows & symbols_in([n]) for n in each)
+
+
 class Frame(Sizes):
     """The first input of a per-rank graph.
 
@@ -73,7 +97,7 @@ class Frame(Sizes):
         mesh: The mesh's shape.
         coordinate: This rank's place on it.
         transport: Its collectives.
-        rows: With local batches: the batch's symbol, and each rank's rows in the mesh's shape.
+        rows: The ranks' local batches, if they differ.
         seed: Seeds this call's random ops; the same on all ranks.
     """
 
@@ -83,7 +107,7 @@ class Frame(Sizes):
         mesh: Mesh,
         coordinate: Sequence[int] | None = None,
         transport: Transport | None = None,
-        rows: tuple[Dim, Tensor] | None = None,
+        rows: RankBatches | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(sizes)
@@ -108,8 +132,8 @@ class Frame(Sizes):
         if (n, axes) not in self._pieces:
             start, size = self.bounds(n, axes[:-1])
             leading = tuple(a for a in range(axes[-1] + 1) if self.mesh[a] > 1)
-            if self.rows and n == self.rows[0] and axes == leading:
-                below = self.rows[1][self.coordinate[: axes[-1]]]
+            if self.rows and n in self.rows.batch and axes == leading:
+                below = self.rows.rows[self.coordinate[: axes[-1]]]
                 sizes = below.reshape(len(below), -1).sum(1).tolist()
             else:
                 sizes = chunks(size, self.mesh[axes[-1]])
@@ -123,6 +147,14 @@ class Frame(Sizes):
         start, sizes = self.pieces(n, axes)
         position = self.coordinate[axes[-1]]
         return start + sum(sizes[:position]), sizes[position]
+
+    def count(self, size: Dim) -> int:
+        """The value of a size. Batch times length counts each row at its own rank's length."""
+        if not (self.rows and self.rows.sizes and is_count(size, self.rows.batch)):
+            return evaluate(size, self)
+        rows = self.rows.rows.flatten().tolist()
+        terms = zip(rows, self.rows.sizes, strict=True)
+        return int(sum(n * evaluate(size, sizes) for n, sizes in terms) // sum(rows))
 
     def local(self, size: Dim, cuts: Sequence[Cut]) -> int:
         """What is left to this rank of a size whose factors are cut."""
@@ -148,6 +180,14 @@ class LocalSize(Size):
 
     def __call__(self, frame: Any) -> int:
         return frame.local(self.expr, self.cuts)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class WholeCount(Size):
+    """The graph op that gives a number of elements of the whole batch, such as `x.numel()`."""
+
+    def __call__(self, frame: Any) -> int:
+        return frame.count(self.expr)  # type: ignore[no-any-return]
 
 
 def local_size(size: Dim, cuts: tuple[Cut, ...]) -> int | Size:

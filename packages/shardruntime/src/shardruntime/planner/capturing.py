@@ -1,0 +1,62 @@
+"""The graph of the whole batch, with its rows marked and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch import fx
+
+from fxmeta import CaptureError
+from fxmeta.graph import BatchFinder, CallArguments, signature_of
+from shardruntime.running import WholeBatch
+from shardsolve.search import warn_of_rows
+
+
+def mark_rows(graph: fx.GraphModule, finder: BatchFinder, batch: str, ranks: int) -> None:
+    """Note on a graph where its rows are, and warn if local batches may not join as meant."""
+    if batch == "local":
+        finder.mark(graph)
+        if ranks > 1:
+            warn_of_rows(graph, finder.guessed)
+    elif finder.batch_dims is not None:
+        signature = signature_of(graph)
+        # A whole batch is right however it is split, so a later call that doesn't suit is no fault.
+        with suppress(ValueError):
+            finder.find(signature.inputs, signature.structure)
+            finder.mark(graph)
+
+
+def capture_joined(
+    capture: Callable[[CallArguments], fx.GraphModule],
+    joined: CallArguments,
+    finder: BatchFinder,
+    ranks: int,
+) -> fx.GraphModule:
+    """Capture the ranks' joined batches. If only joining them makes the model fail, say so."""
+    try:
+        return capture(joined)
+    except Exception as error:
+        if ranks == 1 or not _takes_one_rank(capture, joined, finder, ranks):
+            raise
+        dims = ", ".join(f"{name}: {dim}" for name, dim in finder.dims.items())
+        kind = CaptureError if isinstance(error, CaptureError) else ValueError
+        raise kind(
+            f"The model takes one rank's batch, but not those of {ranks} ranks joined along their "
+            f"batch dimensions ({dims}). If these are wrong, pass batch_dims, with None for an "
+            f"input that has no rows. It failed with: {error}"
+        ) from error
+
+
+def _takes_one_rank(
+    capture: Callable[[CallArguments], fx.GraphModule],
+    joined: CallArguments,
+    finder: BatchFinder,
+    ranks: int,
+) -> bool:
+    try:
+        whole = WholeBatch.of_example(joined, 1, finder)
+        capture(whole.stand_in(whole.rows[0] // ranks, whole.shapes[0]))
+    except Exception:
+        return False
+    return True
