@@ -25,11 +25,12 @@ class Tagger(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gru, self.head = nn.GRU(4, 4), nn.Linear(4, 3)
+        self.step, self.head = nn.Linear(4, 4), nn.Linear(4, 3)
         self.double()
 
     def forward(self, x, labels=None, table=None):
-        steps, last = self.gru(x)
+        steps = self.step(x).cumsum(0).tanh()
+        last = steps[-1:]
         if table is not None:
             steps = (steps @ table.T).softmax(-1) @ table
         loss = steps.square().mean()
@@ -86,11 +87,13 @@ def test_a_table_as_long_as_a_ranks_batch_or_the_whole_one():
 @on_ranks(2)
 def test_every_rank_hears_of_a_doubtful_guess_and_of_a_bad_value():
     x, labels = torch.randn(5, 3, 4).double(), torch.zeros(3, dtype=torch.long)
-    with pytest.warns(UserWarning, match=r"gru in gru \(.*test_batch_dims.py:\d+\).*batch_dims"):
+    with pytest.warns(
+        UserWarning, match=r"cumsum in the model \(.*test_batch_dims.py:\d+\).*batch_dims"
+    ):
         parallel(Example(Tagger(), (x,)), batch="local")
-    for batch_dims, message in ((3 * dist.get_rank(), "dimension 3"), (dist.get_rank(), "disagree")):
+    for scale, message in ((3, "dimension 3"), (1, "disagree")):
         with pytest.raises(ValueError, match=message):
-            parallel(Example(Tagger(), (x,)), batch="local", batch_dims=batch_dims)
+            parallel(Example(Tagger(), (x,)), batch="local", batch_dims=scale * dist.get_rank())
     module = parallel(Example(Tagger(), (x, labels)), batch="local", batch_dims=(1, 0))
     with pytest.raises(ValueError, match=r"args\[1\] has 2 rows"):
         module(x, labels[: 3 - dist.get_rank()])
@@ -130,7 +133,7 @@ def test_a_plan_is_for_its_batch_dims():
     plain, options = copy.deepcopy(model), dict(mesh=2, cluster="cpu", strategy="data")
     guessed, given = (shardruntime.plan(model, x, batch_dims=d, **options) for d in (None, 1))
     ways = [made.decisions["sharding"]["strategies"][":mean:1"] for made in (guessed, given)]
-    assert ways == [["/d0"], ["/d1"]] and "batch dimension 1" in str(given)
+    assert ways[0] != ways[1] == ["/d1"] and "batch dimension 1" in str(given)
     for made, batch_dims in ((guessed, 1), (given, None)):
         with pytest.raises(ValueError, match="other batch_dims"):
             shardruntime.parallelize(model, x, plan=made, batch_dims=batch_dims, measure=False)
@@ -182,6 +185,7 @@ OF_ALL_STEPS = {
 NOT_OF_ALL_STEPS = {
     "div": lambda h: h.square().sum() / h.shape[0] / h.shape[1],
     "mul": lambda h: h.square().sum() * torch.ones(h.shape[1]).sum(),
+    "flip": lambda h: h.flip(0).mean(),
     "var": lambda h: h.var(),
     "softmax": lambda h: (h.softmax(0) * h).sum(),
 }

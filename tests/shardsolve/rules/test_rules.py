@@ -166,6 +166,8 @@ CASES = {
         lambda x: (x.permute(2, 0, 1), x.transpose(0, -1), x.mT, x.movedim(0, 2)), real(3, 5, 4),
     ),
     "expand": (lambda x: (x.expand(2, -1, 5, -1), x.repeat(2, 1, 3, 2)), real(3, 1, 4)),
+    "repeat interleave flat": (lambda x: x.repeat_interleave(3), real(5)),
+    "mean of merged": (lambda x: x.flatten(0, 1).mean(0), real(3, 5, 4)),
     "repeat interleave": (lambda x: x.repeat_interleave(3, 1), real(3, 5, 4)),
     "slices": (
         lambda x: (x[:, 1:4], x[..., ::2], x[1], x.narrow(2, 1, 2), *x.unbind(2)), real(3, 5, 4),

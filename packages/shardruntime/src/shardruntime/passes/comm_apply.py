@@ -33,7 +33,7 @@ from fxmeta.graph import (
 )
 from shardruntime.running import Convert, Redistributor, Seeded
 from shardsolve import Cluster, Layout, Operation, Sharding, Strategy, describe_cluster
-from shardsolve.search import cast_parameter, computes_with_sizes
+from shardsolve.search import cast_parameter, numbers_in
 from shardsolve.spmd import (
     FRAME,
     RESULT,
@@ -146,12 +146,11 @@ class _Builder:
         ]
         self._check(node, sources, inputs)
         last: Any = None
-        computes = computes_with_sizes(strategy.operation)
+        counts = [Size(n) for n in numbers_in(strategy.operation) if is_count(n, self.local_batch)]
 
         def lookup(value: Any) -> Any:
             if isinstance(value, Size):
-                counts = computes and type(value) is Size and is_count(value.expr, self.local_batch)
-                return self._size(WholeCount(value.expr) if counts else value, node)
+                return self._size(WholeCount(value.expr) if value in counts else value, node)
             return (
                 self.frame_node
                 if value is FRAME

@@ -148,7 +148,16 @@ class WholeBatch:
                     size += 1
                 chosen.setdefault(column, size)
             shapes.append(tuple(chosen[column] for column in columns))
+        while apart and not self.is_even and rows in self._lookalikes(shapes):
+            rows += len(self.rows)
         return self.stand_in(rows, tuple(shapes))
+
+    def _lookalikes(self, shapes: Sequence[Sequence[int]]) -> set[int]:
+        """The sizes that capture might take for the batch if they were equal to it."""
+        if any(self.dims):
+            return {size for shape in shapes for size in shape}
+        pairs = zip(shapes, self.dims, strict=True)
+        return {shape[0] for shape, dim in pairs if shape and dim is None}
 
     def batch_sizes(self, signature: Signature) -> frozenset[Dim]:
         """The graph's sizes for the batch: symbols, unless the model's code fixed it."""

@@ -7,6 +7,7 @@ from typing import cast
 from torch import fx
 
 from fxmeta.graph import Message, graph_meta, node_meta, signature_of, symbols_in
+from shardruntime.running.ops import Convert
 from shardsolve import Cluster, Sharding, Strategy
 from shardsolve.spmd import Frame
 
@@ -38,7 +39,8 @@ def private_symbols(graph: fx.GraphModule) -> set[str]:
     """The symbols of a per-rank graph that may have another value on each rank."""
     shared = set(sharding_of(graph).shared_symbols)
     for node in graph.graph.nodes:
-        if node_meta(node).get("collective"):
+        pads = isinstance(node.target, Convert) and node.target.forward.redistribution.pads
+        if pads or node_meta(node).get("collective"):
             shared |= symbols_in(node_meta(node).get("whole_sizes", ()))
     return set(signature_of(graph).shape_symbols) - shared
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def batch_norm(op: Operation) -> Factors:
     ndim = op["input"].ndim
     dims = ["b", "c", *names(ndim, range(3, ndim))[2:]]
     across = [name for name in dims if name and name != "c"] if op["training"] else []
-    return op.factors(
+    factors = op.factors(
         [dims, *[["c"]] * 4],
         [dims, ["c"], ["c"]],
         joined=across,
@@ -51,6 +52,7 @@ def batch_norm(op: Operation) -> Factors:
         local=_batch_norm_across_ranks,
         local_for=across,
     )
+    return replace(factors, any_part=True)
 
 
 def _batch_norm_across_ranks(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def total(op: Operation) -> Factors:
     x, (gone, result) = op["self"], _reduced(op)
     is_mean = op.op.overloadpacket is aten.mean
     summed = [f"d{d}" for d in gone]
-    return op.factors(
+    factors = op.factors(
         [names(x.ndim)],
         [result],
         linear=[0]
@@ -42,6 +43,7 @@ def total(op: Operation) -> Factors:
         local=_share_of_mean if is_mean else None,
         local_for=summed,
     )
+    return replace(factors, any_part=True)
 
 
 def _share_of_mean(

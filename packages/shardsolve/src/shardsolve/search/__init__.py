@@ -7,7 +7,7 @@ drives the integer program in `ilp.py`. `rows.py` follows the batch through a gr
 
 from shardsolve.search.costs import BUCKET_BYTES, link_seconds, local_spec, merged_link_seconds
 from shardsolve.search.goals import Goal
-from shardsolve.search.lengths import computes_with_sizes
+from shardsolve.search.lengths import numbers_in
 from shardsolve.search.pareto import RECOMPUTED_SHARE, frontier
 from shardsolve.search.presets import PRESETS, STRATEGIES, check_strategy
 from shardsolve.search.row_checks import warn_of_rows
@@ -28,13 +28,13 @@ __all__ = [
     "cast_parameter",
     "check_batch",
     "check_strategy",
-    "computes_with_sizes",
     "find_sites",
     "frontier",
     "link_seconds",
     "local_spec",
     "merged_link_seconds",
     "mesh_shapes",
+    "numbers_in",
     "solve",
     "warn_of_rows",
 ]

@@ -156,7 +156,7 @@ def _redistributions(
 def conversion_cost(
     spec: TensorSpec, source: Any, target: Layout, kept: bool, frame: Frame, cluster: Cluster
 ) -> tuple[Vector, bool]:
-    """The cost of a conversion from a layout or a `StoredLayout`, and whether it communicates."""
+    """The cost of a conversion from a layout or a `StoredLayout`, and whether it joins pieces."""
     is_weight = not isinstance(source, tuple)
     forward, backward = _redistributions(
         spec, spec.sizes, source.layout if is_weight else source, target, frame, cluster
@@ -177,4 +177,4 @@ def conversion_cost(
     else:
         cost[SECONDS], cost[FORWARD] = forward.seconds + backward.seconds, forward.seconds
         cost[CERTAIN] = forward.link_seconds + backward.link_seconds
-    return cost, bool(forward.messages or backward.messages)
+    return cost, bool(forward.messages or backward.messages) or forward.pads

@@ -22,10 +22,12 @@ FILLING = {"scalar_tensor", "full", "full_like", "new_full", "fill", "rsub", "fl
 NORMALIZING = {"softmax", "log_softmax"}
 
 
-def computes_with_sizes(operation: Operation) -> bool:
-    """Whether the sizes among an op's arguments are numbers in its arithmetic, and no shape."""
-    op = operation.op
-    return torch.Tag.pointwise in getattr(op, "tags", ()) or op_name(op) in FILLING
+def numbers_in(operation: Operation) -> list[Dim]:
+    """The sizes among an op's arguments that are numbers in its arithmetic, and not its shape."""
+    op, given = operation.op, (*operation.args, *dict(operation.kwargs).values())
+    if torch.Tag.pointwise not in getattr(op, "tags", ()) and op_name(op) not in FILLING:
+        return []
+    return [value.expr for value in given if isinstance(value, Size)]
 
 
 def fixed_lengths(graph: fx.GraphModule, sites: Mapping[fx.Node, Site]) -> dict[str, str]:
@@ -42,12 +44,7 @@ def fixed_lengths(graph: fx.GraphModule, sites: Mapping[fx.Node, Site]) -> dict[
 
     for node, site in sites.items():
         operation = site.operation
-        numbers: list[Dim] = [
-            value.expr
-            for value in (*operation.args, *dict(operation.kwargs).values())
-            if isinstance(value, Size) and not is_count(value.expr, batch)
-        ]
-        numbers = numbers if computes_with_sizes(operation) else []
+        numbers = [n for n in numbers_in(operation) if not is_count(n, batch)]
         for number in numbers:
             if rows & symbols_in([number]):
                 fix(node, symbols_in([number]), "computes with the batch's size and that length")

@@ -51,8 +51,8 @@ class Fanout:
         source: The value's layout.
         readers: The layouts that are wanted.
         convert: From a source's and a wanted layout's index to the cost vector, over all repeats
-            of this value, and whether it communicates. Few pairs are ever asked for.
-        may_send: False if the value's size differs between ranks.
+            of this value, and whether it joins pieces. Few pairs are ever asked for.
+        may_send: False if the value's size differs between ranks, so that pieces can't be joined.
     """
 
     source: End

@@ -6,8 +6,9 @@ model treats all rows alike and apart, so a guess is doubted, in this order, if:
 1. rows meet, other than in a statistic or a sum;
 2. they are told apart by their place, as by a table of positions;
 3. a sum over them leaves a dimension that could just as well be the batch;
-4. a sum over one input's rows acts on rows that it never lines up with, as a table's would;
-5. as many inputs have another first size, which could just as well be the batch.
+4. a sum over them is scaled by another size of the inputs, and never by theirs;
+5. a sum over one input's rows acts on rows that it never lines up with, as a table's would;
+6. as many inputs have another first size, which could just as well be the batch.
 
 Whether guessed or given, joined rows have new numbers, so indices from the inputs may miss them.
 """
@@ -32,9 +33,10 @@ from fxmeta.graph import (
     symbols_in,
     tensor_specs,
 )
+from shardsolve.search.lengths import numbers_in
 from shardsolve.search.rows import RowFlow, follow_rows, indexing, kind_of, results_of
-from shardsolve.search.sites import Site, Value, describe_sites, value_of, value_spec
-from shardsolve.spmd import Split, slice_of, split_of
+from shardsolve.search.sites import Site, Value, describe_sites, is_stored, value_of, value_spec
+from shardsolve.spmd import Slice, Split, slice_of, split_of
 
 Sites = Mapping[fx.Node, Site]
 Doubt = tuple[frozenset[fx.Node], str]
@@ -89,43 +91,46 @@ def _doubts(graph: fx.GraphModule, sites: Sites, flow: RowFlow) -> Iterator[Doub
             yield rows.inputs, f"{_named(rows.order)} reorders those rows"
     yield from _places(sites, flow)
     yield from _rival_dimensions(graph, sites, flow)
+    yield from _rival_sizes(graph, sites, flow)
     yield from _tables(sites, flow)
     yield from _rival_inputs(graph, sites)
 
 
 def _places(sites: Sites, flow: RowFlow) -> Iterator[Doubt]:
-    known: dict[tuple[Value, Split], bool] = {}
+    even: set[tuple[Value, Split]] = set()
 
     def varies(value: Value, split: Split) -> bool:
         """Whether a tensor without rows may differ along a cut, other than at random."""
-        site = sites.get(value[0])
-        if site and kind_of(site) in COPYING:
-            return False
-        if not (site and site.factors):
-            return True
-        if (value, split) not in known:
-            factors = site.factors
-            piece = slice_of(split, factors.outputs[value[1]], factors)
-            known[value, split] = piece is None or any(
-                varies(source, split_of(piece, places[piece.factor]))
-                for source, places in zip(site.sources, factors.inputs, strict=True)
-                if piece.factor in places
-            )
-        return known[value, split]
+        seen, pending = set(), [(value, split)]
+        while pending:
+            (node, index), cut = part = pending.pop()
+            site = sites.get(node)
+            if part in even or part in seen or (site and kind_of(site) in COPYING):
+                continue
+            seen.add(part)
+            if not (site and site.factors):
+                return True
+            if (piece := slice_of(cut, site.factors.outputs[index], site.factors)) is None:
+                return True
+            pending += _aligned(site, piece)
+        even.update(seen)
+        return False
 
     for node, piece in flow.slices.items():
         site = sites[node]
-        assert site.factors
-        # `x[arange(n), ...]` leaves each row where it is.
-        own = {index.index for _, index in indexing(site) if index.counts and _has_rows(site, flow)}
-        for at, (source, places) in enumerate(zip(site.sources, site.factors.inputs, strict=True)):
-            is_aligned = piece.factor in places and source not in flow.rows and at not in own
-            if is_aligned and varies(source, split_of(piece, places[piece.factor])):
-                yield _inputs_of(site, flow), f"{_named(node)} treats those rows by their position"
+        if any(value not in flow.rows and varies(value, at) for value, at in _aligned(site, piece)):
+            yield _inputs_of(site, flow), f"{_named(node)} treats those rows by their position"
 
 
-def _has_rows(site: Site, flow: RowFlow) -> bool:
-    return site.sources[0] in flow.rows
+def _aligned(site: Site, piece: Slice) -> Iterator[tuple[Value, Split]]:
+    """The op's tensors that have a factor, and where."""
+    assert site.factors
+    inputs = site.factors.inputs
+    # `x[arange(n), ...]` leaves each row where it is.
+    own = {x.index for _, x in indexing(site) if x.counts and piece.factor in inputs[0]}
+    for at, (source, places) in enumerate(zip(site.sources, inputs, strict=True)):
+        if piece.factor in places and at not in own:
+            yield source, split_of(piece, places[piece.factor])
 
 
 def _inputs_of(site: Site, flow: RowFlow) -> frozenset[fx.Node]:
@@ -142,8 +147,7 @@ def _rival_dimensions(graph: fx.GraphModule, sites: Sites, flow: RowFlow) -> Ite
         for other in (d for d, n in enumerate(spec_of(source).sizes) if d != dim and n != 1):
             rival = follow_rows(sites, {source: other})
             for node in (n for n in sums if (n, 0) in rival.rows and not _is_final(sites, n)):
-                # Features aren't a batch: weights, or a norm, act along them.
-                if not any(_mixes_before(node, sites, rival)):
+                if not _is_features(sites, rival, node):
                     left = f"keeps dimension {other}, which could be the batch"
                     yield flow.sums[node], f"{_named(node)} reduces over those rows and {left}"
 
@@ -155,14 +159,27 @@ def _is_final(sites: Sites, node: fx.Node) -> bool:
     )
 
 
-def _mixes_before(node: fx.Node, sites: Sites, rival: RowFlow) -> Iterator[bool]:
-    """Whether the rival dimension is treated as no batch is, on the way to a node or beyond it."""
-    yield any(meeting < node for meeting in rival.meetings)
-    for other in rival.slices:
-        site, piece = sites[other], rival.slices[other]
-        assert site.factors
-        pairs = zip(site.sources, site.factors.inputs, strict=True)
-        yield any(source.op == "get_attr" and piece.factor in at for (source, _), at in pairs)
+def _is_features(sites: Sites, rival: RowFlow, before: fx.Node) -> bool:
+    """Whether a dimension can't be the batch: it is mixed, or each place has its own weights."""
+    aligned = (v for node, piece in rival.slices.items() for v, _ in _aligned(sites[node], piece))
+    return any(node < before for node in rival.meetings) or any(
+        is_stored(node) or (node in sites and sites[node].from_weights and _trains(node))
+        for node, _ in aligned
+    )
+
+
+def _trains(node: fx.Node) -> bool:
+    return any(spec.requires_grad for spec in tensor_specs(node))
+
+
+def _rival_sizes(graph: fx.GraphModule, sites: Sites, flow: RowFlow) -> Iterator[Doubt]:
+    """As in `loss.sum() / x.shape[1]`."""
+    used = {node: symbols_in(numbers_in(site.operation)) for node, site in sites.items()}
+    if symbols_in(batch_sizes(graph)).isdisjoint(set[str]().union(*used.values())):
+        for node in filter(used.__getitem__, used):
+            sums = sorted({n for value in sites[node].sources for n in flow.summed.get(value, ())})
+            if inputs := [flow.sums[n] for n in sums if kind_of(sites[n]) != "mean"]:
+                yield inputs[0], f"{_named(node)} scales a sum over those rows by another size"
 
 
 def _tables(sites: Sites, flow: RowFlow) -> Iterator[Doubt]:

@@ -32,7 +32,12 @@ SORTS = {"sort", "argsort"}
 READS_BY_INDEX = {"index", "index_select", "gather", "take_along_dim"}
 WRITES_BY_INDEX = {*ACCUMULATIONS, "scatter", "index_copy"}
 # Ops that have no rule, and treat each row of dimension 0 alone.
-ROW_BY_ROW = {"_grouped_mm", "grouped_mm_fallback", "grid_sampler", "affine_grid_generator"}
+ROW_BY_ROW = {
+    "_grouped_mm", "grouped_mm_fallback", "grid_sampler", "affine_grid_generator", "col2im",
+    "pairwise_distance", "cosine_embedding_loss", "margin_ranking_loss", "triplet_margin_loss",
+}  # fmt: skip
+# The same for each matrix in the last two dimensions.
+BY_MATRIX = ("linalg_", "cdist", "diag_embed")
 # Checks and bookkeeping, which compute nothing.
 PASSIVE = {"snapshot", "write_back", "overwrite", "copy", "_assert_async"}
 
@@ -231,6 +236,8 @@ def _leaves_alone(site: Site, dim: int) -> bool:
     if getattr(operation.op, "namespace", None) != "aten":
         return False
     along, ndim = operation.arguments.get("dim"), operation.operands[0].ndim
+    if kind.startswith(BY_MATRIX) and "dim" not in operation.arguments:
+        return dim < ndim - 2
     dims = along if isinstance(along, tuple | list) else [along]
     return bool(ndim and dims) and all(type(d) is int and d % ndim != dim for d in dims)
 

@@ -71,6 +71,7 @@ class Sharding:
     peak_bytes: int = 0
     gap: float = 0.0
     costs: Any = field(default=None, repr=False, compare=False)
+    # With local batches, the symbols that no sharding lets differ between ranks, and why.
     fixed_lengths: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property

@@ -71,6 +71,8 @@ class Factors:
     finish: Callable[[Partition], LocalCall | None] | None = None
     # The results that are inputs, unchanged.
     copies: dict[int, int] = field(default_factory=dict)
+    # Whether `local` takes any part of a factor, as the rows within time by batch are.
+    any_part: bool = False
 
 
 @dataclass(frozen=True)

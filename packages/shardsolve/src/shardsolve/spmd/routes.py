@@ -68,6 +68,11 @@ class Redistribution:
         """The whole time."""
         return self.link_seconds + self.copy_seconds
 
+    @property
+    def pads(self) -> bool:
+        """Whether it puts a piece among zeros, which takes the others' sizes with no collective."""
+        return any(transform.kind == "pad" for transform in self.transforms)
+
 
 def conversion(
     spec: TensorSpec, source: Layout, target: Layout, frame: Frame, cluster: Cluster

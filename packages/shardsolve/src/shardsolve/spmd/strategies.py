@@ -113,7 +113,7 @@ def slice_of(split: Split, places: dict[str, Place], factors: Factors) -> Slice 
             if (
                 outer is not None
                 and inner is not None
-                and (outer == 1 or name not in factors.local_for)
+                and (outer == 1 or factors.any_part or name not in factors.local_for)
             ):
                 return Slice(name, outer, inner)
     return None
