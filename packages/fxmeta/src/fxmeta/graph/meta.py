@@ -36,6 +36,7 @@ class NodeMeta(TypedDict, total=False):
         opaque: It runs the user's code: a leaf module or a custom function.
         notes: Text for the printed graph, by topic.
         example: While tracing, the fake value from which `spec` is made.
+        batch_dim: For an input, once marked, the dimension that holds its rows, or `None`.
         lowered_from: In a per-rank graph, the name of the captured node that it is a part of.
         collective: In a per-rank graph, it may communicate.
         messages: The collectives of such a node, in forward and in backward, once annotated.
@@ -54,6 +55,7 @@ class NodeMeta(TypedDict, total=False):
     opaque: bool
     notes: dict[str, str]
     example: Any
+    batch_dim: int | None
     lowered_from: str
     collective: bool
     messages: tuple[tuple[Message, ...], tuple[Message, ...]]
