@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def total(op: Operation) -> Factors:
     x, (gone, result) = op["self"], _reduced(op)
     is_mean = op.op.overloadpacket is aten.mean
     summed = [f"d{d}" for d in gone]
-    return op.factors(
+    factors = op.factors(
         [names(x.ndim)],
         [result],
         linear=[0]
@@ -42,12 +43,13 @@ def total(op: Operation) -> Factors:
         local=_share_of_mean if is_mean else None,
         local_for=summed,
     )
+    return replace(factors, any_part=True)
 
 
 def _share_of_mean(
     context: LocalContext, x: Tensor, dims: list[int], keepdim: bool, dtype: Any
 ) -> Tensor:
-    count = math.prod(context.size(f"d{d}") for d in dims)
+    count = context.frame.count(math.prod(context.part[f"d{d}"].size for d in dims))
     wide = torch.promote_types(dtype or x.dtype, torch.float32)
     return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype or x.dtype)
 
