@@ -1,0 +1,71 @@
+"""The Python around a graph: what forward reads becomes guards, and what it writes is done again.
+
+While forward is captured, `events.py` reports its loads and stores, and `watch.py` follows them
+through the user's objects (`holders.py`) into a `ledger.py`. The result is a `surroundings.py`:
+`guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it. `numbers.py`
+has numbers on a schedule, and `kept.py` the state of code that isn't traced.
+"""
+
+from fxmeta.state.bytecode import ANY, mentions
+from fxmeta.state.deferred import HookCall, are_identical, code_of, replaces, wants_gradient
+from fxmeta.state.guards import Change, Form, Guards, shown
+from fxmeta.state.holders import (
+    ATTRIBUTES,
+    ENTRIES,
+    GENERATOR,
+    KEYS,
+    MISSING,
+    Holder,
+    Slot,
+    is_atom,
+)
+from fxmeta.state.kept import KeptState, current_visits, has_history, visiting
+from fxmeta.state.ledger import Actor
+from fxmeta.state.numbers import Result, Scheduled, Tape, can_be_scheduled, fixed, is_scheduled
+from fxmeta.state.structure import Structure
+from fxmeta.state.surroundings import Reading, Surroundings
+from fxmeta.state.watch import Watch
+from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of
+
+__all__ = [
+    "ANY",
+    "ATTRIBUTES",
+    "ENTRIES",
+    "GENERATOR",
+    "KEYS",
+    "MISSING",
+    "Actor",
+    "Change",
+    "Form",
+    "Guards",
+    "Holder",
+    "HookCall",
+    "KeptState",
+    "Packed",
+    "Path",
+    "Reading",
+    "Reference",
+    "Result",
+    "Scheduled",
+    "Slot",
+    "Structure",
+    "Surroundings",
+    "Tape",
+    "Watch",
+    "Write",
+    "are_identical",
+    "can_be_scheduled",
+    "code_of",
+    "current_visits",
+    "fixed",
+    "has_history",
+    "is_atom",
+    "is_scheduled",
+    "mentions",
+    "parts_of",
+    "replaces",
+    "shown",
+    "visiting",
+    "wants_gradient",
+    "write_of",
+]

@@ -1,0 +1,141 @@
+"""The Python around one graph: what must hold before a call, and what is done after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fxmeta.errors import CaptureError
+from fxmeta.state.deferred import Glance, HookCall, source_of
+from fxmeta.state.guards import Change, Guards
+from fxmeta.state.holders import Slot
+from fxmeta.state.numbers import Tape
+from fxmeta.state.structure import Structure
+from fxmeta.state.writes import Packed, Reference, Write, part_at
+
+
+@dataclass(eq=False)
+class Reading:
+    """What one call takes from Python, beside its arguments.
+
+    Attributes:
+        results: Those of the tape.
+        numbers: The graph's scheduled numbers, by symbol.
+        tensors: The present tensor for each of its constants that came from a slot.
+    """
+
+    results: list[Any]
+    numbers: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+@dataclass(eq=False)
+class Surroundings:
+    """All that a graph's forward did outside the graph. Its signature holds this.
+
+    Attributes:
+        structure: The model's modules, hooks and weights at capture.
+        guards: On what forward read.
+        constants: The slot that each of the graph's constants is read from, if any.
+        tape: Arithmetic on scheduled numbers. Its sources are references, and functions of sizes.
+        inputs: The tape's position and type for each number that the graph takes.
+        writes: The objects that forward changed.
+        written: For each of them, the keys and values.
+        renewed: The buffers that forward assigns anew, which the graph updates in place.
+        hooks: The calls of hooks that only look.
+        watched: What forward read, which those hooks must leave alone.
+        draws: Whether the graph draws random numbers.
+        shared: Slots that leaves read, which must be the same on all ranks.
+        turns_cache_off: Capture turned off a `use_cache` that forward read.
+        recapture: Captures `(model, args, kwargs)` with the same options.
+    """
+
+    structure: Structure | None = None
+    guards: Guards = field(default_factory=lambda: Guards({}, ()))
+    constants: dict[str, Slot] = field(default_factory=dict)
+    tape: Tape = field(default_factory=Tape)
+    inputs: dict[str, tuple[int, type]] = field(default_factory=dict)
+    writes: Sequence[Write] = ()
+    written: Packed | None = None
+    renewed: dict[str, Slot] = field(default_factory=dict)
+    hooks: Sequence[HookCall] = ()
+    watched: Sequence[Slot] = ()
+    draws: bool = False
+    shared: Sequence[Slot] = ()
+    turns_cache_off: bool = False
+    recapture: Callable[..., Any] | None = None
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether a call leaves anything behind."""
+        return bool(self.writes or self.hooks)
+
+    def __reduce__(self) -> Any:
+        if self.has_effects or self.inputs:
+            raise TypeError("A graph that writes to its model's Python objects can't be pickled")
+        return Surroundings, ()
+
+    def changes(self) -> list[Change]:
+        """How what forward read differs now. The graph holds only if this is empty."""
+        return self.guards.changes()
+
+    def read(self, sizes: Mapping[str, int], call: Any) -> Reading | None:
+        """A call's inputs from Python, or `None` if its numbers lead forward another way."""
+
+        def source(key: Any) -> Any:
+            return _fetch(key, call) if isinstance(key, Reference) else key(sizes)
+
+        results = self.tape.run(source)
+        if results is None or any(type(results[i]) is not kind for i, kind in self.inputs.values()):
+            return None
+        numbers = {name: results[position] for name, (position, _) in self.inputs.items()}
+        tensors = {name: holder.get(key) for name, (holder, key) in self.constants.items()}
+        return Reading(results, numbers, tensors)
+
+    def begin(self, reading: Reading, call: Any) -> Callable[[Sequence[Any]], None]:
+        """Start a call. Gives the function that ends it, given the graph's flat outputs."""
+        packs = [*filter(None, [self.written]), *(hook.arguments for hook in self.hooks)]
+        given = (r for pack in packs for r in pack.references if r.source in ("slot", "argument"))
+        found = {reference: _fetch(reference, call) for reference in given}
+        for holder, key in self.renewed.values():  # The user may still hold the old tensor.
+            holder.put(key, holder.get(key).clone())
+
+        def finish(outputs: Sequence[Any]) -> None:
+            def resolve(reference: Reference) -> Any:
+                source, key = reference
+                if source in ("output", "number"):
+                    return (outputs if source == "output" else reading.results)[key]
+                return key if source == "object" else found[reference]
+
+            values = self.written.build(resolve) if self.written else ()
+            for write, contents in zip(self.writes, values, strict=True):
+                write.apply(contents, call)
+            self._run_hooks(resolve, outputs)
+
+        return finish
+
+    def _run_hooks(self, resolve: Callable[[Reference], Any], outputs: Sequence[Any]) -> None:
+        if not self.hooks:
+            return
+        before = Glance(self.watched)
+        for hook in self.hooks:
+            hook.run(resolve, outputs, not self.draws)
+        if name := before.changed():
+            places = dict.fromkeys(
+                f"{hook.path or 'the model'} ({source_of(hook.hook)})" for hook in self.hooks
+            )
+            raise CaptureError(
+                f"A hook changed {name}, which forward reads. A hook that reads a tensor's value "
+                f"runs after forward, too late for that. The hooks are on {', '.join(places):.400}."
+                "\nTo go on, keep it a tensor, or change it between steps."
+            )
+
+
+def _fetch(reference: Reference, call: Any) -> Any:
+    if reference.source == "argument":
+        return part_at(call, reference.key)
+    holder, key = reference.key
+    return holder.get(key)
