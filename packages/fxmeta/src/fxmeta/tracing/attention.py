@@ -6,7 +6,7 @@ repeated keys. A mask that depends on sizes alone can be computed here instead.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from fxmeta.graph import (
     Size,
     Sizes,
     arguments,
+    evaluate,
     is_constant,
     node_meta,
     remove_dead_nodes,
@@ -27,6 +28,9 @@ from fxmeta.graph import (
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
 MAX_MASK_ELEMENTS = 2**31
+# A mask is looked at in blocks of rows: whole, it can take more memory than the step without it.
+BLOCK_ELEMENTS = 2**18
+ELEMENTWISE = {aten.__and__, aten.__or__, aten.where, aten.to, aten.masked_fill}
 
 
 def restore_attention_kernels(
@@ -107,31 +111,73 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
         Sizes({name: min(size, 3) for name, size in example.items()}),
     )
     try:
-        kinds = {_kind_of(_run(ancestors, constants, sizes)) for sizes in trials}
+        kinds = {_kind_of(_blocks(ancestors, constants, sizes)) for sizes in trials}
     except (RuntimeError, IndexError):  # Those sizes aren't valid for this model.
         return None
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _run(nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes) -> Any:
+def _blocks(
+    nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes
+) -> Iterator[tuple[int, Tensor]]:
+    """The last node's value in blocks of rows, each with the number of its first row."""
+    late = _by_rows(nodes)
     values: dict[fx.Node, Any] = {}
     for node in nodes:
-        if node.op == "call_function":
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)
-        else:
+        if node.op != "call_function":
             values[node] = sizes if node.op == "placeholder" else constants[node.target]
-    return values[nodes[-1]]
+        elif node not in late:
+            values[node] = _call(node, values)
+    rows, columns = (evaluate(size, sizes) for size in spec_of(nodes[-1]).sizes[-2:])
+    step = max(1, BLOCK_ELEMENTS // max(1, columns))
+    for start in range(0, rows, step):
+        block = {
+            node: value[..., start : start + step, :]
+            if isinstance(value, Tensor) and value.shape[-2:-1] == (rows,)
+            else value
+            for node, value in values.items()
+        }
+        for node in sorted(late):
+            if node.target is aten.expand.default:
+                source = block[node.args[0]]
+                block[node] = source.expand(*source.shape[:-2], min(step, rows - start), columns)
+            else:
+                block[node] = _call(node, block)
+        yield start, block[nodes[-1]]
 
 
-def _kind_of(mask: Tensor) -> str | None:
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    if mask.is_floating_point() and not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
-        return None
-    if visible.all():
-        return "open"
-    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-    return "causal" if torch.equal(visible, causal.expand_as(visible)) else None
+def _by_rows(nodes: list[Any]) -> set[fx.Node]:
+    """The last nodes, which are as large as the mask and work element by element."""
+    late: set[fx.Node] = set()
+    for node in reversed(nodes):
+        is_elementwise = (
+            torch.Tag.pointwise in getattr(node.target, "tags", ())
+            or getattr(node.target, "overloadpacket", None) in ELEMENTWISE
+            or (node.target is aten.expand.default and len(spec_of(node.args[0]).shape) > 1)
+        )
+        is_last = all(user in late for user in node.users if user in nodes)
+        if is_elementwise and is_last and spec_of(node).sizes[-2:] == spec_of(nodes[-1]).sizes[-2:]:
+            late.add(node)
+    return late
+
+
+def _call(node: Any, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)
+
+
+def _kind_of(blocks: Iterable[tuple[int, Tensor]]) -> str | None:
+    is_open = is_causal = True
+    for start, mask in blocks:
+        visible = mask if mask.dtype == torch.bool else mask == 0
+        if mask.is_floating_point() and not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+            return None
+        causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_(start)
+        is_open = is_open and bool(visible.all())
+        is_causal = is_causal and torch.equal(visible, causal.expand_as(visible))
+        if not (is_open or is_causal):
+            return None
+    return "open" if is_open else "causal"
 
 
 def _before_repeat(node: Any) -> fx.Node | None:
