@@ -25,9 +25,16 @@ from ckptsolve.staging import (
 )
 from fxmeta import PlannedModule
 from fxmeta.calls import Demand
-from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import CallArguments, graph_meta, normalize_call, signature_of
-from fxmeta.hardware import available_bytes
+from fxmeta.costing import (
+    OptimizerFactory,
+    given_bytes,
+    measuring_within,
+    optimizer_cost,
+    trained_weights,
+    weight_bytes,
+)
+from fxmeta.graph import CallArguments, TensorSpec, normalize_call, signature_of
+from fxmeta.hardware import Device, available_bytes, describe_device
 from fxmeta.tracing import Leaves, Precision
 
 
@@ -107,6 +114,9 @@ class _Settings:
 class _Fitter(DeviceDispatcher):
     """Plans each new way of calling the model."""
 
+    # The weights that any plan has trained. The optimizer has state for them from then on.
+    _trained: frozenset[str] = frozenset()
+
     # Modules that users have pickled name this class, `_Settings`, and their attributes.
     def __init__(self, model: nn.Module, capture: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(model)
@@ -126,7 +136,20 @@ class _Fitter(DeviceDispatcher):
         options = ScheduleOptions(
             given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
         )
-        forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
-        root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
-        plan = plan_within(root, given.budget, graph_meta(graph)["device"], given.measure)
+        device = describe_device(on)
+        held = weight_bytes(self.model, on) + given_bytes(graph)
+        held += self._lasting_bytes(self._trained, device, with_gradients=False)
+        with measuring_within(given.budget - device.reserve_bytes(given.budget) - held):
+            forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
+            trained = frozenset(trained_weights(graph))
+            idle = self._lasting_bytes(self._trained - trained, device, given.accumulate)
+            root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
+            plan = plan_within(root, given.budget, device, given.measure, idle)
+        self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)
+
+    def _lasting_bytes(self, names: frozenset[str], device: Device, with_gradients: bool) -> int:
+        """What training these weights leaves on the device between steps."""
+        specs = [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]
+        gradients = sum(device.allocated(spec.nbytes) for spec in specs if with_gradients)
+        return gradients + optimizer_cost(self._settings.optimizer, specs, device).state_bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
-import functools
+import math
 import os
 import statistics
 import sys
@@ -13,6 +13,8 @@ import time
 from typing import Protocol
 
 import torch
+
+from fxmeta.costing import spare_bytes
 
 _PROBE_BYTES = 16 * 2**20
 _PAGE_BYTES = 4096
@@ -38,6 +40,8 @@ class OffloadLink(abc.ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._extents = _Extents()
+        self._bandwidth = 0.0
+        self._probed_bytes: float = 0
 
     def send(self, storage: torch.UntypedStorage) -> OffloadHandle:
         """Start copying a storage out. It may be read meanwhile, but not written or resized."""
@@ -50,12 +54,23 @@ class OffloadLink(abc.ABC):
         """How much file or pinned memory the link has taken. Later steps reuse it."""
         return self._extents.high_water
 
-    @functools.cached_property
+    @property
     def bandwidth(self) -> float:
-        """Bytes per second, measured on first use as the median of three round trips."""
+        """Bytes per second. It is measured on first use, and again if there is far more room."""
+        size = max(1, min(_PROBE_BYTES, spare_bytes(self.device) // 2))
+        if size > 2 * self._probed_bytes:
+            self._bandwidth, self._probed_bytes = self._measure(size), size
+        return self._bandwidth
+
+    @bandwidth.setter
+    def bandwidth(self, rate: float) -> None:
+        self._bandwidth, self._probed_bytes = rate, math.inf
+
+    def _measure(self, size: int) -> float:
+        """The median of three round trips."""
         seconds = []
         for _ in range(4):
-            storage = self._probe()
+            storage = torch.ones(size, dtype=torch.uint8, device=self.device).untyped_storage()
             self._synchronize()
             start = time.perf_counter()
             handle = self.send(storage)
@@ -66,10 +81,7 @@ class OffloadLink(abc.ABC):
             seconds.append(time.perf_counter() - start)
             handle.discard()
         # The first trip also pays for making room on the far side.
-        return 2 * _PROBE_BYTES / statistics.median(seconds[1:])
-
-    def _probe(self) -> torch.UntypedStorage:
-        return torch.ones(_PROBE_BYTES, dtype=torch.uint8, device=self.device).untyped_storage()
+        return 2 * size / statistics.median(seconds[1:])
 
     @abc.abstractmethod
     def _allocate(self, size: int) -> torch.UntypedStorage: ...

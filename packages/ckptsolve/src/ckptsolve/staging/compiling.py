@@ -30,6 +30,7 @@ class Compiled:
     eager: fx.GraphModule = field(compare=False, repr=False)
     compiled: Callable[..., Any] = field(compare=False, repr=False)
     __name__ = "compiled"
+    has_fixed_shapes = True  # Measuring it on smaller ones would compile it again.
 
     def __deepcopy__(self, memo: Any) -> Compiled:
         return self

@@ -41,6 +41,7 @@ from ckptsolve.staging.prediction import COPY_INTERFERENCE, interference_seconds
 from ckptsolve.staging.stages import Stages
 from fxmeta import BudgetError
 from fxmeta.costing import OptimizerFactory, resting_memory
+from fxmeta.graph import cost_of, node_meta
 
 # Of rotor's table: its memory slots, times the pairs of stages.
 TABLE_CELLS = 1_200_000
@@ -135,7 +136,13 @@ class Schedules(Generic[T]):
             Branch(least, expand=self._reserves, is_timed=True),
             Branch(least, expand=self._last_resorts),
         ]
-        return Branch(self.ideal.seconds, expand=options.copy)
+        return Branch(self.ideal.seconds, self._least_peak(), options.copy)
+
+    def _least_peak(self) -> int:
+        """No schedule gets under its largest op, so a budget below that needs no solver."""
+        costs = (cost_of(n) for n in self.stages.flow.calls if not node_meta(n).get("collective"))
+        largest = max((min(cost.forward_peak, cost.no_grad_peak) for cost in costs), default=0)
+        return self.resting.before_step(self.options.accumulate) + largest
 
     def _reserves(self) -> Iterator[Branch[T]]:
         """Shares of the memory that the finisher would take beside a typical schedule."""

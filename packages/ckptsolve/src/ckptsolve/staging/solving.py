@@ -74,13 +74,18 @@ class OneDevice(Finisher[Plan]):
         return Branch(plan.seconds - ignored, plan.peak_bytes, plan=plan)
 
 
-def plan_within(root: Branch[Plan], budget: int, device: Device, measured: bool) -> Plan:
-    """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`."""
-    if plan := fastest_plan(root, device.peak_within(budget)):
-        return note_schedule(replace(plan, budget=budget))
+def plan_within(
+    root: Branch[Plan], budget: int, device: Device, measured: bool, idle: int = 0
+) -> Plan:
+    """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`.
+
+    The `idle` bytes are there too, though the graph has no part in them.
+    """
+    if plan := fastest_plan(root, device.peak_within(budget) - idle):
+        return note_schedule(replace(plan, budget=budget, peak_bytes=plan.peak_bytes + idle))
     smallest, peak = smallest_plan(root, measured)
-    minimum = device.budget_for(peak - device.workspace_bytes)
-    fixed = smallest.resting.before_step(accumulate=True)
+    minimum = device.budget_for(peak + idle - device.workspace_bytes)
+    fixed = smallest.resting.before_step(accumulate=True) + idle
     raise BudgetError(
         f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
         f"({minimum} bytes); weights, gradients, optimizer state and inputs take "

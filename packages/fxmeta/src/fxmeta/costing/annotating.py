@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch import fx
 from fxmeta.costing.estimator import op_cost
 from fxmeta.costing.probing import OpCall
 from fxmeta.costing.progress import progress_bar
+from fxmeta.costing.room import current_room, measuring_within
 from fxmeta.graph import (
     Cost,
     Size,
@@ -51,8 +55,18 @@ def annotate(
     described = describe_device(on if device is None else device)
     if measure and described.kind != on.type:
         raise ValueError(f"measure=True needs the model on a {described.kind} device, not on {on}")
-    sizes = node_meta(next(iter(graph.graph.nodes)))["spec"]
-    for node in progress_bar("Measuring ops", graph.graph.nodes, measure and progress):
+    nodes = progress_bar("Measuring ops", graph.graph.nodes, measure and progress)
+    with nullcontext() if current_room() else measuring_within(math.inf):
+        _put_costs(graph, nodes, described, measure)
+    graph_meta(graph)["device"] = described
+    return graph
+
+
+def _put_costs(
+    graph: fx.GraphModule, nodes: Iterable[Any], described: Device, measure: bool
+) -> None:
+    on, sizes = signature_of(graph).device, node_meta(next(iter(graph.graph.nodes)))["spec"]
+    for node in nodes:
         if node.op != "call_function":
             node_meta(node)["cost"] = FREE
         elif node.target is operator.getitem or isinstance(node.target, Size):
@@ -74,8 +88,6 @@ def annotate(
             node_meta(node).update(
                 {"spec": _keeping_symbols(spec, node_meta(node).get("spec"), on), "cost": cost}
             )
-    graph_meta(graph)["device"] = described
-    return graph
 
 
 def _keeping_symbols(new: Any, old: Any, on: torch.device) -> Any:

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import warnings
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from fxmeta import _torch
 from fxmeta.costing.cache import load_cached, store_cached
+from fxmeta.costing.origins import code_version, runs_users_code
 from fxmeta.costing.probing import OpCall, estimate_cost, measure_cost, observe_cost
+from fxmeta.costing.room import current_room, spare_bytes
+from fxmeta.costing.scaling import Rung, cost_within
+from fxmeta.costing.shrinking import halves
 from fxmeta.graph import Allocation, Cost, layers, op_name
-from fxmeta.hardware import Device, free_bytes, machine_name
+from fxmeta.hardware import Device, machine_name
+
+# An op is measured at once if the room is this many times its tensors. Workspace can be far larger
+# than those: a convolution may unfold its input, and a user's kernel may do anything.
+CAUTION_POINTWISE, CAUTION_BUILT_IN, CAUTION_USERS = 3, 16, 4096
+# Halving a size is worth it if it leaves at most this share of the memory.
+USEFUL_SHARE = 0.8
 
 Override = Callable[[OpCall, Cost], Cost]
 _overrides: dict[Any, Override] = {}
@@ -52,9 +64,9 @@ def op_cost(
     call: OpCall, device: Device, measure_on: torch.device | None = None
 ) -> tuple[Cost, Any]:
     """The cost of a call and the spec of its result; measured if a real device is given."""
-    cost, spec = _estimated(call, device)
+    cost, spec = _estimated(call, device, _epoch(call.op))
     if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
-        cost = _measured(call, device, measure_on, machine_name(measure_on)) or cost
+        cost = _real_cost(Rung(call, cost), device, measure_on) or cost
     for op in layers(call.op) if _overrides else ():
         for key in (op, getattr(op, "overloadpacket", None), type(op)):
             if key in _overrides:
@@ -62,35 +74,124 @@ def op_cost(
     return cost, spec
 
 
+_is_users = lru_cache(maxsize=4096)(runs_users_code)
+
+
+def _epoch(op: Any) -> object:
+    """How long an op's costs hold: a user's code may have changed by the next planning call."""
+    return current_room() if _is_users(op) else None
+
+
 @lru_cache(maxsize=2**15)
-def _estimated(call: OpCall, device: Device) -> tuple[Cost, Any]:
+def _on_fakes(call: OpCall, device: Device, epoch: object) -> tuple[Cost, Any]:
     with _torch.no_dispatch_modes():
-        try:
-            return estimate_cost(call, device)
-        except Exception:
-            if call.is_built_in:
-                raise
-            return observe_cost(call, device, call.device)
+        return estimate_cost(call, device)
 
 
 @lru_cache(maxsize=2**15)
-def _measured(call: OpCall, device: Device, on: torch.device, machine: str) -> Cost | None:
-    """`None` where the op doesn't fit the device, or rejects made-up values."""
-    estimate, _ = _estimated(call, device)
-    key = repr((call, machine))
-    # A user's code can change under the same name.
-    lasting = " at 0x" not in key and "Opaque" not in key and "__main__" not in key
-    if lasting and (cost := _from_data(load_cached("ops", key))):
-        return cost
-    needed = sum(spec.nbytes for spec in call.inputs) + 2 * estimate.forward_peak
-    if needed + estimate.backward_peak > free_bytes(on):
+def _estimated(call: OpCall, device: Device, epoch: object) -> tuple[Cost, Any]:
+    try:
+        return _on_fakes(call, device, epoch)
+    except Exception:
+        if call.is_built_in:
+            raise
+    with _torch.no_dispatch_modes():
+        return observe_cost(call, device, call.device)
+
+
+def _real_cost(whole: Rung, device: Device, on: torch.device) -> Cost | None:
+    """`None` where the op can't be run at any size, or rejects made-up values."""
+    machine, epoch = machine_name(on), _epoch(whole.call.op)
+    if (known := _measured(whole.call, device, on, machine, epoch)).is_tried:
+        return known.cost
+    room, ladder = spare_bytes(on), [whole]
+    while ladder[-1].nbytes * _caution(whole.call) > room:
+        if not (half := _half(ladder[-1], device, epoch)):
+            break
+        ladder.append(half)
+
+    def measure(call: OpCall) -> Cost | None:
+        known = _measured(call, device, on, machine, epoch)
+        if not known.is_tried:
+            # A smaller call may fail only for being smaller, which is not worth a warning.
+            with nullcontext() if call is whole.call else _quietly():
+                known.take(partial(_run, call, device, on))
+        return known.cost
+
+    return cost_within(ladder, room, measure)
+
+
+def _caution(call: OpCall) -> int:
+    if _is_users(call.op):
+        return CAUTION_USERS
+    is_pointwise = torch.Tag.pointwise in getattr(call.op, "tags", ())
+    return CAUTION_POINTWISE if is_pointwise else CAUTION_BUILT_IN
+
+
+@lru_cache(maxsize=2**15)
+def _half(rung: Rung, device: Device, epoch: object) -> Rung | None:
+    """The first smaller call that the op takes and that saves much, or else that saves most."""
+    if getattr(rung.call.op, "has_fixed_shapes", False):
         return None
+    # Only code that needs values gets real tensors, and not each call that has wrong sizes.
+    best, probe = rung, _estimated
+    with suppress(Exception), _quietly():
+        _on_fakes(rung.call, device, epoch)
+        probe = _on_fakes
+    for call in halves(rung.call):
+        with suppress(Exception), _quietly():
+            half = Rung(call, probe(call, device, epoch)[0])
+            if half.nbytes <= USEFUL_SHARE * rung.nbytes:
+                return half
+            best = min(best, half, key=lambda option: option.nbytes)
+    return None if best is rung else best
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log each call that they refuse."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+class _Measurement:
+    """One call's measured cost, which is kept on disk if it has a key."""
+
+    def __init__(self, key: str | None) -> None:
+        self.key = key
+        self.cost = _from_data(load_cached("ops", key)) if key else None
+        self.is_tried = self.cost is not None
+
+    def take(self, run: Callable[[], Cost | None]) -> None:
+        # There may be more memory another time.
+        with suppress(torch.OutOfMemoryError):
+            self.cost, self.is_tried = run(), True
+        if self.key and self.cost:
+            store_cached("ops", self.key, dataclasses.asdict(self.cost))
+
+
+@lru_cache(maxsize=2**15)
+def _measured(
+    call: OpCall, device: Device, on: torch.device, machine: str, epoch: object
+) -> _Measurement:
+    key = repr((call, machine, code_version(call.op)))
+    return _Measurement(None if _is_users(call.op) or " at 0x" in key else key)
+
+
+def _run(call: OpCall, device: Device, on: torch.device) -> Cost | None:
+    estimate, _ = _estimated(call, device, _epoch(call.op))
+    is_roomy = Rung(call, estimate).nbytes * _caution(call) <= spare_bytes(on)
     try:
         with _torch.no_dispatch_modes():
-            cost = measure_cost(call, device, on)
+            cost = measure_cost(call, device, on, reuse=is_roomy)
     except torch.OutOfMemoryError:
-        return None
-    except (RuntimeError, IndexError, ValueError) as error:
+        raise
+    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         warnings.warn(
             f"{op_name(call.op)} can't be measured on made-up values ({cause}), so its kernel's "
@@ -98,12 +199,9 @@ def _measured(call: OpCall, device: Device, on: torch.device, machine: str) -> C
             stacklevel=1,
         )
         return None
-    cost = dataclasses.replace(
+    return dataclasses.replace(
         cost, forward_flops=estimate.forward_flops, backward_flops=estimate.backward_flops
     )
-    if lasting:
-        store_cached("ops", key, dataclasses.asdict(cost))
-    return cost
 
 
 def _from_data(data: Any) -> Cost | None:

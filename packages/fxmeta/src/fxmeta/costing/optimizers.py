@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.costing.room import spare_bytes
 from fxmeta.costing.watching import Watcher
 from fxmeta.graph import TensorSpec, preserved_random_state
 from fxmeta.hardware import Device, clock
 
 OptimizerFactory = Callable[[list[Any]], torch.optim.Optimizer] | None
 Weight = tuple[tuple[int, ...], torch.dtype]
-TIMED_SHAPES = ((4, 4), (512, 1024))
+TIMED_WEIGHTS = 8
+# The elements of each: enough that their traffic, and not launching, is what is timed.
+TIMED_ELEMENTS = {"cpu": 2**19, "cuda": 2**23}
+LEAST_ELEMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ def optimizer_cost(
         scratch = sum(alone[weight].scratch_bytes for weight in listed)
         launches = _step(factory, (((1,), listed[0][1]),), device)[0].seconds
         seconds -= launches * (len(listed) - 1)
-    if measure_on is not None:
-        per_weight, per_element = _timed(factory, listed[0][1], measure_on)
+    if measure_on is not None and (count := _timed_elements(factory, listed, device, measure_on)):
+        per_weight, per_element = _timed(factory, listed[0][1], measure_on, count)
         seconds = sum(per_weight + per_element * torch.Size(shape).numel() for shape, _ in listed)
     return OptimizerCost(sum(alone[weight].state_bytes for weight in listed), scratch, seconds)
 
@@ -124,16 +128,31 @@ def _watch_step(optimizer: Any, device: Device, scale: float) -> tuple[Optimizer
     ), all_at_once
 
 
+def _timed_elements(factory: Any, listed: tuple[Weight, ...], device: Device, on: Any) -> int:
+    """The size of the largest trial weights that there is room for; 0 if there is none."""
+    count, dtype, room = TIMED_ELEMENTS[on.type], listed[0][1], spare_bytes(on)
+    cost, _ = _step(factory, (_matrix(count, dtype),), device)
+    each = (2 * count * dtype.itemsize + cost.state_bytes + cost.scratch_bytes) / count
+    while count > LEAST_ELEMENTS and TIMED_WEIGHTS * count * each > room / 2:
+        count //= 2
+    return count if count > LEAST_ELEMENTS else 0
+
+
+def _matrix(elements: int, dtype: torch.dtype) -> Weight:
+    rows = 2 ** (elements.bit_length() // 2)
+    return (elements // rows, rows), dtype
+
+
 @lru_cache(maxsize=64)
-def _timed(factory: Any, dtype: torch.dtype, on: torch.device) -> tuple[float, float]:
+def _timed(factory: Any, dtype: torch.dtype, on: torch.device, count: int) -> tuple[float, float]:
     """Seconds for each weight, and for each element."""
     times = []
     with _torch.no_dispatch_modes(), preserved_random_state(on):
-        for shape in TIMED_SHAPES:
-            optimizer, runs = _build(factory, [(shape, dtype)] * 8, on), []
+        for elements in (LEAST_ELEMENTS, count):
+            optimizer, runs = _build(factory, [_matrix(elements, dtype)] * TIMED_WEIGHTS, on), []
             for _ in range(3):
                 start = clock(on)
                 optimizer.step()
-                runs.append((clock(on) - start) / 8)
+                runs.append((clock(on) - start) / TIMED_WEIGHTS)
             times.append(min(runs))
-    return times[0], max(0.0, times[1] - times[0]) / torch.Size(TIMED_SHAPES[1]).numel()
+    return times[0], max(0.0, times[1] - times[0]) / count

@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import get_gradient_edge
 
 from fxmeta import _torch
 from fxmeta._torch import storage_id
@@ -100,15 +102,17 @@ class OpCall:
 
     def run(self, tensors: list[Tensor], device: torch.device) -> Any:
         """Call the op with these tensors for its `inputs`."""
+        kwargs = {name: _thawed(value, tensors, device) for name, value in self.kwargs}
+        return self.op(*_thawed(self.args, tensors, device), **kwargs)
 
-        def thawed(value: Any) -> Any:
-            if isinstance(value, Input):
-                return tensors[value.index]
-            if isinstance(value, torch.device) and value.type != "cpu":
-                return device
-            return list(map(thawed, value)) if isinstance(value, tuple) else value
 
-        return self.op(*map(thawed, self.args), **{name: thawed(v) for name, v in self.kwargs})
+def _thawed(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
+    # As a recursive closure this would be a cycle, and hold the tensors until it is collected.
+    if isinstance(value, Input):
+        return tensors[value.index]
+    if isinstance(value, torch.device) and value.type != "cpu":
+        return device
+    return [_thawed(part, tensors, device) for part in value] if isinstance(value, tuple) else value
 
 
 def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
@@ -116,14 +120,20 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
     # Autograd aborts on fake CUDA tensors where there is no CUDA, so ops stand on the CPU. Not so
     # users' code and autocast, which look at the device, and were captured on a real one.
     minds_device = any(isinstance(op, Autocast | Opaque) for op in layers(call.op))
-    on = call.device if minds_device else torch.device("cpu")
-
-    def fake(spec: TensorSpec) -> Tensor:
-        return sample(spec, on, fill=False)
-
     kernels = CudaKernels() if device.kind == "cuda" else nullcontext()
-    with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
-        return _probe(call, fake, on, lambda: Watcher(device), device)
+
+    def standing_on(on: torch.device) -> tuple[Cost, Any]:
+        fake = partial(sample, device=on, fill=False)
+        with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
+            return _probe(call, fake, on, lambda: Watcher(device), device)
+
+    try:
+        return standing_on(call.device if minds_device else torch.device("cpu"))
+    except RuntimeError:
+        is_safe = torch.cuda.is_available() or not any(spec.requires_grad for spec in call.inputs)
+        if minds_device or call.device.type == "cpu" or not is_safe:
+            raise
+    return standing_on(call.device)  # Some calls only CUDA takes, such as `histc` of integers.
 
 
 def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
@@ -132,14 +142,35 @@ def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, 
         return _probe(call, lambda spec: sample(spec, on), on, lambda: Watcher(device), device)
 
 
-def measure_cost(call: OpCall, device: Device, on: torch.device) -> Cost:
-    """The time and memory of the real kernels. FLOPs are left at zero."""
+def measure_cost(call: OpCall, device: Device, on: torch.device, reuse: bool = True) -> Cost:
+    """The time and memory of the real kernels. FLOPs are left at zero.
+
+    To `reuse` tensors between the timed runs is quicker, but takes more than `probing_bytes`.
+    """
+    make = partial(sample, device=on)
     with preserved_random_state(on):
-        tensors = {spec: sample(spec, on) for spec in set(call.inputs)}
-        forward, backward = _time(call, [tensors[spec] for spec in call.inputs], on)
-        del tensors
-        cost, _ = _probe(call, lambda spec: sample(spec, on), on, lambda: Rise(on), device)
+        forward, backward = _time(call, cache(make) if reuse else make, on)
+        cost, _ = _probe(call, make, on, lambda: Rise(on), device)
     return replace(cost, forward_seconds=forward, backward_seconds=backward)
+
+
+def probing_bytes(call: OpCall, cost: Cost) -> int:
+    """The most that measuring an op with this cost holds at once."""
+    inputs = [_span(spec) for spec in call.inputs]
+    forward = sum(inputs) + max(cost.forward_peak, cost.no_grad_peak)
+    if not any(cost.gradients):
+        return forward
+    outputs = [o.nbytes if o.shares is None else inputs[o.shares] for o in cost.outputs]
+    kept = cost.saved_bytes + cost.retained_bytes
+    kept += sum(inputs[i] for i in {*cost.saved_inputs, *cost.retained_inputs})
+    kept += sum(outputs[i] for i in {*cost.saved_outputs, *cost.retained_outputs})
+    return max(forward, kept + sum(outputs) + cost.backward_peak)
+
+
+def _span(spec: TensorSpec) -> int:
+    """The bytes of a storage that holds a tensor with these strides."""
+    last = sum((size - 1) * step for size, step in zip(spec.shape, spec.stride, strict=True))
+    return (last + 1) * spec.dtype.itemsize if spec.numel else 0
 
 
 def _spec(result: Any) -> Any:
@@ -201,25 +232,28 @@ def _probe(
                 forward_peak=forward.peak_bytes,
                 no_grad_peak=plain.peak_bytes,
             )
-            wanted = [t for t in inputs if t.requires_grad]
-            if not wanted or not any(t.requires_grad for t in outputs):
-                return cost, _spec(result)
-            seeds = [make(_gradient_spec(t)) if t.requires_grad else None for t in outputs]
+            spec, differentiate = _spec(result), _Differentiation.of(inputs, outputs)
+            if differentiate is None:
+                return cost, spec
+            # As in a step, only what backward needs stays. That earns no credit when it is freed.
+            held = [t for t in (*inputs, *outputs) if storage_id(t) in kept]
+            del result, inputs, outputs
+            seeds = differentiate.seeds(make)
             with watch() as backward:
                 start, whole.peak_bytes = whole.net_bytes, 0
-                found = iter(_backward(outputs, seeds, wanted))
-        # A built-in op retains only Python numbers, as tensors, which real allocations show.
-        if not call.is_built_in or forward.net_bytes > cost.output_bytes + cost.saved_bytes:
-            cost = _with_retained(cost, call, make, on, watch)
-        gradients = [next(found) if t.requires_grad else None for t in inputs]
+                gradients = differentiate(seeds)
         cost = replace(
             cost,
             backward_flops=getattr(backward, "flops", 0),
             backward_seconds=getattr(backward, "seconds", 0.0),
             gradients=tuple(_allocations(gradients, seeds, device)),
+            backward_peak=max(whole.peak_bytes - start, 0),
         )
-        peak = max(whole.peak_bytes - start, 0)
-        return replace(cost, backward_peak=peak), _spec(result)
+        del held, seeds, gradients, differentiate
+        # A built-in op retains only Python numbers, as tensors, which real allocations show.
+        if not call.is_built_in or forward.net_bytes > cost.output_bytes + cost.saved_bytes:
+            cost = _with_retained(cost, call, make, on, watch)
+        return cost, spec
 
 
 def _with_retained(
@@ -255,11 +289,32 @@ def _with_retained(
     )
 
 
-def _backward(outputs: list[Tensor], seeds: list[Any], inputs: list[Tensor]) -> Any:
-    pairs = [(t, seed) for t, seed in zip(outputs, seeds, strict=True) if seed is not None]
-    return torch.autograd.grad(
-        [t for t, _ in pairs], inputs, [s for _, s in pairs], allow_unused=True
-    )
+@dataclass
+class _Differentiation:
+    """The backward of one run. It holds autograd's graph, and neither inputs nor outputs."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    specs: list[TensorSpec | None]
+
+    @classmethod
+    def of(cls, inputs: list[Tensor], outputs: list[Tensor]) -> _Differentiation | None:
+        if not (any(t.requires_grad for t in inputs) and any(t.requires_grad for t in outputs)):
+            return None
+        return cls(
+            [get_gradient_edge(t) if t.requires_grad else None for t in inputs],
+            [get_gradient_edge(t) for t in outputs if t.requires_grad],
+            [_gradient_spec(t) if t.requires_grad else None for t in outputs],
+        )
+
+    def seeds(self, make: Callable[[TensorSpec], Tensor]) -> list[Any]:
+        return [spec and make(spec) for spec in self.specs]
+
+    def __call__(self, seeds: list[Any]) -> list[Any]:
+        wanted = [edge for edge in self.inputs if edge is not None]
+        given = [seed for seed in seeds if seed is not None]
+        found = iter(torch.autograd.grad(self.outputs, wanted, given, allow_unused=True))
+        return [None if edge is None else next(found) for edge in self.inputs]
 
 
 class _SavedTensors:
@@ -283,25 +338,26 @@ class _SavedTensors:
         return {storage_id(s.tensor): s.tensor.untyped_storage().nbytes() for s in self.holders}
 
 
-def _time(call: OpCall, inputs: list[Tensor], on: torch.device) -> tuple[float, float]:
+def _time(
+    call: OpCall, make: Callable[[TensorSpec], Tensor], on: torch.device
+) -> tuple[float, float]:
     """The fastest of a few runs; the first also warms up."""
-    wanted = list({id(t): t for t in inputs if t.requires_grad}.values())
     forwards: list[float] = []
     backwards: list[float] = []
-    seeds = None
     with torch.enable_grad(), torch.autocast(on.type, enabled=False):
         while len(forwards) < MIN_RUNS or (
             len(forwards) < MAX_RUNS and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
         ):
+            inputs = [make(spec) for spec in call.inputs]
             start = clock(on)
             outputs = tensors_in(call.run(inputs, on))
             forwards.append(clock(on) - start)
-            if wanted and any(t.requires_grad for t in outputs):
-                seeds = seeds or [
-                    sample(_gradient_spec(t), on) if t.requires_grad else None for t in outputs
-                ]
+            differentiate = _Differentiation.of(inputs, outputs)
+            del inputs, outputs
+            if differentiate:
+                seeds = differentiate.seeds(make)
                 start = clock(on)
-                _backward(outputs, seeds, wanted)
+                differentiate(seeds)
                 backwards.append(clock(on) - start)
-            del outputs
+                del seeds, differentiate
     return min(forwards), min(backwards, default=0.0)

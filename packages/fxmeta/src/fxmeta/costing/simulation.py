@@ -77,12 +77,17 @@ def output_nodes(graph: fx.GraphModule) -> list[fx.Node]:
     return graph.graph.output_node().all_input_nodes
 
 
+def trained_weights(graph: fx.GraphModule) -> set[str]:
+    """The names of the weights that get a gradient from an annotated graph."""
+    return {str(n.target) for n in differentiated(output_nodes(graph)) if n.op == "get_attr"}
+
+
 def resting_memory(
     graph: fx.GraphModule, optimizer: OptimizerFactory = torch.optim.AdamW, measure: bool = False
 ) -> RestingMemory:
     """The part of an annotated graph's memory that no schedule changes."""
     device = graph_meta(graph)["device"]
-    reached = {n.target for n in differentiated(output_nodes(graph)) if n.op == "get_attr"}
+    reached = trained_weights(graph)
     # A node's spec comes first: in a per-rank graph it is the largest shard's.
     specs = {name: TensorSpec.of(tensor) for name, tensor in attributes_of(graph).items()}
     specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxmeta import Device, describe_device
-from fxmeta.costing import load_cached, store_cached
+from fxmeta.costing import load_cached, spare_bytes, store_cached
 from fxmeta.hardware import clock, machine_name
 from shardruntime.running import Peers
 from shardsolve import Cluster, Link, describe_cluster
@@ -23,6 +23,7 @@ from shardsolve.spmd import COLLECTIVES
 SMALL_BYTES = 1024
 LARGE_BYTES = {"cpu": 2**22, "cuda": 2**26}
 MATRIX_SIDE = {"cpu": 512, "cuda": 4096}
+LEAST_ROOM = 16 * SMALL_BYTES
 ROUNDS = 12
 # Below this share of a stored latency, the machine was busy then. Idle, it varies by a quarter.
 STALE_LATENCY_SHARE = 0.6
@@ -36,7 +37,8 @@ def calibrate(mesh: DeviceMesh) -> Cluster:
     """
     peers, shape = Peers(mesh), tuple(mesh.shape)
     cluster = guess_cluster(peers)
-    links = {(axis, name): link for axis in peers.groups for name, link in _links(peers, axis)}
+    room = _shared_room(peers)
+    links = {(a, name): link for a in peers.groups for name, link in _links(peers, a, room)}
     # Meshes of other shapes are costed from the links inside and between nodes.
     for axis in peers.groups:
         ranks, measured = shape[axis], links[axis, "all_gather"]
@@ -45,7 +47,8 @@ def calibrate(mesh: DeviceMesh) -> Cluster:
             cluster = replace(cluster, inside=link)
         elif math.prod(shape[axis + 1 :]) >= cluster.devices_per_node:
             cluster = replace(cluster, between=link)
-    cluster = replace(cluster, name="measured", device=_device(cluster.device, peers.device))
+    device = _device(cluster.device, peers.device, room)
+    cluster = replace(cluster, name="measured", device=device)
     return peers.broadcast(cluster.with_measured(shape, links))
 
 
@@ -63,19 +66,26 @@ def calibrated(mesh: DeviceMesh) -> Cluster:
     """`calibrate`, remembered on disk for a day, or until the links turn out much quicker."""
     peers = Peers(mesh)
     backend = dist.get_backend_config(mesh.get_group(0))
-    about = machine_name(peers.device), backend, tuple(mesh.shape)
+    about = machine_name(peers.device), backend, tuple(mesh.shape), (room := _shared_room(peers))
     key = repr((about, peers.gather(platform.node()), datetime.date.today()))
     data = peers.broadcast(load_cached("clusters", key) if peers.is_leader else None)
-    if data is None or _is_stale(Cluster.from_dict(data), peers):
+    if data is None or _is_stale(Cluster.from_dict(data), peers, room):
         data = calibrate(mesh).to_dict()
         if peers.is_leader:
             store_cached("clusters", key, data)
     return Cluster.from_dict(data)
 
 
-def _is_stale(stored: Cluster, peers: Peers) -> bool:
+def _shared_room(peers: Peers) -> int:
+    """The bytes that every rank can spare, as a power of two, and no more than is of use."""
+    spare = min(peers.gather(spare_bytes(peers.device)))
+    useful = min(max(spare, LEAST_ROOM), 8 * LARGE_BYTES[peers.device.type])
+    return 1 << (useful.bit_length() - 1)
+
+
+def _is_stale(stored: Cluster, peers: Peers, room: int) -> bool:
     before = {axis: link.latency for axis, _, link in stored.measured}
-    return any(_latency(peers, axis) < STALE_LATENCY_SHARE * before[axis] for axis in before)
+    return any(_latency(peers, axis, room) < STALE_LATENCY_SHARE * before[axis] for axis in before)
 
 
 def _samples(
@@ -94,48 +104,53 @@ def _seconds(run: Callable[[], object], on: torch.device) -> float:
     return statistics.median(_samples(run, on, lambda: None))
 
 
-def _collective_seconds(peers: Peers, axis: int, collective: str, nbytes: int) -> float:
+def _collective_seconds(peers: Peers, axis: int, collective: str, nbytes: int, room: int) -> float:
     """Timed as a step meets it: after work, which no two ranks end together. All get one figure."""
     ranks, on = peers.mesh.size(axis), peers.device
-    matrix = torch.full((MATRIX_SIDE["cpu"],) * 2, 0.01, device=on)
+    side = min(MATRIX_SIDE["cpu"], math.isqrt(room // 32))
+    matrix = torch.full((side, side), 0.01, device=on)
     rows = torch.zeros((ranks, -(-nbytes // (4 * ranks))), device=on)
+    other = torch.zeros_like(rows)
     buffers = {
         "all_gather": (rows, rows[peers.coordinate[axis]]),
-        "reduce_scatter": (rows[0].clone(), rows),
+        "reduce_scatter": (other[0], rows),
         "all_reduce": (rows,),
-        "all_to_all": (rows.clone(), rows),
+        "all_to_all": (other, rows),
     }[collective]
     start = getattr(peers.transport, collective)
     samples = _samples(lambda: start(*buffers, axis)(), on, lambda: matrix @ matrix)
     return statistics.mean(peers.gather(statistics.mean(sorted(samples)[:-1])))
 
 
-def _latency(peers: Peers, axis: int) -> float:
+def _latency(peers: Peers, axis: int, room: int) -> float:
     """Mostly waiting, and far too noisy to tell the collectives apart by."""
-    times = [_collective_seconds(peers, axis, name, SMALL_BYTES) for name in COLLECTIVES]
+    times = [_collective_seconds(peers, axis, name, SMALL_BYTES, room) for name in COLLECTIVES]
     return min(0.1, statistics.mean(times))
 
 
-def _links(peers: Peers, axis: int) -> Iterator[tuple[str, Link]]:
-    latency, nbytes = _latency(peers, axis), LARGE_BYTES[peers.device.type]
+def _links(peers: Peers, axis: int, room: int) -> Iterator[tuple[str, Link]]:
+    latency, nbytes = _latency(peers, axis, room), min(LARGE_BYTES[peers.device.type], room // 4)
     for name in COLLECTIVES:
-        whole = _collective_seconds(peers, axis, name, nbytes)
+        whole = _collective_seconds(peers, axis, name, nbytes, room)
         yield name, Link(latency, max(1e5, nbytes / max(whole - latency, whole / 2)))
 
 
-def _device(device: Device, on: torch.device) -> Device:
-    """The description, with the shares of its peak rates that kernels reach."""
+def _device(device: Device, on: torch.device, room: int) -> Device:
+    """The description, with the rates that kernels reach. Small ones would say nothing of those."""
     dtype = torch.float32 if on.type == "cpu" else torch.float16
-    side = MATRIX_SIDE[on.type]
+    side, nbytes = MATRIX_SIDE[on.type], 4 * LARGE_BYTES[on.type]
+    if 4 * side**2 * dtype.itemsize <= room:
+        flops = 2 * side**3 / _product_seconds(side, dtype, on)
+        scale = flops / (device.flop_rate(dtype) * device.compute_efficiency)
+        rates = tuple((name, rate * scale) for name, rate in device.flop_rates)
+        device = replace(device, flop_rates=rates)
+    if 2 * nbytes <= room:
+        source, target = (torch.zeros(nbytes, dtype=torch.uint8, device=on) for _ in "ab")
+        bandwidth = 2 * nbytes / _seconds(lambda: target.copy_(source), on)
+        device = replace(device, bandwidth=bandwidth / device.bandwidth_efficiency)
+    return device
+
+
+def _product_seconds(side: int, dtype: torch.dtype, on: torch.device) -> float:
     matrix = torch.full((side, side), 0.01, dtype=dtype, device=on)
-    source, target = (
-        torch.zeros(4 * LARGE_BYTES[on.type], dtype=torch.uint8, device=on) for _ in "ab"
-    )
-    flops = 2 * side**3 / _seconds(lambda: matrix @ matrix, on)
-    bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), on)
-    scale = flops / (device.flop_rate(dtype) * device.compute_efficiency)
-    return replace(
-        device,
-        flop_rates=tuple((name, rate * scale) for name, rate in device.flop_rates),
-        bandwidth=bandwidth / device.bandwidth_efficiency,
-    )
+    return _seconds(lambda: matrix @ matrix, on)

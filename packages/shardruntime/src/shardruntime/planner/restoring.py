@@ -14,12 +14,13 @@ from torch import fx, nn
 import ckptsolve
 from ckptsolve.staging import Forms, restore
 from fxmeta import BudgetError, Cost, Device
-from fxmeta.costing import OptimizerFactory
+from fxmeta.costing import OptimizerFactory, measuring_within
 from fxmeta.graph import node_meta
 from fxmeta.hardware import format_bytes
 from shardruntime.passes import annotate_communication, apply_sharding, restore_overlap
 from shardruntime.planner.planning import as_plan, make_plan
 from shardruntime.planner.request import Request
+from shardruntime.planner.room import planning_room
 from shardruntime.planner.search import best_solution
 from shardruntime.plans import (
     Plan,
@@ -80,6 +81,13 @@ def runnable_plan(
     model: nn.Module, graph: fx.GraphModule, request: Request, saved: Plan | None
 ) -> Restored:
     """A plan that suits the graph and keeps the budget on this device: `saved`, or a new one."""
+    with measuring_within(planning_room(model, graph, request)):
+        return _suited_plan(model, graph, request, saved)
+
+
+def _suited_plan(
+    model: nn.Module, graph: fx.GraphModule, request: Request, saved: Plan | None
+) -> Restored:
     identity, device = fingerprint(model, graph), request.cluster.device
     here = partial(
         restore_plan, graph, device=device, optimizer=request.optimizer, measure=request.measure
