@@ -10,7 +10,7 @@ from torch import nn
 import ckptsolve
 import fxmeta
 import shardruntime
-from support.models import BUILDERS, Example
+from support.models import BUILDERS, Example, only_loss
 from support.parity import assert_same_gradients, assert_same_step, in_float64, sliced, train
 from support.ranks import on_ranks
 
@@ -81,9 +81,8 @@ def test_autocast_on_one_gpu():
     assert_same_gradients(module, plain, tolerance=0.03)
 
 
-@pytest.mark.cuda(4)
 @pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
-@on_ranks(4, "nccl")
+@on_ranks(4, "cuda")
 def test_parity_on_two_axes(strategy):
     example = on_gpu(in_float64(BUILDERS["gpt2"]()))
     plain = copy.deepcopy(example.model)
@@ -91,10 +90,9 @@ def test_parity_on_two_axes(strategy):
     assert_same_step(module, plain, example)
 
 
-@pytest.mark.cuda(2)
 @pytest.mark.parametrize("strategy", ["data", "fsdp", "tensor"])
 @pytest.mark.parametrize("name", ["llama", "resnet"])
-@on_ranks(2, "nccl")
+@on_ranks(2, "cuda")
 def test_parity_on_two_gpus(name, strategy):
     example = on_gpu(in_float64(BUILDERS[name](rows=6)))
     plain, first = copy.deepcopy(example.model), 3 * dist.get_rank()
@@ -103,16 +101,77 @@ def test_parity_on_two_gpus(name, strategy):
     assert_same_step(module, plain, example, own)
 
 
-@pytest.mark.cuda(2)
 @pytest.mark.parametrize("solver", ["rotor", "pofo"])
-@on_ranks(2, "nccl")
+@on_ranks(2, "cuda")
 def test_the_budget_on_two_gpus(solver):
-    example = BUILDERS["gpt2"](**LARGE)
+    example = on_gpu(BUILDERS["gpt2"](**LARGE))
     plain = copy.deepcopy(example.model)
     budget = int(0.15 * fxmeta.profile(*example, device="h100").peak_bytes)
     module = shardruntime.parallelize(
         *example, budget=budget, solver=solver, output=lambda out: out.loss
     )
+    assert peak_of(module, example) <= budget
+    plain.cuda().load_state_dict({name: t.full_tensor() for name, t in module.state_dict().items()})
+    assert_same_step(module, plain, on_gpu(Example(plain, (), example.kwargs)))
+
+
+MEDIUM = {
+    "gpt2": dict(layers=4, width=256, vocab=4096, rows=16, length=256, dropout=0.1),
+    "llama": dict(layers=4, width=256, vocab=4096, rows=16, length=256, padded=False),
+    "mixtral": dict(layers=4, width=256, vocab=4096, rows=16, length=256),
+    "bert": dict(layers=4, width=256, vocab=4096, rows=16, length=256, dropout=0.1),
+    "t5": dict(layers=2, width=256, vocab=4096, rows=16, length=256),
+    "vit": dict(layers=4, width=256, rows=32, side=128),
+    "resnet": dict(depths=(2, 2), width=128, rows=32, side=128),
+    "unet": dict(width=32, depth=3, rows=16, side=128),
+}
+
+
+def least_budget(plan, example, **options):
+    with pytest.raises(fxmeta.BudgetError) as refusal:
+        plan(*example, budget=1, output=only_loss, **options)
+    return refusal.value.minimum_bytes
+
+
+@pytest.mark.parametrize("casting", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("name", MEDIUM)
+def test_the_least_budget_holds_with_the_same_numbers(name, casting):
+    example = on_gpu(BUILDERS[name](**MEDIUM[name]))
+    with torch.autocast("cuda", torch.bfloat16, enabled=casting, cache_enabled=False):
+        budget = least_budget(ckptsolve.fit, example)
+        module = ckptsolve.fit(*example, budget=budget, output=only_loss)
+
+    def backward(side):
+        torch.manual_seed(1)
+        with torch.autocast("cuda", torch.bfloat16, enabled=casting):
+            loss = example.loss(side)
+        loss.backward()
+
+    optimizer = torch.optim.AdamW(module.parameters())
+    peak = fxmeta.measure_peak(lambda: (backward(module), optimizer.step(), optimizer.zero_grad()))
+    print("PEAK", name, casting, peak, module.plan.peak_bytes, budget, module.plan.offloaded_bytes)
+    plain = copy.deepcopy(example.model)
+    backward(module)
+    backward(plain)
+    assert_same_gradients(module, plain, tolerance=0.03 if casting else None)
+    assert peak <= budget
+
+
+def test_compiled_stages_keep_the_budget():
+    example = on_gpu(BUILDERS["llama"](**MEDIUM["llama"]))
+    budget = int(0.6 * fxmeta.profile(*example).peak_bytes)
+    module = ckptsolve.fit(*example, budget=budget, compile=True, output=only_loss)
+    assert peak_of(module, example) <= budget
+    assert_same_step(module, copy.deepcopy(example.model), example)
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+@on_ranks(1, "cuda")
+def test_one_nccl_rank(batch):
+    example = BUILDERS["llama"](**MEDIUM["llama"])
+    plain = copy.deepcopy(example.model)
+    budget = int(0.5 * fxmeta.profile(*example, device="h100").peak_bytes)
+    module = shardruntime.parallelize(*example, budget=budget, batch=batch, output=only_loss)
     assert peak_of(module, example) <= budget
     plain.cuda().load_state_dict({name: t.full_tensor() for name, t in module.state_dict().items()})
     assert_same_step(module, plain, on_gpu(Example(plain, (), example.kwargs)))

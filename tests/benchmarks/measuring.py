@@ -4,6 +4,7 @@ import ctypes
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,25 +16,21 @@ from support import models
 
 MIB = 2**20
 ON_CUDA = torch.cuda.is_available()
-# A GPU needs more rows than a core to be busy.
-ROWS = 16 if ON_CUDA else 1
+LONG, WIDE = dict(use_cache=False), dict(kv_heads=8, use_cache=False)
+# A GPU needs far more work than a core, or launching kernels is all that is timed.
+if ON_CUDA:
+    LONG |= dict(layers=24, width=1024, heads=16, vocab=8192, rows=16, length=1024)
+    WIDE |= dict(layers=4, width=4096, hidden=14336, heads=32, vocab=32000, rows=8, length=1024)
+    PHOTOS, SCANS = dict(rows=256, side=224), dict(width=64, rows=32, side=256)
+else:
+    LONG |= dict(layers=8, width=256, vocab=2048, rows=8, length=256)
+    WIDE |= dict(layers=4, width=1024, hidden=2816, heads=16, vocab=4096, rows=4, length=64)
+    PHOTOS, SCANS = dict(rows=16, side=160), dict(width=32, rows=8, side=128)
 CASES = {
-    "gpt2-long": lambda: models.gpt2(
-        layers=8, width=256, vocab=2048, rows=8 * ROWS, length=256, use_cache=False
-    ),
-    "llama-wide": lambda: models.llama(
-        layers=4,
-        width=1024,
-        hidden=2816,
-        heads=16,
-        kv_heads=8,
-        vocab=4096,
-        rows=4 * ROWS,
-        length=64,
-        use_cache=False,
-    ),
-    "resnet50-long": lambda: models.resnet50(classes=10, rows=16 * ROWS, side=160),
-    "unet-long": lambda: models.unet(width=32, depth=4, rows=8 * ROWS, side=128),
+    "gpt2-long": partial(models.gpt2, **LONG),
+    "llama-wide": partial(models.llama, **WIDE),
+    "resnet50-long": partial(models.resnet50, classes=10, **PHOTOS),
+    "unet-long": partial(models.unet, depth=4, **SCANS),
 }
 
 if not ON_CUDA:
@@ -45,12 +42,19 @@ if not ON_CUDA:
         mallopt(mmap_threshold, 32 * MIB)
 
 
-def build(name):
-    example, device = CASES[name](), "cuda" if ON_CUDA else "cpu"
-    kwargs = {key: value.to(device) for key, value in example.kwargs.items()}
-    return models.Example(
-        example.model.to(device), tuple(x.to(device) for x in example.args), kwargs
-    )
+def build(name, cases=CASES):
+    """A case's example: in float32 on a CPU, and in bfloat16 on a GPU."""
+    if not ON_CUDA:
+        return cases[name]()
+    torch.cuda.manual_seed(0)
+    with torch.device("cuda"):
+        model, args, kwargs = cases[name]()
+
+    def narrowed(x):
+        return x.bfloat16() if x.is_floating_point() else x
+
+    kwargs = {key: narrowed(value) for key, value in kwargs.items()}
+    return models.Example(model.bfloat16(), tuple(map(narrowed, args)), kwargs)
 
 
 def trainer(example, module=None):

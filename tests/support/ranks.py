@@ -21,7 +21,10 @@ _pools = {}
 
 
 def on_ranks(count, backend="gloo"):
-    """Run the test's body on each of `count` ranks. Its arguments must be picklable."""
+    """Run the test's body on each of `count` ranks. Its arguments must be picklable.
+
+    The backend `"cuda"` is NCCL if each rank can have a GPU. Otherwise they share, through gloo.
+    """
 
     def decorate(body):
         @functools.wraps(body)
@@ -83,8 +86,10 @@ def _serve(rank, count, backend, store, timeout, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
     os.environ.update(LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
+    if backend == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        # Over plain "gloo", a DeviceMesh would open NCCL for CUDA tensors.
+        backend = "nccl" if count <= torch.cuda.device_count() else "cpu:gloo,cuda:gloo"
     dist.init_process_group(
         backend, f"file://{store}", rank=rank, world_size=count, timeout=timeout
     )
