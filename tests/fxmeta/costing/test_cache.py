@@ -30,6 +30,23 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     assert cache.load_cached("ops", "key") is None
 
 
+@pytest.mark.parametrize("is_signed", [False, True])
+def test_a_deeply_nested_entry_is_a_miss(folder, is_signed):
+    cache.store_cached("ops", "key", 12.5)
+    (entry,) = folder.glob("*/*")
+    text = "[" * 200_000 + "]" * 200_000
+    entry.write_text(f"{cache._digest(text)}\n{text}" if is_signed else text)
+    assert cache.load_cached("ops", "key") is None
+
+
+def test_a_huge_entry_is_neither_read_nor_written(folder, monkeypatch):
+    cache.store_cached("ops", "key", "x" * 200)
+    monkeypatch.setattr(cache, "MAX_ENTRY_BYTES", 200)
+    assert cache.load_cached("ops", "key") is None
+    cache.store_cached("ops", "other", "x" * 200)
+    assert len(list(folder.glob("*/*"))) == 1
+
+
 def test_an_unwritable_cache_is_a_miss(folder):
     folder.write_text("a file is in the way")
     cache.store_cached("ops", "key", 1)

@@ -28,13 +28,13 @@ from fxmeta.calls import Demand
 from fxmeta.costing import (
     OptimizerFactory,
     given_bytes,
+    lasting_bytes,
     measuring_within,
-    optimizer_cost,
     trained_weights,
     weight_bytes,
 )
 from fxmeta.graph import CallArguments, TensorSpec, normalize_call, signature_of
-from fxmeta.hardware import Device, available_bytes, describe_device
+from fxmeta.hardware import available_bytes, describe_device
 from fxmeta.tracing import Leaves, Precision
 
 
@@ -138,18 +138,16 @@ class _Fitter(DeviceDispatcher):
         )
         device = describe_device(on)
         held = weight_bytes(self.model, on) + given_bytes(graph)
-        held += self._lasting_bytes(self._trained, device, with_gradients=False)
+        held += lasting_bytes(given.optimizer, self._specs(self._trained), device)
         with measuring_within(given.budget - device.reserve_bytes(given.budget) - held):
             forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
             trained = frozenset(trained_weights(graph))
-            idle = self._lasting_bytes(self._trained - trained, device, given.accumulate)
+            resting = self._specs(self._trained - trained)
+            idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
             root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
             plan = plan_within(root, given.budget, device, given.measure, idle)
         self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)
 
-    def _lasting_bytes(self, names: frozenset[str], device: Device, with_gradients: bool) -> int:
-        """What training these weights leaves on the device between steps."""
-        specs = [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]
-        gradients = sum(device.allocated(spec.nbytes) for spec in specs if with_gradients)
-        return gradients + optimizer_cost(self._settings.optimizer, specs, device).state_bytes
+    def _specs(self, names: frozenset[str]) -> list[TensorSpec]:
+        return [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import fxmeta
 from ckptsolve.staging import check_compile
 from fxmeta import PlannedModule
-from fxmeta.costing import OptimizerFactory
+from fxmeta.costing import OptimizerFactory, measuring_within
 from fxmeta.graph import BatchDims, BatchFinder, check_model, normalize_call
 from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
@@ -24,6 +24,7 @@ from shardruntime.planner import (
     PlanningDispatcher,
     Request,
     calibrated,
+    calibration_room,
     check_options,
     guess_cluster,
     precision_name,
@@ -133,9 +134,10 @@ def parallelize(
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
-    described = _cluster(world, mesh is None, links or (saved.cluster if saved else None), measure)
-    free = _free_budget(peers, model, described)
     given = [n for n in peers.gather(nbytes) if n is not None]
+    with measuring_within(calibration_room(model, peers, min(given, default=None))):
+        described = _cluster(world, mesh is None, links or (saved and saved.cluster), measure)
+    free = _free_budget(peers, model, described)
     shape = shape_of(mesh) or (saved.mesh if saved else None)
     mesh_shapes(shape, world.size(), described, pins)  # Refuses pins that have no mesh.
     request = Request(

@@ -132,11 +132,15 @@ class Schedules(Generic[T]):
         """All of them."""
         least = self.whole.seconds + self._wait
         options = [
-            *([self.ideal] if self._owns_ideal else []),
+            self.ideal if self._owns_ideal else Branch(least, self.whole.peak_bytes, self._kept),
             Branch(least, expand=self._reserves, is_timed=True),
             Branch(least, expand=self._last_resorts),
         ]
         return Branch(self.ideal.seconds, self._least_peak(), options.copy)
+
+    def _kept(self) -> list[Branch[T]]:
+        """Keeping everything comes first, so that where it fits no solver is loaded."""
+        return [self.finisher.finish(self.whole, 0, self.ideal.seconds)]
 
     def _least_peak(self) -> int:
         """No schedule gets under its largest op, so a budget below that needs no solver."""

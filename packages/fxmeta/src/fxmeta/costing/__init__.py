@@ -8,8 +8,7 @@ from fxmeta.costing.annotating import annotate
 from fxmeta.costing.cache import load_cached, store_cached
 from fxmeta.costing.estimator import has_overrides, op_cost, register_cost
 from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
-from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, optimizer_cost
-from fxmeta.costing.origins import runs_users_code
+from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, lasting_bytes, optimizer_cost
 from fxmeta.costing.probing import Input, OpCall
 from fxmeta.costing.profiling import ModuleProfile, Profile, profile
 from fxmeta.costing.progress import progress_bar
@@ -39,6 +38,7 @@ __all__ = [
     "given_bytes",
     "has_overrides",
     "last_uses",
+    "lasting_bytes",
     "load_cached",
     "local_part",
     "measuring_within",
@@ -48,7 +48,6 @@ __all__ = [
     "progress_bar",
     "register_cost",
     "resting_memory",
-    "runs_users_code",
     "spare_bytes",
     "store_cached",
     "timeline",

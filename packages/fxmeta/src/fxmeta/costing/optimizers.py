@@ -72,6 +72,14 @@ def optimizer_cost(
     return OptimizerCost(sum(alone[weight].state_bytes for weight in listed), scratch, seconds)
 
 
+def lasting_bytes(
+    factory: OptimizerFactory, weights: list[TensorSpec], device: Device, accumulate: bool = False
+) -> int:
+    """What training leaves between steps: optimizer state, and gradients if they `accumulate`."""
+    gradients = sum(device.allocated(spec.nbytes) for spec in weights if accumulate)
+    return gradients + optimizer_cost(factory, weights, device).state_bytes
+
+
 def _build(
     factory: Any, weights: Iterable[Weight], on: torch.device | str
 ) -> torch.optim.Optimizer:

@@ -61,7 +61,9 @@ def cost_within(
         # One size can't tell a constant from what grows, and the bottom has room to spare.
         if not leaps and index < bottom and climb.seen and not fits(index - 1, climb.likely):
             break
-        index = min(leaps, default=index - 1)
+        highest = min(leaps, default=index - 1)
+        # A leap that can't reach the top stops one short: growth shows best between large rungs.
+        index = min(highest + 1, index - 1) if highest else 0
     return climb.cost(0, climb.cautious) if climb.seen else None
 
 

@@ -77,9 +77,11 @@ def output_nodes(graph: fx.GraphModule) -> list[fx.Node]:
     return graph.graph.output_node().all_input_nodes
 
 
-def trained_weights(graph: fx.GraphModule) -> set[str]:
-    """The names of the weights that get a gradient from an annotated graph."""
-    return {str(n.target) for n in differentiated(output_nodes(graph)) if n.op == "get_attr"}
+def trained_weights(graph: fx.GraphModule) -> dict[str, TensorSpec]:
+    """The weights that get a gradient from an annotated graph."""
+    reached = differentiated(output_nodes(graph))
+    weights = graph.graph.find_nodes(op="get_attr")
+    return {str(node.target): spec_of(node) for node in weights if node in reached}
 
 
 def resting_memory(

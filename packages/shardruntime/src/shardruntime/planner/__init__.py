@@ -8,6 +8,7 @@ from shardruntime.planner.calibration import calibrate, calibrated, guess_cluste
 from shardruntime.planner.dispatch import PlanningDispatcher
 from shardruntime.planner.planning import plan, whole_graph
 from shardruntime.planner.request import Request, check_options, precision_name
+from shardruntime.planner.room import calibration_room
 from shardruntime.planner.search import Solution, solve
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Solution",
     "calibrate",
     "calibrated",
+    "calibration_room",
     "check_options",
     "guess_cluster",
     "plan",

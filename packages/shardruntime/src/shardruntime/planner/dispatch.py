@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from torch import fx, nn
 
-from fxmeta import Cost
-from fxmeta.graph import BatchDims, CallArguments, cost_of, is_constant, node_meta
+from fxmeta import Cost, TensorSpec
+from fxmeta.costing import lasting_bytes, trained_weights
+from fxmeta.graph import BatchDims, CallArguments, cost_of, is_constant
+from fxmeta.hardware import format_bytes
 from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.request import Request
 from shardruntime.planner.restoring import restore_plan, runnable_plan
+from shardruntime.planner.room import weights_to_train
 from shardruntime.plans import Plan, fingerprint
 from shardruntime.running import Peers, RankDispatcher, RankExecutor, checksum
 
@@ -40,6 +43,8 @@ class PlanningDispatcher(RankDispatcher):
         super().__init__(model, peers, request.batch, batch_dims)
         self._request, self._capture, self._saved = request, capture, saved
         self._first: Plan | None = None
+        # The largest shard of each weight that any plan has trained.
+        self._trained: dict[str, TensorSpec] = {}
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         ranks = self._request.devices if self._request.batch == "local" else 1
@@ -66,6 +71,7 @@ class PlanningDispatcher(RankDispatcher):
 
         executor = self.peers.together(built)
         self._first, self._saved = self._first or made, None
+        self._trained |= trained_weights(executor.graph)
         return executor
 
     def settle(self, peers: Peers) -> None:
@@ -93,15 +99,15 @@ class PlanningDispatcher(RankDispatcher):
         self.peers.agree(facts, advice)
 
     def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
-        """The weights are stored already. Evaluation runs beside the optimizer's state."""
-        outputs = graph.graph.output_node().all_input_nodes
-        trains = any(getattr(node_meta(node)["spec"], "requires_grad", False) for node in outputs)
-        memory = first.explanation["memory"]
-        held = memory["optimizer state"] + (memory["gradients"] if first.accumulate else 0)
+        """The weights are stored already. Those that this graph doesn't train keep their state."""
+        trained = weights_to_train(graph)
+        shards = [spec for name, spec in self._trained.items() if name not in trained]
+        idle = lasting_bytes(request.optimizer, shards, request.cluster.device, first.accumulate)
+        why = "for this call, which is larger than the example or in another mode,"
         return replace(
             request,
             mesh=first.mesh,
             pins=first.layouts,
-            budget=request.budget if trains else request.budget - held,
-            constraint="for this call, which is larger than the example or in another mode,",
+            budget=request.budget - idle,
+            constraint=f"{why} beside {format_bytes(idle)} left by training," if idle else why,
         )
