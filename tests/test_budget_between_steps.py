@@ -105,7 +105,7 @@ class WithTable(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(4096, 64)
-        self.layers = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(64, 64), nn.Tanh())))
+        self.layers = nn.Sequential(*(m for _ in range(20) for m in (nn.Linear(64, 64), nn.Tanh())))
 
     def forward(self, ids):
         return self.layers(self.table(ids)).mean()
