@@ -25,7 +25,9 @@ def on_gpu(example):
 
 def peak_of(module, example):
     optimizer = torch.optim.AdamW(module.parameters())
-    return fxmeta.measure_peak(lambda: train(module, example, optimizer), "cuda")
+    peak = fxmeta.measure_peak(lambda: train(module, example, optimizer), "cuda")
+    print("PEAK", peak, getattr(getattr(module, "plan", None), "peak_bytes", None), flush=True)
+    return peak
 
 
 def test_the_profile_is_the_real_peak():
@@ -104,8 +106,8 @@ def test_parity_on_two_gpus(name, strategy):
 @pytest.mark.parametrize("solver", ["rotor", "pofo"])
 @on_ranks(2, "cuda")
 def test_the_budget_on_two_gpus(solver):
-    example = on_gpu(BUILDERS["gpt2"](**LARGE))
-    plain = copy.deepcopy(example.model)
+    example = BUILDERS["gpt2"](**LARGE)
+    plain, example = copy.deepcopy(example.model), on_gpu(example)
     budget = int(0.15 * fxmeta.profile(*example, device="h100").peak_bytes)
     module = shardruntime.parallelize(
         *example, budget=budget, solver=solver, output=lambda out: out.loss

@@ -1,6 +1,7 @@
 """Capture and planning for a GPU, on fake tensors. That takes a CUDA build of torch, and no GPU."""
 
 import contextlib
+import logging
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import fxmeta
 import shardruntime
 import shardsolve
+from fxmeta.graph import cost_of
 from shardruntime.planner.planning import whole_graph
 from shardruntime.planner.restoring import restore_plan
 from shardruntime.plans.decisions import write_decisions
@@ -45,3 +47,17 @@ def test_tensors_on_the_cpu_stay_whole():
     graph = fxmeta.capture(MadeOnTheCpu(4, 4), (torch.randn(8, 4),), device="cuda:0")
     strategies = shardsolve.solve(graph, mesh=2, cluster="h100", strategy="data").strategies
     assert [name for name, s in strategies.items() if str(s) == "R"] == ["ones", "cumsum"]
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * torch.histc(y.argmax(1).int(), bins=4, min=0, max=3)
+
+
+def test_an_op_that_only_cuda_takes_is_costed_without_a_word(caplog):
+    graph = fxmeta.capture(Counting(4, 4), (torch.randn(8, 4),), device="cuda:0")
+    (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.histc.default)
+    fxmeta.annotate(graph, device="h100")
+    assert cost_of(node).output_bytes == 512
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

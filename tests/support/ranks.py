@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import shardruntime
+from support import sharing
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_TIMEOUT_SECONDS = 600
@@ -88,8 +89,10 @@ def _serve(rank, count, backend, store, timeout, pipe):
     torch.set_num_threads(1)
     if backend == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        # Over plain "gloo", a DeviceMesh would open NCCL for CUDA tensors.
-        backend = "nccl" if count <= torch.cuda.device_count() else "cpu:gloo,cuda:gloo"
+        backend = "nccl"
+        if count > torch.cuda.device_count():
+            backend = sharing.BACKEND
+            sharing.go_through_the_host()
     dist.init_process_group(
         backend, f"file://{store}", rank=rank, world_size=count, timeout=timeout
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,7 +14,7 @@ import torch
 from fxmeta import _torch
 from fxmeta.costing.cache import load_cached, store_cached
 from fxmeta.costing.origins import code_version, runs_users_code
-from fxmeta.costing.probing import OpCall, estimate_cost, measure_cost, observe_cost
+from fxmeta.costing.probing import OpCall, estimate_cost, measure_cost, observe_cost, unlogged
 from fxmeta.costing.room import current_room, spare_bytes
 from fxmeta.costing.scaling import Rung, cost_within
 from fxmeta.costing.shrinking import halves
@@ -149,14 +148,8 @@ def _half(rung: Rung, device: Device, epoch: object) -> Rung | None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Fake tensors log each call that they refuse."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+    with unlogged(), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 class _Measurement:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -127,13 +128,24 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
         with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
             return _probe(call, fake, on, lambda: Watcher(device), device)
 
-    try:
-        return standing_on(call.device if minds_device else torch.device("cpu"))
-    except RuntimeError:
-        is_safe = torch.cuda.is_available() or not any(spec.requires_grad for spec in call.inputs)
-        if minds_device or call.device.type == "cpu" or not is_safe:
-            raise
+    if minds_device or call.device.type == "cpu":
+        return standing_on(call.device)
+    if not torch.cuda.is_available() and any(spec.requires_grad for spec in call.inputs):
+        return standing_on(torch.device("cpu"))
+    with suppress(RuntimeError), unlogged():
+        return standing_on(torch.device("cpu"))
     return standing_on(call.device)  # Some calls only CUDA takes, such as `histc` of integers.
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Fake tensors log each call that they refuse, with its traceback."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
