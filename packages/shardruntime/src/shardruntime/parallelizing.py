@@ -135,8 +135,9 @@ def parallelize(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
     given = [n for n in peers.gather(nbytes) if n is not None]
+    links = links or (saved.cluster if saved else None)
     with measuring_within(calibration_room(model, peers, min(given, default=None))):
-        described = _cluster(world, mesh is None, links or (saved and saved.cluster), measure)
+        described = _cluster(world, mesh is None, links, measure)
     free = _free_budget(peers, model, described)
     shape = shape_of(mesh) or (saved.mesh if saved else None)
     mesh_shapes(shape, world.size(), described, pins)  # Refuses pins that have no mesh.

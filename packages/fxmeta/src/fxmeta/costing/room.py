@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx, nn
 
-from fxmeta.graph import attributes_of, is_constant, signature_of, tensor_specs
+from fxmeta.graph import TensorSpec, attributes_of, is_constant, signature_of, tensor_specs
 from fxmeta.hardware import free_bytes
 
 
@@ -65,6 +65,6 @@ def local_part(tensor: Tensor) -> Tensor:
 def given_bytes(graph: fx.GraphModule) -> int:
     """What a graph's inputs and constants take on its device."""
     specs = [s for node in graph.graph.find_nodes(op="placeholder") for s in tensor_specs(node)]
-    constants = [tensor for name, tensor in attributes_of(graph).items() if is_constant(name)]
+    specs += [TensorSpec.of(t) for name, t in attributes_of(graph).items() if is_constant(name)]
     on = signature_of(graph).device
-    return sum(part.nbytes for part in (*specs, *constants) if part.device == on)
+    return sum(spec.nbytes for spec in specs if spec.device == on)

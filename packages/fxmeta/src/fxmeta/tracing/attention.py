@@ -139,7 +139,7 @@ def _blocks(
         }
         for node in sorted(late):
             if node.target is aten.expand.default:
-                source = block[node.args[0]]
+                source = block[node.all_input_nodes[0]]
                 block[node] = source.expand(*source.shape[:-2], min(step, rows - start), columns)
             else:
                 block[node] = _call(node, block)
