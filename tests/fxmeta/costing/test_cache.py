@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fxmeta.costing import cache
+from fxmeta.hardware import files
 
 
 @pytest.fixture(autouse=True)
@@ -30,21 +31,22 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     assert cache.load_cached("ops", "key") is None
 
 
-@pytest.mark.parametrize("is_signed", [False, True])
-def test_a_deeply_nested_entry_is_a_miss(folder, is_signed):
+@pytest.mark.parametrize("opening", ["[", '{"data":'])
+def test_a_deeply_nested_entry_is_a_miss(folder, opening):
     cache.store_cached("ops", "key", 12.5)
     (entry,) = folder.glob("*/*")
-    text = "[" * 200_000 + "]" * 200_000
-    entry.write_text(f"{cache._digest(text)}\n{text}" if is_signed else text)
+    entry.write_text(opening * 200_000)
     assert cache.load_cached("ops", "key") is None
 
 
-def test_a_huge_entry_is_neither_read_nor_written(folder, monkeypatch):
-    cache.store_cached("ops", "key", "x" * 200)
-    monkeypatch.setattr(cache, "MAX_ENTRY_BYTES", 200)
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_JSON_BYTES", 100), ("MAX_JSON_VALUES", 20), ("MAX_JSON_DEPTH", 2)]
+)
+def test_an_entry_beyond_a_limit_is_a_miss(monkeypatch, limit, value):
+    cache.store_cached("ops", "key", data := [[[1]]] * 20)
+    assert cache.load_cached("ops", "key") == data
+    monkeypatch.setattr(files, limit, value)
     assert cache.load_cached("ops", "key") is None
-    cache.store_cached("ops", "other", "x" * 200)
-    assert len(list(folder.glob("*/*"))) == 1
 
 
 def test_an_unwritable_cache_is_a_miss(folder):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxmeta
-from fxmeta.costing import measuring_within
+from fxmeta.costing import measuring_within, op_cost
 from fxmeta.graph import cost_of
 from fxmeta.hardware import Rise
 
@@ -75,6 +75,19 @@ def test_a_custom_ops_cost_follows_what_its_code_reads():
     for settings["bytes"] in (MIB, 3 * MIB):
         graph = fxmeta.annotate(graph_of(op, 8), measure=True)
         assert largest_peak(graph) == pytest.approx(settings["bytes"], rel=0.01)
+
+
+def test_an_estimate_follows_a_custom_ops_backward():
+    op = custom_op("saving", lambda _: 0)
+    (node,) = (n for n in graph_of(op, 8).graph.nodes if "saving" in n.name)
+    for copies in (1, 3):
+
+        def save(ctx, inputs, output, copies=copies):
+            ctx.save_for_backward(output.repeat(copies, 1))
+
+        op.register_autograd(lambda ctx, gradient: gradient, setup_context=save)
+        cost, _ = op_cost(fxmeta.OpCall.of(node), fxmeta.describe_device("cpu"))
+        assert cost.saved_bytes == copies * 8 * 32 * 4
 
 
 def test_only_built_in_ops_go_to_disk(tmp_path, monkeypatch):

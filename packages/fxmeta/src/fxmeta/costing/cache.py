@@ -1,8 +1,7 @@
 """A small JSON cache on disk, shared by every process of a user.
 
 Each entry is a file of its own, replaced whole, so processes need no lock. An entry that can't
-be read or written is a miss: the cache only ever saves time. So is one of more than 16 MiB, or
-one that nests too deeply to parse.
+be read or written is a miss: the cache only ever saves time. So is one beyond `read_json`'s limits.
 """
 
 from __future__ import annotations
@@ -14,9 +13,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fxmeta.hardware import write_atomically
-
-MAX_ENTRY_BYTES = 16 * 2**20
+from fxmeta.hardware import read_json, write_atomically
 
 
 def cache_dir() -> Path:
@@ -29,25 +26,19 @@ def cache_dir() -> Path:
 def load_cached(namespace: str, key: str) -> Any:
     """What was stored under `key`, as JSON gives it back (tuples are lists), or `None`."""
     try:
-        path = _entry_path(namespace, key)
-        if not path.is_file() or path.stat().st_size > MAX_ENTRY_BYTES:
-            return None
-        # Checked before it is parsed, so that a damaged entry costs no more than reading it.
-        check, _, text = path.read_text(encoding="utf-8").partition("\n")
-        return json.loads(text) if check == _digest(text) else None
-    except (OSError, ValueError, RecursionError):
+        entry = read_json(_entry_path(namespace, key), "cache entry")
+        return entry["data"] if entry["check"] == _digest(json.dumps(entry["data"])) else None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def store_cached(namespace: str, key: str, data: Any) -> None:
     """Keep plain `data` under `key`, which must hold everything that the data depends on."""
     path = _entry_path(namespace, key)
-    text = json.dumps(data)
-    if len(entry := f"{_digest(text)}\n{text}") > MAX_ENTRY_BYTES:
-        return
+    text = json.dumps({"check": _digest(json.dumps(data)), "data": data})
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, entry, durable=False)
+        write_atomically(path, text, durable=False)
 
 
 def _digest(text: str) -> str:
@@ -55,4 +46,4 @@ def _digest(text: str) -> str:
 
 
 def _entry_path(namespace: str, key: str) -> Path:
-    return cache_dir() / namespace / f"{_digest(key)}.entry"
+    return cache_dir() / namespace / f"{_digest(key)}.json"

@@ -78,7 +78,7 @@ _is_users = lru_cache(maxsize=4096)(runs_users_code)
 
 def _epoch(op: Any) -> object:
     """How long an op's costs hold: a user's code may have changed by the next planning call."""
-    return current_room() if _is_users(op) else None
+    return (current_room() or object()) if _is_users(op) else None
 
 
 @lru_cache(maxsize=2**15)
