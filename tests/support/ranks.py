@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import shardruntime
+from support import sharing
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_TIMEOUT_SECONDS = 600
@@ -21,7 +22,10 @@ _pools = {}
 
 
 def on_ranks(count, backend="gloo"):
-    """Run the test's body on each of `count` ranks. Its arguments must be picklable."""
+    """Run the test's body on each of `count` ranks. Its arguments must be picklable.
+
+    The backend `"cuda"` is NCCL if each rank can have a GPU. Otherwise they share, through gloo.
+    """
 
     def decorate(body):
         @functools.wraps(body)
@@ -83,8 +87,12 @@ def _serve(rank, count, backend, store, timeout, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
     os.environ.update(LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
+    if backend == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        backend = "nccl"
+        if count > torch.cuda.device_count():
+            backend = sharing.BACKEND
+            sharing.go_through_the_host()
     dist.init_process_group(
         backend, f"file://{store}", rank=rank, world_size=count, timeout=timeout
     )

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fxmeta.costing import cache
+from fxmeta.hardware import files
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,24 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     cache.store_cached("ops", "key", 12.5)
     (entry,) = folder.glob("*/*")
     entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.load_cached("ops", "key") is None
+
+
+@pytest.mark.parametrize("opening", ["[", '{"data":'])
+def test_a_deeply_nested_entry_is_a_miss(folder, opening):
+    cache.store_cached("ops", "key", 12.5)
+    (entry,) = folder.glob("*/*")
+    entry.write_text(opening * 200_000)
+    assert cache.load_cached("ops", "key") is None
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_JSON_BYTES", 100), ("MAX_JSON_VALUES", 20), ("MAX_JSON_DEPTH", 2)]
+)
+def test_an_entry_beyond_a_limit_is_a_miss(monkeypatch, limit, value):
+    cache.store_cached("ops", "key", data := [[[1]]] * 20)
+    assert cache.load_cached("ops", "key") == data
+    monkeypatch.setattr(files, limit, value)
     assert cache.load_cached("ops", "key") is None
 
 

@@ -25,9 +25,16 @@ from ckptsolve.staging import (
 )
 from fxmeta import PlannedModule
 from fxmeta.calls import Demand
-from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import CallArguments, graph_meta, normalize_call, signature_of
-from fxmeta.hardware import available_bytes
+from fxmeta.costing import (
+    OptimizerFactory,
+    given_bytes,
+    lasting_bytes,
+    measuring_within,
+    trained_weights,
+    weight_bytes,
+)
+from fxmeta.graph import CallArguments, TensorSpec, normalize_call, signature_of
+from fxmeta.hardware import available_bytes, describe_device
 from fxmeta.tracing import Leaves, Precision
 
 
@@ -107,6 +114,9 @@ class _Settings:
 class _Fitter(DeviceDispatcher):
     """Plans each new way of calling the model."""
 
+    # The weights that any plan has trained. The optimizer has state for them from then on.
+    _trained: frozenset[str] = frozenset()
+
     # Modules that users have pickled name this class, `_Settings`, and their attributes.
     def __init__(self, model: nn.Module, capture: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(model)
@@ -126,7 +136,18 @@ class _Fitter(DeviceDispatcher):
         options = ScheduleOptions(
             given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
         )
-        forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
-        root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
-        plan = plan_within(root, given.budget, graph_meta(graph)["device"], given.measure)
+        device = describe_device(on)
+        held = weight_bytes(self.model, on) + given_bytes(graph)
+        held += lasting_bytes(given.optimizer, self._specs(self._trained), device)
+        with measuring_within(given.budget - device.reserve_bytes(given.budget) - held):
+            forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
+            trained = frozenset(trained_weights(graph))
+            resting = self._specs(self._trained - trained)
+            idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
+            root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
+            plan = plan_within(root, given.budget, device, given.measure, idle)
+        self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)
+
+    def _specs(self, names: frozenset[str]) -> list[TensorSpec]:
+        return [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]

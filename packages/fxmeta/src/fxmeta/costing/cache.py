@@ -1,7 +1,7 @@
 """A small JSON cache on disk, shared by every process of a user.
 
 Each entry is a file of its own, replaced whole, so processes need no lock. An entry that can't
-be read or written is a miss: the cache only ever saves time.
+be read or written is a miss: the cache only ever saves time. So is one beyond `read_json`'s limits.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fxmeta.hardware import write_atomically
+from fxmeta.hardware import read_json, write_atomically
 
 
 def cache_dir() -> Path:
@@ -26,7 +26,7 @@ def cache_dir() -> Path:
 def load_cached(namespace: str, key: str) -> Any:
     """What was stored under `key`, as JSON gives it back (tuples are lists), or `None`."""
     try:
-        entry = json.loads(_entry_path(namespace, key).read_bytes())
+        entry = read_json(_entry_path(namespace, key), "cache entry")
         return entry["data"] if entry["check"] == _digest(json.dumps(entry["data"])) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

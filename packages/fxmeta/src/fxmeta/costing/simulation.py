@@ -77,12 +77,19 @@ def output_nodes(graph: fx.GraphModule) -> list[fx.Node]:
     return graph.graph.output_node().all_input_nodes
 
 
+def trained_weights(graph: fx.GraphModule) -> dict[str, TensorSpec]:
+    """The weights that get a gradient from an annotated graph."""
+    reached = differentiated(output_nodes(graph))
+    weights = graph.graph.find_nodes(op="get_attr")
+    return {str(node.target): spec_of(node) for node in weights if node in reached}
+
+
 def resting_memory(
     graph: fx.GraphModule, optimizer: OptimizerFactory = torch.optim.AdamW, measure: bool = False
 ) -> RestingMemory:
     """The part of an annotated graph's memory that no schedule changes."""
     device = graph_meta(graph)["device"]
-    reached = {n.target for n in differentiated(output_nodes(graph)) if n.op == "get_attr"}
+    reached = trained_weights(graph)
     # A node's spec comes first: in a per-rank graph it is the largest shard's.
     specs = {name: TensorSpec.of(tensor) for name, tensor in attributes_of(graph).items()}
     specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}
