@@ -402,6 +402,14 @@ def test_a_recurrent_layer_on_a_gpu_repeats_its_dropout():
     assert masks[:3] == masks[3:] and len(set(masks)) == 3
 
 
+def test_batch_dims_is_checked_and_changes_no_number():
+    model, x = nn.GRU(4, 4), torch.randn(5, 3, 4)
+    with pytest.raises(ValueError, match="batch_dims has 2 entries"):
+        ckptsolve.fit(model, (x,), budget=None, batch_dims=(1, 0))
+    module = ckptsolve.fit(model, (x,), budget=None, batch_dims=1, measure=False)
+    assert_close(module(x)[0], model(x)[0])
+
+
 def test_bad_input_is_refused():
     model, args = nn.Linear(4, 4), (torch.randn(2, 4),)
     with pytest.raises(ValueError, match="solver must be"):

@@ -122,6 +122,21 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks(fused):
     assert_same_state(module, plain)
 
 
+@on_ranks(2)
+def test_a_number_that_is_only_this_ranks_part_gives_a_warning():
+    module, plain, example = layers()
+    for side in (module, plain):
+        example.loss(side).backward()
+    got, want = (side.get_parameter("2.weight").grad for side in (module, plain))
+    for read in (lambda g: g.norm().item(), lambda g: float(g.sum()), lambda g: bool(g.max())):
+        with pytest.warns(UserWarning, match=r"this rank's part.*full_tensor"):
+            read(got)
+    with warnings.catch_warnings(action="error"):
+        assert got.norm().full_tensor().item() == pytest.approx(want.norm().item())
+        norms = [nn.utils.clip_grad_norm_(side.parameters(), 1).item() for side in (module, plain)]
+    assert norms[0] == pytest.approx(norms[1])
+
+
 class Spectral(nn.Module):
     def __init__(self, size):
         super().__init__()

@@ -82,6 +82,12 @@ DOUBTED = {
     "sum .* table": (lambda net, h, table: h * table.sum(0), FLAT, FLAT),
     r"args\[1\] could as well": (lambda net, h, y: h.mean() + net.b(y).mean(), FLAT, (5, 8)),
     "add": (lambda net, h: h + h[h.argmax(1).argsort()], FLAT),
+    "index_add .* groups": (lambda net, h, at: torch.zeros(9, 8).index_add(0, at, h), FLAT, ROWS),
+    "scatter_add .* groups": (
+        lambda net, h, at: torch.zeros(9, 8).scatter_add(0, at[:, None].expand_as(h), h),
+        FLAT,
+        ROWS,
+    ),
     "Unknown .* no sharding rule": (lambda net, h: Unknown.apply(h), FLAT),
 }
 TRUSTED = {

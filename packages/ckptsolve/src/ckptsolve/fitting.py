@@ -26,7 +26,14 @@ from ckptsolve.staging import (
 from fxmeta import PlannedModule
 from fxmeta.calls import Demand
 from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import CallArguments, graph_meta, normalize_call, signature_of
+from fxmeta.graph import (
+    BatchDims,
+    BatchFinder,
+    CallArguments,
+    graph_meta,
+    normalize_call,
+    signature_of,
+)
 from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
 
@@ -37,6 +44,7 @@ def fit(
     kwargs: Mapping[str, Any] | None = None,
     *,
     budget: int | str | None,
+    batch_dims: BatchDims = None,
     solver: str = "auto",
     optimizer: OptimizerFactory = torch.optim.AdamW,
     accumulate: bool = False,
@@ -65,6 +73,8 @@ def fit(
         kwargs: Its keyword arguments.
         budget: Bytes, or text such as `"20GiB"`, for weights, gradients, optimizer state, inputs,
             activations and workspace together. `None` is what the device has free.
+        batch_dims: As for `shardruntime.parallelize`. It is checked against the example, and
+            changes nothing while one device runs the whole batch at once.
         solver: `"rotor"` recomputes, `"pofo"` also offloads, `"chen"` is the square-root baseline,
             and `"auto"` offloads where that clearly gains.
         optimizer: Builds the optimizer that you will use from parameters; `None` for none.
@@ -82,6 +92,7 @@ def fit(
     """
     check_solver(solver)
     check_compile(compile, measure)
+    BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
     nbytes = None if budget is None else fxmeta.parse_bytes(budget)
     capture = partial(fxmeta.capture, output=output, leaves=leaves, precision=precision)
     settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir)

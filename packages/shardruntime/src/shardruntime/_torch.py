@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 CHECK_AND_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+ITEM = torch.ops.aten._local_scalar_dense.default
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:

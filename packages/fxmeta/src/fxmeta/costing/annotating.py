@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxmeta.costing.estimator import op_cost
+from fxmeta.costing.leaves import with_untried_gradients
 from fxmeta.costing.probing import OpCall
 from fxmeta.costing.progress import progress_bar
 from fxmeta.graph import (
@@ -64,6 +65,7 @@ def annotate(
             except Exception as error:
                 error.add_note(f"While costing {op_name(node.target)} in {origin(node)}")
                 raise
+            cost = with_untried_gradients(cost, node, described)
             # In a per-rank graph, whose first input is more than sizes, all shapes are numbers.
             if (
                 "spec" not in node_meta(node)

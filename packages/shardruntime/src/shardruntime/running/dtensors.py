@@ -1,8 +1,10 @@
-"""Repairs three things that `DTensor` gets wrong with no message.
+"""Repairs what `DTensor` gets wrong with no message.
 
 - `tensor.data = value` replaces only the wrapper, and leaves the old piece in it.
 - `GradScaler`'s overflow flag is reduced only over the axes that split the first gradient.
 - `view_as_real` of an unevenly split last dimension is a copy, which optimizers then update.
+- `.item()` of a sum, norm or maximum over shards is this rank's part. That only gets a warning: a
+  collective would hang a script that logs on one rank.
 
 A subclass can't do this: gradients and optimizer state are plain `DTensor`s, and torch chooses its
 fast paths by the exact type. So the repairs hold for every `DTensor` of the process.
@@ -33,6 +35,7 @@ def repair_dtensors() -> None:
     _torch.handle_op(_torch.CHECK_AND_UNSCALE, _check_and_unscale)
     _torch.handle_op(torch.ops.aten.view_as_real.default, _view_as_real)
     _torch.handle_op(torch.ops.aten.view_as_complex.default, _view_as_complex)
+    _torch.handle_op(_torch.ITEM, _item)
 
 
 def warn_of_copied_data() -> None:
@@ -94,6 +97,18 @@ def _check_and_unscale(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         for axis in range(mesh.ndim):
             if mesh.size(axis) > 1:
                 dist.all_reduce(_local(overflowed), dist.ReduceOp.MAX, mesh.get_group(axis))
+
+
+def _item(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    (tensor,) = args
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(placement.is_partial() and size > 1 for placement, size in axes):
+        warnings.warn(
+            "This number comes from a sum, norm or maximum over a sharded tensor, and is only this "
+            "rank's part of it. Write x.full_tensor().item(), on every rank.",
+            stacklevel=2,
+        )
+    return op(_local(tensor))
 
 
 def _view_as_real(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:

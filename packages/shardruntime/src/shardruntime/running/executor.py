@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 import ckptsolve
 from ckptsolve.running import Executor
 from fxmeta import StepPlan
-from fxmeta.graph import cost_of, node_meta, tensor_inputs, tensor_specs
+from fxmeta.graph import node_meta, tensor_specs
 from shardruntime import _torch
 from shardruntime.running.dtensors import strided_as, warn_of_copied_data
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
 from shardruntime.running.rank_graph import strategy_of
+from shardruntime.running.user_code import trained_inputs, watched_user_code
 from shardsolve import Strategy
 from shardsolve.spmd import idle_results, is_idle
 
@@ -51,6 +52,7 @@ class RankExecutor:
                 self.skippable.setdefault(strategy, []).append(node)
         factors = (factor for strategy in self.skippable for factor in strategy.part.factors)
         self.cuts = {cut for f in factors for cut in f.cuts if not isinstance(cut[0], int)}
+        self.user_code = watched_user_code(self.graph)
         late = _late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
         self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir)
         self.weight_names = self.executor.weight_names
@@ -68,7 +70,7 @@ class RankExecutor:
         frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
         return self.executor.run(
             frame, tensors, pieces, hooks=exchange, link=lambda name: _linked(weights[name]),
-            swaps=self._idle_ops(own),
+            swaps=self.user_code | self._idle_ops(own),
         )  # fmt: skip
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
@@ -98,19 +100,9 @@ def _late_deliveries(
 
 def _idle(node: fx.Node, strategy: Strategy, frame: StepFrame, *args: Any, **kwargs: Any) -> Any:
     # Exactly the inputs that get a gradient on other ranks must get one here.
-    flows = zip(tensor_inputs(node), cost_of(node).gradients, strict=True)
-    values = dict(_bound((*node.args, *node.kwargs.values()), (*args, *kwargs.values())))
-    inputs = [values[source] for source, gradient in flows if gradient]
+    inputs = trained_inputs(node, (*args, *kwargs.values()))
     results = idle_results(strategy, frame, inputs, tensor_specs(node)[0].device)
     return tuple(results) if isinstance(node_meta(node)["spec"], tuple) else results[0]
-
-
-def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx.Node, Any]]:
-    for argument, value in zip(arguments, values, strict=True):
-        if isinstance(argument, fx.Node):
-            yield argument, value
-        elif isinstance(argument, list | tuple):
-            yield from _bound(argument, value)
 
 
 def _linked(weight: Tensor) -> Tensor:

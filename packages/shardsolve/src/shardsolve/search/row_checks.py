@@ -8,7 +8,8 @@ model treats all rows alike and apart, so a guess is doubted, in this order, if:
 3. a sum over them leaves a dimension that could just as well be the batch;
 4. a sum over them is scaled by another size of the inputs, and never by theirs;
 5. a sum over one input's rows acts on rows that it never lines up with, as a table's would;
-6. as many inputs have another first size, which could just as well be the batch.
+6. as many inputs have another first size, which could just as well be the batch;
+7. they are summed into groups whose numbers are an input, and may be each rank's own.
 
 Whether guessed or given, joined rows have new numbers, so indices from the inputs may miss them.
 """
@@ -34,7 +35,14 @@ from fxmeta.graph import (
     tensor_specs,
 )
 from shardsolve.search.lengths import numbers_in
-from shardsolve.search.rows import RowFlow, follow_rows, indexing, kind_of, results_of
+from shardsolve.search.rows import (
+    ACCUMULATIONS,
+    RowFlow,
+    follow_rows,
+    indexing,
+    kind_of,
+    results_of,
+)
 from shardsolve.search.sites import Site, Value, describe_sites, is_stored, value_of, value_spec
 from shardsolve.spmd import Slice, Split, slice_of, split_of
 
@@ -94,6 +102,7 @@ def _doubts(graph: fx.GraphModule, sites: Sites, flow: RowFlow) -> Iterator[Doub
     yield from _rival_sizes(graph, sites, flow)
     yield from _tables(sites, flow)
     yield from _rival_inputs(graph, sites)
+    yield from _groups(graph, sites, flow)
 
 
 def _places(sites: Sites, flow: RowFlow) -> Iterator[Doubt]:
@@ -205,6 +214,19 @@ def _rival_inputs(graph: fx.GraphModule, sites: Sites) -> Iterator[Doubt]:
             if not (rival.meetings or any(_places(sites, rival))):
                 others = ", ".join(names[node] for node in rivals)
                 yield frozenset(chosen), f"dimension 0 of {others} could as well be the batch"
+
+
+def _groups(graph: fx.GraphModule, sites: Sites, flow: RowFlow) -> Iterator[Doubt]:
+    """As when the nodes of several graphs are pooled by the number of their graph."""
+    given = {(node, 0) for node in input_names(graph) if _is_integer((node, 0))}
+    for node, site in sites.items():
+        indices = [site.sources[index.index] for _, index in indexing(site)]
+        if node in flow.sums and kind_of(site) in ACCUMULATIONS and not given.isdisjoint(indices):
+            shared = "a group with the same number on two ranks is one group"
+            yield flow.sums[node], f"{_named(node)} sums those rows into groups, and {shared}"
+        if not given.isdisjoint(site.sources):
+            results = filter(_is_integer, results_of(site))
+            given.update(value for value in results if not _is_found(site, value, flow))
 
 
 def _row_indices(
