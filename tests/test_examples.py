@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from support import models
+from support.processes import run_script
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 TORCHRUN = (
@@ -19,11 +20,11 @@ TORCHRUN = (
     "--local-addr=127.0.0.1",
     "--nproc-per-node=2",
 )
-ON_RANKS, TESTED_BELOW = {"train.py", "passes.py"}, {"demo.py", "finetune.py"}
+RANKS, TESTED_BELOW = {"passes.py": 2}, {"train.py", "demo.py", "finetune.py"}
 
 
-def run(name, *arguments, launcher=()):
-    command = [sys.executable, *launcher, EXAMPLES / name, *map(str, arguments)]
+def run(name, launcher=()):
+    command = [sys.executable, *launcher, EXAMPLES / name]
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     on_cpu.setdefault("GLOO_SOCKET_IFNAME", "lo")
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=on_cpu)
@@ -33,7 +34,11 @@ def run(name, *arguments, launcher=()):
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - TESTED_BELOW))
 def test_an_example_runs(name):
-    assert run(name, launcher=TORCHRUN * (name in ON_RANKS)).strip()
+    assert run_script(EXAMPLES / name, ranks=RANKS.get(name, 0)).strip()
+
+
+def test_training_runs_under_torchrun():
+    assert run("train.py", launcher=TORCHRUN).strip()
 
 
 def test_the_demo_keeps_its_budget_and_one_processs_losses():
@@ -61,15 +66,8 @@ def test_fine_tuning_stops_resumes_and_saves(tmp_path):
         tmp_path / "base"
     )
     for steps in (1, 2):
-        printed = run(
-            "finetune.py",
-            tmp_path,
-            "--model",
-            tmp_path / "base",
-            "--steps",
-            steps,
-            launcher=TORCHRUN,
-        )
+        options = "--model", tmp_path / "base", "--steps", steps
+        printed = run_script(EXAMPLES / "finetune.py", tmp_path, *options, ranks=2)
         assert re.findall(r"step (\d): loss", printed) == [str(steps - 1)]
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     # Each of AdamW's first steps moves a weight by about the learning rate.

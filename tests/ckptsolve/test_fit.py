@@ -347,7 +347,9 @@ class Gated(nn.Linear):
         return x + F.silu(y) * y.square().mean(-1, keepdim=True).add(1).rsqrt()
 
 
-def test_compiled_stages_keep_the_numbers_and_the_budget():
+def test_compiled_stages_keep_the_numbers_and_the_budget(monkeypatch):
+    # Trying out each vector instruction set takes longer than compiling the kernels.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     others = fxmeta.measure_peak(lambda: None)
     example = BUILDERS["mlp"](rows=1024)
     example.model.blocks = nn.Sequential(*(Gated(32, 32) for _ in range(8)))

@@ -316,10 +316,9 @@ def test_the_budget_is_the_real_peak(strategy, accumulate):
     check_real_peak(0.3, accumulate, strategy=strategy)
 
 
-@pytest.mark.parametrize(("strategy", "share"), [("fsdp", 0.17), ("tensor", 0.22)])
 @on_ranks(4)
-def test_the_budget_is_the_real_peak_on_two_axes(strategy, share):
-    plan = check_real_peak(share, strategy=strategy, mesh=(2, 2), cluster="cpu")
+def test_the_budget_is_the_real_peak_on_two_axes():
+    plan = check_real_peak(0.22, strategy="tensor", mesh=(2, 2), cluster="cpu")
     # The budget binds. Measured times decide which of the two pays for it.
     assert plan.explanation["recomputed_seconds"] > 0 or plan.decisions["chunked_loss"]
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import shardruntime
+from support.processes import freeze_imports, quick_context
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_TIMEOUT_SECONDS = 600
@@ -27,7 +28,7 @@ def on_ranks(count, backend="gloo"):
         @functools.wraps(body)
         def test(**arguments):
             if (count, backend) not in _pools:
-                _pools[count, backend] = Pool(count, backend)
+                _pools[count, backend] = Pool(count, backend, fresh=count == 2)
             try:
                 _pools[count, backend].run(body, arguments)
             except BaseException:
@@ -46,9 +47,12 @@ def parallel(example, **options):
 
 
 class Pool:
-    def __init__(self, count, backend="gloo", timeout=COLLECTIVE_TIMEOUT):
+    """`fresh` ranks are new interpreters, so their hash seeds differ as those of real ranks do."""
+
+    def __init__(self, count, backend="gloo", timeout=COLLECTIVE_TIMEOUT, fresh=False):
         self.folder = tempfile.TemporaryDirectory()
-        context, self.pipes, self.processes = mp.get_context("spawn"), [], []
+        context = mp.get_context("spawn") if fresh else quick_context()
+        self.pipes, self.processes = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
             arguments = rank, count, backend, f"{self.folder.name}/store", timeout, theirs
@@ -94,6 +98,7 @@ def _serve(rank, count, backend, store, timeout, pipe):
         try:
             torch.manual_seed(0)
             test = load(path)[name]
+            freeze_imports()
             getattr(test, "__wrapped__", test)(**arguments)
             pipe.send(None)
         except BaseException:

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import os
@@ -14,6 +15,7 @@ import torch
 from ckptsolve.running import file_link
 from ckptsolve.running.file_link import FileLink, held_in_memory
 from ckptsolve.running.opening import open_link
+from support.ranks import Pool
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or forks")
 pytestmark = pytest.mark.filterwarnings("ignore:the scratch folder")
@@ -174,8 +176,7 @@ def test_the_file_is_private_and_has_no_name(tmp_path):
     assert (status.st_nlink, stat.S_IMODE(status.st_mode) & 0o077) == (0, 0)
 
 
-@linux
-def test_resident_memory_falls(tmp_path):
+def release_and_watch_resident_memory(tmp_path):
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -184,6 +185,13 @@ def test_resident_memory_falls(tmp_path):
     before = resident()
     handle.release()
     assert before - resident() > 0.9 * size
+
+
+@linux
+def test_resident_memory_falls(tmp_path):
+    """In a new process: malloc may serve an old one from a heap that it never gives back."""
+    with contextlib.closing(Pool(1)) as pool:
+        pool.run(release_and_watch_resident_memory, {"tmp_path": tmp_path})
 
 
 @linux

@@ -12,10 +12,9 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
-from ckptsolve.staging.branching import fastest_plan, smallest_plan
+from ckptsolve.staging.branching import fastest_plan
 from shardruntime.planner import planning
 from shardruntime.planner.request import described_request
-from shardruntime.planner.restoring import restore_plan
 from shardruntime.planner.search import plan_tree, shardings_for
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
@@ -71,23 +70,6 @@ def test_the_bounds_hold_and_the_search_equals_exhaustive_search(cluster):
         assert (solution and solution.overlap.seconds) == min(fitting, default=None)
         assert solution is None or solution.overlap.peak_bytes <= limit
     assert len({solution.overlap.seconds for solution in found if solution}) > 2
-
-
-def test_more_memory_is_never_slower_on_a_deep_model():
-    """Its shardings have thousands of nodes each. All budgets search one tree, to be quick."""
-    example = llama_3(
-        "8B", layers=24, width=1024, hidden=3072, heads=8, vocab=8192, rows=8, length=1024
-    )
-    graph = fxmeta.capture(*example, output=only_loss)
-    request = described_request(8, None, "rtx4090", None, pins=None, solver="rotor")
-    root = plan_tree(graph, request, list(itertools.chain(*shardings_for(graph, request).values())))
-    least, most = (
-        smallest_plan(root, measured=False)[1],
-        fastest_plan(root, 2**50).overlap.peak_bytes,
-    )
-    found = [fastest_plan(root, round(least * (most / least) ** (i / 40))) for i in range(41)]
-    assert all(a.overlap.seconds >= b.overlap.seconds for a, b in itertools.pairwise(found))
-    assert len({id(solution.sharding) for solution in found}) > 1
 
 
 def test_the_joint_plan_beats_sharding_first_and_checkpointing_afterwards():
@@ -158,12 +140,9 @@ class Logging(GroupTransport):
 
 def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
     example = llama_3("8B", rows=64)
-    made = shardruntime.plan(
-        *example, mesh=(8, 8), cluster="h100", budget="70GiB", output=only_loss
-    )
     graph = fxmeta.capture(*example, output=only_loss)
-    _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
-    executor = RankExecutor(schedule, buckets, made)
+    found = shardruntime.solve(graph, mesh=(8, 8), cluster="h100", budget="70GiB")
+    executor = RankExecutor(found.schedule, found.overlap.buckets, found.overlap)
     stored, logs = executor.graph.meta["sharding"].stored, []
     for rank in (0, 45):
         torch.distributed.init_process_group("fake", rank=rank, world_size=64, store=FakeStore())

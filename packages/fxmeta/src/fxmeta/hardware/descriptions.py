@@ -18,6 +18,7 @@ FORMAT = 1
 MAX_BYTES = 2**20
 MAX_ITEMS = 1000
 MAX_WORD = 200
+MAX_KEY_PARTS = 32
 # An unclosed string matches too, so that no text is scanned twice.
 _TEXT_OR_COMMENT = re.compile(
     r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
@@ -98,6 +99,8 @@ def _check_size(text: str) -> None:
         raise ValueError(f"a description has at most {MAX_ITEMS:,} keys, key parts and values")
     if max(map(len, re.split(r"[\s=,]++", bare))) > MAX_WORD:
         raise ValueError(f"a key or a number has at most {MAX_WORD} characters")
+    if any(key.count(".") >= MAX_KEY_PARTS for key in re.split(r"[=,\n]", bare)):
+        raise ValueError(f"a key is nested too deeply: it has at most {MAX_KEY_PARTS} parts")
 
 
 def _decode(raw: bytes) -> str:
