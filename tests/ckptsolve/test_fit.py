@@ -347,7 +347,9 @@ class Gated(nn.Linear):
         return x + F.silu(y) * y.square().mean(-1, keepdim=True).add(1).rsqrt()
 
 
-def test_compiled_stages_keep_the_numbers_and_the_budget():
+def test_compiled_stages_keep_the_numbers_and_the_budget(monkeypatch):
+    # Trying out each vector instruction set takes longer than compiling the kernels.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     others = fxmeta.measure_peak(lambda: None)
     example = BUILDERS["mlp"](rows=1024)
     example.model.blocks = nn.Sequential(*(Gated(32, 32) for _ in range(8)))
@@ -400,6 +402,14 @@ def test_a_recurrent_layer_on_a_gpu_repeats_its_dropout():
         with draws(node):
             masks.append(generator.recurrent_dropout())
     assert masks[:3] == masks[3:] and len(set(masks)) == 3
+
+
+def test_batch_dims_is_checked_and_changes_no_number():
+    model, x = nn.GRU(4, 4), torch.randn(5, 3, 4)
+    with pytest.raises(ValueError, match="batch_dims has 2 entries"):
+        ckptsolve.fit(model, (x,), budget=None, batch_dims=(1, 0))
+    module = ckptsolve.fit(model, (x,), budget=None, batch_dims=1, measure=False)
+    assert_close(module(x)[0], model(x)[0])
 
 
 def test_bad_input_is_refused():
