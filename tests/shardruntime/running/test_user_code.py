@@ -115,3 +115,33 @@ def test_zeros_in_place_of_a_functions_none_give_a_warning():
         example.loss(module).backward()
     assert_close(module.weight.grad, plain.weight.grad)
     assert module.bias.grad is None or not whole(module.bias.grad).any()
+
+
+class Counting(torch.autograd.Function):
+    """It has no gradient for `x` while all counts are 0, as made-up ones are."""
+
+    @staticmethod
+    def forward(ctx, x, counts):
+        ctx.counts = counts[:, None] if counts.any() else None
+        return x * counts[:, None]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None if ctx.counts is None else gradient * ctx.counts, None
+
+
+class Counted(nn.Linear):
+    def forward(self, x, counts):
+        return (Counting.apply(x @ self.weight, counts) + self.bias).square().sum()
+
+
+@pytest.mark.parametrize("plan", ["fit", "parallelize"])
+@on_ranks(2)
+def test_a_gradient_that_the_plan_did_not_expect_gives_a_warning(plan):
+    example = routed(Counted(4, 4).double(), 0, 0, 0, 0)
+    plain = copy.deepcopy(example.model)
+    module = ckptsolve.fit(*example, budget=None) if plan == "fit" else parallel(example)
+    with warnings.catch_warnings(action="error"):
+        assert_same_step(module, plain, example)
+    with pytest.warns(UserWarning, match="Counting in .* may be lost"):
+        routed(plain, 1, 2, 0, 1).loss(module).backward()

@@ -5,6 +5,14 @@
 
 from ckptsolve.running.assembling import DeviceDispatcher, assemble
 from ckptsolve.running.executor import Executor
+from ckptsolve.running.functions import trained_inputs, watched_functions
 from ckptsolve.running.opening import open_link
 
-__all__ = ["DeviceDispatcher", "Executor", "assemble", "open_link"]
+__all__ = [
+    "DeviceDispatcher",
+    "Executor",
+    "assemble",
+    "open_link",
+    "trained_inputs",
+    "watched_functions",
+]

@@ -52,7 +52,7 @@ class Executor(PreparedPlan):
             return link(str(node.target)) if link and node.op == "get_attr" else given[node]
 
         trains = torch.is_grad_enabled() and bool(self.deliveries)
-        call, token = Execution(self, given, hooks, trains, swaps), None
+        call, token = Execution(self, given, hooks, trains, {**self.swaps, **(swaps or {})}), None
         for position, step in enumerate(self.plan.schedule.steps[: self.turn]):
             call.advance(position + 1)
             if trains and step.action.is_forward and step.stage in self.deliveries:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 import ckptsolve
-from ckptsolve.running import Executor
+from ckptsolve.running import Executor, trained_inputs
 from fxmeta import StepPlan
 from fxmeta.graph import node_meta, tensor_specs
 from shardruntime import _torch
@@ -20,7 +20,7 @@ from shardruntime.running.dtensors import strided_as, warn_of_copied_data
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
 from shardruntime.running.rank_graph import strategy_of
-from shardruntime.running.user_code import trained_inputs, watched_user_code
+from shardruntime.running.user_code import watched_user_code
 from shardsolve import Strategy
 from shardsolve.spmd import idle_results, is_idle
 

@@ -9,7 +9,7 @@ rank knows whether the others had one, so both give a warning.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 
-from fxmeta.graph import cost_of, layers, node_meta, op_name, origin, tensor_inputs, tensor_specs
+from ckptsolve.running import trained_inputs, watched_functions
+from fxmeta.graph import cost_of, layers, op_name, origin, tensor_specs
 from shardruntime.running.rank_graph import strategy_of
 
 # Where a tensor's gradient enters autograd's graph.
@@ -29,49 +30,13 @@ DECAY = (
 
 def watched_user_code(graph: fx.GraphModule) -> dict[fx.Node, Callable[..., Any]]:
     """What a per-rank graph runs in place of its split leaves and its custom functions."""
-    found: dict[fx.Node, Callable[..., Any]] = {}
+    found = watched_functions(graph, if_none=f"A weight behind it may get zeros. {DECAY}")
     for node in graph.graph.nodes:
-        if node_meta(node).get("opaque") and any(cost_of(node).gradients):
-            code, strategy = layers(node.target)[-1], strategy_of(graph, node)
-            if isinstance(code, type):
-                found[node] = partial(_run_function, node)
-            elif isinstance(code, nn.Module) and strategy and strategy.part.axes():
+        if isinstance(layers(node.target)[-1], nn.Module) and any(cost_of(node).gradients):
+            strategy = strategy_of(graph, node)
+            if strategy and strategy.part.axes():
                 found[node] = partial(_run_split_leaf, node)
     return found
-
-
-def trained_inputs(node: fx.Node, args: Sequence[Any]) -> list[Tensor]:
-    """Among the values of a node's arguments and then its keywords, those that get a gradient."""
-    values = dict(_bound((*node.args, *node.kwargs.values()), args))
-    flows = zip(tensor_inputs(node), cost_of(node).gradients, strict=True)
-    return [values[source] for source, gradient in flows if gradient]
-
-
-def _bound(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[fx.Node, Any]]:
-    for argument, value in zip(arguments, values, strict=True):
-        if isinstance(argument, fx.Node):
-            yield argument, value
-        elif isinstance(argument, list | tuple):
-            yield from _bound(argument, value)
-
-
-def _run_function(node: fx.Node, *args: Any) -> Any:
-    results = node.target(*args)  # type: ignore[operator]
-    function = next((result.grad_fn for result in results if result.grad_fn), None)
-    if function is not None:
-        wanted = _edges(trained_inputs(node, args))
-        expected = [edge in wanted for edge in function.next_functions]
-        function.register_hook(partial(_warn_of_none, node, expected))
-    return results
-
-
-def _warn_of_none(node: fx.Node, expected: list[bool], gradients: Sequence[Any], _: Any) -> None:
-    if any(wanted and found is None for wanted, found in zip(expected, gradients, strict=True)):
-        warnings.warn(
-            f"The backward of {op_name(node.target)} in {origin(node)} gave None for an input that "
-            f"had a gradient when it was planned. A weight behind it may get zeros. {DECAY}",
-            stacklevel=1,
-        )
 
 
 def _run_split_leaf(node: fx.Node, *args: Any) -> Any:
