@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 import torch
+import torch.nn.attention
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
@@ -163,6 +164,22 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def local_storage_id(tensor: Tensor) -> int:
+    """The same for this rank's piece of a tensor, and for one that has no storage."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return storage_id(local) if torch._C._has_storage(local) else id(local)
+
+
+def written_tensors(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that an op's schema says it writes to."""
+    found = (
+        args[i] if i < len(args) else kwargs.get(a.name)
+        for i, a in enumerate(op._schema.arguments)
+        if a.alias_info and a.alias_info.is_write
+    )
+    return [t for t in pytree.tree_leaves(list(found)) if isinstance(t, Tensor)]
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -179,8 +196,45 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
-    return (*module._forward_pre_hooks, *module._forward_hooks)
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+CHILDREN, BUFFERS, UNSAVED_BUFFERS = "_modules", "_buffers", "_non_persistent_buffers_set"
+WEIGHT_TABLES = ("_parameters", BUFFERS)
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
+HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+COMPILED_CALL = "_compiled_call_impl"
+# What every module has, but its mode.
+MODULE_INTERNALS = frozenset({*vars(nn.Module()), COMPILED_CALL, "_call_impl"} - {"training"})
+RNN_INTERNALS = frozenset(
+    {"_flat_weights", "_flat_weight_refs", "_update_flat_weights", "flatten_parameters"}
+)
+
+
+def global_hook_table(name: str) -> dict[int, Any]:
+    """The hooks of one of the `HOOK_TABLES` that every module has."""
+    return getattr(nn.modules.module, f"_global{name}")  # type: ignore[no-any-return]
+
+
+def global_hooks() -> tuple[int, ...]:
+    """The ids of the hooks that every module has, but for torch's own, as of its FLOP counter."""
+    hooks = (item for name in HOOK_TABLES for item in global_hook_table(name).items())
+    return tuple(key for key, hook in hooks if not str(hook.__module__).startswith("torch."))
+
+
+def attention_backends() -> tuple[Any, ...]:
+    """The kernels that attention may use, the preferred one first."""
+    return tuple(nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+
+
+def allows_all_attention(backends: tuple[Any, ...]) -> bool:
+    return len(backends) == len(nn.attention._backend_names)
 
 
 def new_size(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
@@ -205,23 +259,18 @@ def python_source(expr: sympy.Basic) -> str:
     return PythonPrinter().doprint(expr)
 
 
-def repair_rnn(module: nn.Module) -> None:
+def traceable_fields(module: nn.RNNBase) -> dict[str, Any]:
     """Recurrent layers cache their weights in a list, and flatten them in place on CUDA."""
-    if isinstance(module, nn.RNNBase):
-        module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
-        module._update_flat_weights = lambda: None  # type: ignore[method-assign]
-        module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+    return {
+        "_flat_weights": [getattr(module, name, None) for name in module._flat_weights_names],
+        "_update_flat_weights": lambda: None,
+        "flatten_parameters": lambda: None,
+    }
 
 
-@contextmanager
-def calls_routed(module: nn.Module, handler: Callable[..., Any]) -> Iterator[None]:
-    """Make `module(...)` call `handler(original, ...)`, around its hooks and any compiled code."""
-    original = module._call_impl
-    vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: handler(original, *args, **kwargs)
-    try:
-        yield
-    finally:
-        del vars(module)["_compiled_call_impl"]
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """What runs a module with its hooks, unless its `COMPILED_CALL` is set."""
+    return module._call_impl
 
 
 def shape_environment() -> ShapeEnv:

@@ -52,7 +52,9 @@ from fxmeta.graph.nodes import (
     tensor_specs,
 )
 from fxmeta.graph.ops import (
+    AttentionKernels,
     Autocast,
+    in_context_of,
     OutOfPlace,
     WriteThrough,
     expect_shape,
@@ -64,7 +66,6 @@ from fxmeta.graph.ops import (
     write_back,
 )
 from fxmeta.graph.samples import preserved_random_state, sample
-from fxmeta.graph.settings import changed_setting, model_settings, module_settings
 from fxmeta.graph.signature import (
     CallArguments,
     Number,
@@ -75,13 +76,20 @@ from fxmeta.graph.signature import (
     leaf_names,
     normalize_call,
 )
+from fxmeta.graph.sizes import ScheduledNumber
+from fxmeta.graph.trees import HOLE, is_dynamic
 from fxmeta.graph.sizes import Dim, Size, Sizes, evaluate, symbols_in
 from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
 from fxmeta.graph.trees import SYMBOLIC, Template, flatten, unflatten
 
 __all__ = [
     "Allocation",
+    "AttentionKernels",
     "Autocast",
+    "HOLE",
+    "ScheduledNumber",
+    "in_context_of",
+    "is_dynamic",
     "BatchDims",
     "BatchFinder",
     "CONSTANT",
@@ -110,7 +118,6 @@ __all__ = [
     "batch_inputs",
     "batch_sizes",
     "bind_arguments",
-    "changed_setting",
     "check_model",
     "copy_graph",
     "cost_of",
@@ -131,8 +138,6 @@ __all__ = [
     "leaf_names",
     "location_of",
     "mark_batch_dims",
-    "model_settings",
-    "module_settings",
     "node_meta",
     "normalize_call",
     "op_name",

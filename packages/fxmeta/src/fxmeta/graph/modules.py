@@ -13,7 +13,10 @@ from fxmeta.errors import CaptureError
 from fxmeta.graph.meta import GraphMeta, graph_meta, node_meta, signature_of, spec_of
 from fxmeta.graph.nodes import arguments, fetch
 from fxmeta.graph.ops import expect_shape, op_name
+from fxmeta.graph.signature import SignatureError
+from fxmeta.graph.sizes import Sizes
 from fxmeta.graph.specs import TensorSpec
+from fxmeta.state import visiting
 
 aten = torch.ops.aten
 CONSTANT = "_fxmeta_constant_"
@@ -32,8 +35,20 @@ class CapturedModule(fx.GraphModule):
     def _called(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         signature = signature_of(self)
         sizes, tensors = signature.bind(args, kwargs)
-        with torch.autocast(signature.device.type, enabled=False):  # The casts are nodes.
-            return signature.restore(run(sizes, *tensors))
+        python, call = signature.surroundings, (args, kwargs)
+        changes = python.changes() if python.has_effects else []
+        reading = None if changes else python.read(sizes, call)
+        if reading is None:
+            why = changes[0] if changes else "a number now leads forward another way"
+            raise SignatureError(f"The graph is out of date: {why}. Capture it again.")
+        for name, tensor in reading.tensors.items() if python.has_effects else ():
+            setattr(self, name, tensor)
+        finish = python.begin(reading, call)
+        # The casts are nodes.
+        with torch.autocast(signature.device.type, enabled=False), visiting({}):
+            outputs = run(Sizes(sizes | reading.numbers), *tensors)
+        finish(outputs)
+        return signature.restore(outputs)
 
     def __str__(self) -> str:
         return "\n".join(map(_line, self.graph.nodes))

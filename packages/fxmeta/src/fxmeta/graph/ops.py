@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxmeta import _torch
 
@@ -116,6 +117,30 @@ class Autocast:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(self.device_type, self.dtype, cache_enabled=False):
             return self.wrapped(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class AttentionKernels:
+    """An op that was called under `sdpa_kernel`, with the backends in their order."""
+
+    wrapped: Callable[..., Any]
+    backends: tuple[str, ...]
+
+    @property
+    def __name__(self) -> str:
+        return op_name(self.wrapped)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        backends = [getattr(SDPBackend, name) for name in self.backends]
+        with sdpa_kernel(backends, set_priority=True):
+            return self.wrapped(*args, **kwargs)
+
+
+def in_context_of(op: Any, other: Callable[..., Any]) -> Callable[..., Any]:
+    """Another function, under the autocast and attention kernels that an op was captured with."""
+    if isinstance(op, Autocast | AttentionKernels):
+        return replace(op, wrapped=in_context_of(op.wrapped, other))
+    return other
 
 
 def is_random(op: Any) -> bool:

@@ -10,11 +10,12 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from fxmeta.graph.settings import SCALARS
 from fxmeta.graph.sizes import Dim, Sizes, compile_expression, evaluate
 from fxmeta.graph.specs import TensorSpec
 from fxmeta.graph.trees import Template, flatten, unflatten
+from fxmeta.state import Form, Surroundings, is_same
 
+SCALARS = (bool, int, float, str, type(None))
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -59,18 +60,20 @@ class Number:
 class Signature:
     """The calls that a graph covers. A graph keeps it in `graph.meta["signature"]`.
 
-    The graph's inputs are the call's `Sizes` and then its tensors; its outputs are a flat tuple.
+    The graph's inputs are the call's `Sizes` and then its tensors; its outputs are a flat tuple:
+    what the model returns, and then what it leaves in Python objects or shows to hooks.
 
     Attributes:
         structure: How the `(args, kwargs)` nest.
-        inputs: For each leaf of them a `TensorSpec`, a `Number` or the constant it must equal.
+        inputs: For each leaf of them a `TensorSpec`, a `Number`, the `Form` of a number on a
+            schedule, or the constant it must equal.
         names: A name for each leaf.
         example: The symbols' values in the example.
         guards: Conditions on the symbols that the model's code relied on.
         outputs: How the results nest.
         device: The device that the graph computes on.
         autocast: The autocast dtype it was captured under.
-        settings: The model's `model_settings` then.
+        surroundings: What forward read and wrote in Python.
     """
 
     structure: Any
@@ -81,7 +84,7 @@ class Signature:
     outputs: Template
     device: torch.device
     autocast: torch.dtype | None
-    settings: Mapping[str, Any]
+    surroundings: Surroundings
 
     def __deepcopy__(self, memo: Any) -> Signature:
         return self
@@ -123,8 +126,10 @@ class Signature:
                 )
             elif isinstance(expected, Number):
                 same = type(leaf) is int
+            elif isinstance(expected, Form):
+                same = Form.of(leaf) == expected
             else:
-                same = leaf is expected or (isinstance(leaf, SCALARS) and leaf == expected)
+                same = is_same(expected, leaf) or (isinstance(leaf, SCALARS) and leaf == expected)
             if not same:
                 raise SignatureError(f"{name} differs from the example's ({expected})")
         return leaves

@@ -61,3 +61,17 @@ class Size:
 
     def __str__(self) -> str:
         return f"size({self.expr})"
+
+
+@dataclass(frozen=True)
+class ScheduledNumber(Size):
+    """A setting that changes between calls. A call gives its value beside its sizes.
+
+    Attributes:
+        example: Its value at capture, with which the graph is costed.
+    """
+
+    example: Any = 0
+
+    def __call__(self, sizes: Mapping[str, int]) -> Any:
+        return sizes.get(str(self.expr), self.example)

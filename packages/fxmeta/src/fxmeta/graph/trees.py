@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxmeta._torch import pytree
+from fxmeta.state import is_scheduled
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 MAX_DEPTH = 8
@@ -58,7 +59,7 @@ def unflatten(leaves: Any, structure: Any) -> Any:
 
 def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is a value of the graph, as opposed to a constant."""
-    return isinstance(leaf, (Tensor, *SYMBOLIC))
+    return isinstance(leaf, (Tensor, *SYMBOLIC)) or is_scheduled(leaf)
 
 
 class _Hole:
@@ -82,6 +83,11 @@ class Template:
         leaves, structure = flatten(tree)
         template = cls(structure, tuple(HOLE if is_dynamic(x) else x for x in leaves))
         return template, [x for x in leaves if is_dynamic(x)]
+
+    @property
+    def holes(self) -> int:
+        """How many values it takes."""
+        return sum(leaf is HOLE for leaf in self.leaves)
 
     def fill(self, values: Any) -> Any:
         """The nested value with these in its holes."""

@@ -7,13 +7,14 @@ has numbers on a schedule, and `kept.py` the state of code that isn't traced.
 """
 
 from fxmeta.state.bytecode import ANY, mentions
-from fxmeta.state.deferred import HookCall, are_identical, code_of, replaces, wants_gradient
-from fxmeta.state.guards import Change, Form, Guards, shown
+from fxmeta.state.deferred import HookCall, are_identical, code_of, replaces, source_of, wants_gradient
+from fxmeta.state.guards import Change, Form, Guards, is_same, shown
 from fxmeta.state.holders import (
     ATTRIBUTES,
     ENTRIES,
     GENERATOR,
     KEYS,
+    MEMBERS,
     MISSING,
     Holder,
     Slot,
@@ -33,6 +34,7 @@ __all__ = [
     "ENTRIES",
     "GENERATOR",
     "KEYS",
+    "MEMBERS",
     "MISSING",
     "Actor",
     "Change",
@@ -60,7 +62,9 @@ __all__ = [
     "fixed",
     "has_history",
     "is_atom",
+    "is_same",
     "is_scheduled",
+    "source_of",
     "mentions",
     "parts_of",
     "replaces",

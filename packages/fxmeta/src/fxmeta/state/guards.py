@@ -141,6 +141,13 @@ class Guards:
             found.append(Change(holder.label(key), "one tensor", "another slot's, or the reverse"))
         return found
 
+    def accept_tensors(self) -> None:
+        """Take the tensors that are in the slots now for those that were captured."""
+        for index, (holder, key) in enumerate(self.slots):
+            old, new = self.expected[index], holder.get(key)
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                self.expected[index] = new
+
     def settings(self) -> dict[str, str]:
         """What each slot has now, by name, as text."""
         named = ((holder.label(key), holder.get(key)) for holder, key in self.slots)

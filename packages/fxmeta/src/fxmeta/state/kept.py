@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.errors import CaptureError
 from fxmeta.state.bytecode import ANY
-from fxmeta.state.holders import MISSING, Holder, Slot
+from fxmeta.state.holders import Holder, Slot
 
 Snapshot = tuple[list[dict[Any, Any]], list[tuple[Tensor, Tensor]]]
 Visits = dict["KeptState", Snapshot]
@@ -47,6 +48,7 @@ class KeptState:
     """What one piece of such code touches.
 
     Attributes:
+        name: What a message calls the code.
         holders: The objects that it reads or writes.
         tensors: The slots whose tensors it writes in place.
         written: The slots that it writes, and that nothing else reads.
@@ -55,16 +57,12 @@ class KeptState:
             they are what it appends.
     """
 
+    name: str = ""
     holders: list[Holder] = field(default_factory=list)
     tensors: list[Slot] = field(default_factory=list)
     written: list[Slot] = field(default_factory=list)
     presets: dict[Slot, Any] = field(default_factory=dict)
     exports: list[Slot] = field(default_factory=list)
-
-    @property
-    def changes_anything(self) -> bool:
-        """Whether running it leaves a trace."""
-        return bool(self.tensors or self.written or self.presets or self.exports)
 
     def save(self) -> Snapshot:
         """The present state."""
@@ -98,6 +96,8 @@ class KeptState:
                 list(h.changes_since(lists[h]).values()) if key is ANY else h.get(key)
                 for h, key in self.exports
             ]
+            if is_first:
+                self._refuse_new_history(now)
         finally:
             # The graph's own writes fill these slots, after the call.
             for (holder, key), value in lent.items():
@@ -107,14 +107,17 @@ class KeptState:
             if not is_first:
                 self.load(now)
 
-    def gradient_left(self) -> str | None:
-        """After a first run: a slot in which it left a tensor that the graph doesn't know of."""
-        snapshot = (current_visits() or {}).get(self)
-        for holder, contents in zip(self.holders, snapshot[0] if snapshot else (), strict=False):
+    def _refuse_new_history(self, snapshot: Snapshot) -> None:
+        """A gradient from a tensor that the graph doesn't know of would be lost."""
+        for holder, contents in zip(self.holders, snapshot[0], strict=True):
             for key, value in holder.changes_since(contents).items():
-                if value is not MISSING and has_history(value):
-                    return holder.label(key)
-        return None
+                is_known = not {(holder, key), (holder, ANY)}.isdisjoint(self.exports)
+                if not is_known and has_history(value):
+                    raise CaptureError(
+                        f"{self.name} left a tensor that needs a gradient in {holder.label(key)}, "
+                        "which it didn't do on the values that it was planned with.\nTo go on, "
+                        "set it in every call, return it, or detach it."
+                    )
 
 
 def has_history(value: Any) -> bool:

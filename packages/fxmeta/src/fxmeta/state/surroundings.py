@@ -42,6 +42,7 @@ class Surroundings:
         constants: The slot that each of the graph's constants is read from, if any.
         tape: Arithmetic on scheduled numbers. Its sources are references, and functions of sizes.
         inputs: The tape's position and type for each number that the graph takes.
+        places: For each output that is referred to, its place among the graph's.
         writes: The objects that forward changed.
         written: For each of them, the keys and values.
         renewed: The buffers that forward assigns anew, which the graph updates in place.
@@ -51,6 +52,8 @@ class Surroundings:
         shared: Slots that leaves read, which must be the same on all ranks.
         turns_cache_off: Capture turned off a `use_cache` that forward read.
         recapture: Captures `(model, args, kwargs)` with the same options.
+        digest: Stands for the graph as captured, and is the same in every process.
+        is_reusable: A plan for one graph with that digest serves any other.
     """
 
     structure: Structure | None = None
@@ -58,15 +61,18 @@ class Surroundings:
     constants: dict[str, Slot] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
     inputs: dict[str, tuple[int, type]] = field(default_factory=dict)
+    places: Sequence[int] = ()
     writes: Sequence[Write] = ()
     written: Packed | None = None
-    renewed: dict[str, Slot] = field(default_factory=dict)
+    renewed: Sequence[Slot] = ()
     hooks: Sequence[HookCall] = ()
     watched: Sequence[Slot] = ()
     draws: bool = False
     shared: Sequence[Slot] = ()
     turns_cache_off: bool = False
     recapture: Callable[..., Any] | None = None
+    digest: str = ""
+    is_reusable: bool = False
 
     @property
     def has_effects(self) -> bool:
@@ -77,6 +83,13 @@ class Surroundings:
         if self.has_effects or self.inputs:
             raise TypeError("A graph that writes to its model's Python objects can't be pickled")
         return Surroundings, ()
+
+    def effects(self) -> Any:
+        """What a call leaves behind, in a form that is equal for two captures that do the same."""
+        writes = [(write.holder.name, write.verb) for write in self.writes]
+        hooks = [(hook.hook, hook.path, hook.overwritten) for hook in self.hooks]
+        packs = [*filter(None, [self.written]), *(hook.arguments for hook in self.hooks)]
+        return writes, hooks, self.places, [pack.outline() for pack in packs]
 
     def changes(self) -> list[Change]:
         """How what forward read differs now. The graph holds only if this is empty."""
@@ -100,10 +113,10 @@ class Surroundings:
         packs = [*filter(None, [self.written]), *(hook.arguments for hook in self.hooks)]
         given = (r for pack in packs for r in pack.references if r.source in ("slot", "argument"))
         found = {reference: _fetch(reference, call) for reference in given}
-        for holder, key in self.renewed.values():  # The user may still hold the old tensor.
-            holder.put(key, holder.get(key).clone())
 
-        def finish(outputs: Sequence[Any]) -> None:
+        def finish(flat: Sequence[Any]) -> None:
+            outputs = [flat[place] for place in self.places]
+
             def resolve(reference: Reference) -> Any:
                 source, key = reference
                 if source in ("output", "number"):
@@ -116,6 +129,11 @@ class Surroundings:
             self._run_hooks(resolve, outputs)
 
         return finish
+
+    def renew_buffers(self) -> None:
+        """The graph updates in place what forward assigns anew, and the user may hold the old."""
+        for holder, key in self.renewed:
+            holder.put(key, holder.get(key).clone())
 
     def _run_hooks(self, resolve: Callable[[Reference], Any], outputs: Sequence[Any]) -> None:
         if not self.hooks:

@@ -275,6 +275,10 @@ class Watch(Ledger):
                 if callable(inner := holders.CELL.get(cell, "cell_contents")):
                     self.use(inner, name)
 
+    def knows(self, value: Any) -> bool:
+        """Whether an object was there before forward, and has been met."""
+        return id(value) in self.instances or (id(value), False) in self.holders
+
     def meet(self, instance: Any, name: str) -> bool:
         """Know an object. Says whether reads of its attributes are reported."""
         if id(instance) not in self.instances:

@@ -49,6 +49,11 @@ class Packed:
         Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         return cls(file.getvalue(), tuple(references))
 
+    def outline(self) -> Any:
+        """What it is made of, short of the objects that it refers to."""
+        counted = ("output", "number")
+        return self.data, [r if r.source in counted else r.source for r in self.references]
+
     def build(self, resolve: Callable[[Reference], Any]) -> Any:
         """The value, with what the references stand for in this call."""
         unpickler = _Unpacker(io.BytesIO(self.data))

@@ -1,11 +1,13 @@
 """From an unchanged model to a graph.
 
-`capturing.py` lends the model (`sandbox.py`) to a dispatch mode (`tracer.py`), which records pure
-ops (`recorder.py`). The other modules handle one kind of op each, or tidy the graph.
+`trace.py` lends the model (`sandbox.py`) to a dispatch mode (`tracer.py`), which records pure ops
+(`recorder.py`), and `findings.py` sums up what forward did in Python. `capturing.py` traces again
+once it is known which hooks only look (`hooks.py`) and which numbers change (`scheduling.py`). The
+other modules handle one kind of op each, or tidy the graph.
 """
 
 from fxmeta.tracing.activations import fuse_activations
-from fxmeta.tracing.capturing import capture
+from fxmeta.tracing.capturing import capture, scheduling
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
@@ -19,5 +21,6 @@ __all__ = [
     "capture",
     "fuse_activations",
     "parse_precision",
+    "scheduling",
     "with_symbols",
 ]

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta.graph import (
+    ScheduledNumber,
     Size,
     Sizes,
     arguments,
     evaluate,
-    is_constant,
     node_meta,
     remove_dead_nodes,
     spec_of,
@@ -37,6 +37,11 @@ def restore_attention_kernels(
     graph: fx.Graph, constants: Mapping[str, Tensor], sizes: Sizes
 ) -> list[sympy.Basic]:
     """Replace masks that are always causal, or hide nothing, by attention's own flags.
+
+    Args:
+        graph: A graph, which is changed in place.
+        constants: Those of its tensors that can never change.
+        sizes: The example's.
 
     Returns:
         Guards against longer inputs, where a mask may have a window that the example didn't reach.
@@ -99,7 +104,8 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
     ancestors = _ancestors(mask)
     for node in ancestors:
         given = node.op == "placeholder" and node_meta(node)["spec"] is not example
-        stored = node.op == "get_attr" and not is_constant(str(node.target))
+        stored = node.op == "get_attr" and node.target not in constants
+        given |= isinstance(node.target, ScheduledNumber)
         if given or stored or node_meta(node).get("random") or node_meta(node).get("opaque"):
             return None
     spec = spec_of(mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -27,10 +28,13 @@ from fxmeta.graph import (
     sample,
     write_back,
 )
+from fxmeta.graph import HOLE, flatten
+from fxmeta.state import KeptState, are_identical, current_visits, is_atom, is_same, is_scheduled, visiting
+from fxmeta.tracing.opaque_state import StateTrial
 from fxmeta.tracing.tracer import Tracer
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Opaque:
     """Calls `function` with nested arguments, taking and giving flat values.
 
@@ -38,11 +42,14 @@ class Opaque:
         wrapped: The `autograd.Function` class or the module, which rules and costs are keyed by.
         call: The arguments, with holes for the values.
         state: For a module, the names of its parameters and buffers; their values come first.
+        kept: The Python state that it reads and writes.
+        results: How its results nest, and the tensors that it leaves in that state.
     """
 
     wrapped: Any
     call: Template
     state: tuple[str, ...] = ()
+    kept: KeptState = field(default_factory=KeptState)
     results: list[Template] = field(default_factory=list)
 
     @property
@@ -54,14 +61,38 @@ class Opaque:
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
         args, kwargs = self.call.fill(values[len(self.state) :])
-        if isinstance(self.wrapped, nn.Module):
-            with _holding(self.wrapped, dict(zip(self.state, values, strict=False))):
-                result = self.wrapped(*args, **kwargs)
-        else:
-            result = self.wrapped.apply(*args, **kwargs)
-        template, outputs = Template.split(result)
-        self.results[:] = [template]
+        given = flatten((args, kwargs))[0]
+        with self.kept.running() as exported:
+            if isinstance(self.wrapped, nn.Module):
+                with _holding(self.wrapped, dict(zip(self.state, values, strict=False))):
+                    result = self.wrapped(*args, **kwargs)
+            else:
+                result = self.wrapped.apply(*args, **kwargs)
+        if not are_identical(given, flatten((args, kwargs))[0]):
+            raise CaptureError(
+                f"{self.kept.name} changes a list, dict or other object that it is given, and only "
+                "gets a copy.\nTo go on, return what it adds."
+            )
+        template, outputs = Template.split((result, exported))
+        if not self.results:
+            self.results.append(template)
+        elif current_visits() is not None and not _agree(template, self.results[0]):
+            raise CaptureError(
+                f"{self.kept.name} gave {template.fill(repeat(HOLE))!r:.200}, and was planned "
+                f"with {self.results[0].fill(repeat(HOLE))!r:.200}, as results and tensors left in "
+                "attributes. Only tensors may differ between calls.\nTo go on, make them tensors."
+            )
         return tuple(outputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy runs other objects than those that were watched."""
+        return vars(self) | {"kept": KeptState(self.kept.name)}
+
+
+def _agree(one: Template, two: Template) -> bool:
+    return len(one.leaves) == len(two.leaves) and all(
+        is_same(a, b) for a, b in zip(one.leaves, two.leaves, strict=True) if a is HOLE or is_atom(a) or b is HOLE
+    )
 
 
 @contextmanager
@@ -90,6 +121,7 @@ class OpaqueRecorder:
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
+        self.trials: list[StateTrial] = []
 
     def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.tracer.spy:
@@ -109,9 +141,10 @@ class OpaqueRecorder:
     def _record(self, op: Opaque, values: list[Any], on_fakes: bool) -> Any:
         tracer = self.tracer
         target = Autocast(op, tracer.device.type, tracer.autocast) if tracer.autocast else op
-        with self._untraced():
+        with tracer.paused(), _torch.autograd_dispatch(True):
             values = pytree.tree_map_only(Tensor, tracer.adopt, values)
-            trial = _Trial(tracer, values)
+            op.kept = state = StateTrial(tracer, op.wrapped)
+            trial = _Trial(tracer, state, [v.value if is_scheduled(v) else v for v in values])
             try:
                 if not on_fakes:
                     raise NotImplementedError
@@ -132,24 +165,18 @@ class OpaqueRecorder:
                 if result.ndim:
                     arguments = result, list(result.shape), op_name(op)
                     value.node = tracer.recorder.emit(expect_shape, arguments, {}, result)
-        return op.results[0].fill(results)
-
-    @contextmanager
-    def _untraced(self) -> Iterator[None]:
-        self.tracer.spy = lambda op, args, kwargs: op(*args, **kwargs)
-        try:
-            with _torch.autograd_dispatch(True):
-                yield
-        finally:
-            self.tracer.spy = None
+        result, exported = op.results[0].fill(results)
+        op.kept = state.conclude(exported)
+        self.trials.append(state)
+        return result
 
 
 class _Trial(_torch.TorchDispatchMode):
     """One run of opaque code, noting whether it draws and which arguments it writes to."""
 
-    def __init__(self, tracer: Tracer, values: list[Any]) -> None:
+    def __init__(self, tracer: Tracer, state: StateTrial, values: list[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.tracer, self.values = tracer, values
+        self.tracer, self.state, self.values = tracer, state, values
         self.random = False
         self.written: set[int] = set()
 
@@ -164,7 +191,9 @@ class _Trial(_torch.TorchDispatchMode):
                     "has a custom function or leaf that uses a tensor it isn't given",
                     "pass that tensor as an argument",
                 )
-        return op(*args, **(kwargs or {}))
+        with self.tracer.watch.events.listening(False):
+            self.state.before_writing(_torch.written_tensors(op, args, kwargs or {}))
+            return op(*args, **(kwargs or {}))
 
     def _run(self, op: Any, values: list[Any]) -> tuple[Any, ...]:
         before = {i: _torch.version(t) for i, t in enumerate(values) if isinstance(t, Tensor)}

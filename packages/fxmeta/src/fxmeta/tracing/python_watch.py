@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fxmeta import _torch
+from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.graph import autocast_state
 from fxmeta.tracing.tracer import Tracer
 
@@ -30,16 +32,36 @@ class PythonWatch(TorchFunctionMode):
         Tensor.tolist: "reads a tensor's values as a list",
     }
 
-    def __init__(self, tracer: Tracer) -> None:
+    # These on a parameter, whose stand-in neither has the real one's state nor hands it on.
+    REFUSED_ON_WEIGHTS = {  # noqa: RUF012
+        Tensor.requires_grad_: "freezes or unfreezes a parameter",
+        Tensor.requires_grad.__set__: "freezes or unfreezes a parameter",  # type: ignore[attr-defined]
+        Tensor.grad.__get__: "reads a parameter's gradient",  # type: ignore[union-attr]
+        Tensor.grad.__set__: "sets a parameter's gradient",  # type: ignore[union-attr]
+    }
+
+    def __init__(self, tracer: Tracer, scheduler: Scheduler) -> None:
         super().__init__()
-        self.tracer = tracer
+        self.tracer, self.scheduler = tracer, scheduler
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer = self.tracer
+        tracer, kwargs = self.tracer, kwargs or {}
         if not tracer.spy:
             if func in self.REFUSED:
                 tracer.refuse(self.REFUSED[func])
+            if func in self.REFUSED_ON_WEIGHTS and isinstance(args[0], torch.nn.Parameter):
+                return self._on_weight(func, args, kwargs)
             tracer.autocast = autocast_state(tracer.device.type)
             if func is Tensor.contiguous:  # The method returns early if it has nothing to do.
                 func = aten.contiguous.default
-        return func(*args, **(kwargs or {}))
+        if self.scheduler.takes(func, args, kwargs):
+            return self.scheduler.call_with_numbers(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _on_weight(self, func: Any, args: Any, kwargs: Any) -> Any:
+        problem, before = self.REFUSED_ON_WEIGHTS[func], args[0].requires_grad
+        if isinstance(args[0], _torch.FakeTensor) and problem.startswith("freezes"):
+            result = func(*args, **kwargs)
+            if args[0].requires_grad == before:
+                return result
+        self.tracer.refuse(f"{problem} in forward", "do that between calls", leaf=False)

@@ -6,16 +6,19 @@ new value for the root, and the others are derived from that again when next rea
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC, NodeMeta, Size, WriteThrough, node_meta, op_name, overwrite
+from fxmeta.graph import SYMBOLIC, NodeMeta, ScheduledNumber, Size, WriteThrough, node_meta, op_name, overwrite
+from fxmeta.state import is_scheduled
 
 aten = torch.ops.aten
 
@@ -64,6 +67,9 @@ class Recorder:
         self.sizes = self.graph.placeholder("sizes")
         self.values: dict[int, TracedValue] = {}
         self.locate, self.refuse = locate, refuse
+        # For each number on a schedule, by its place on the tape.
+        self.scheduled: dict[int, fx.Node] = {}
+        self.write_count = 0
         self._numbers: dict[Any, fx.Node] = {}
 
     def emit(self, op: Any, args: Any, kwargs: Any, example: Any) -> fx.Node:
@@ -76,6 +82,8 @@ class Recorder:
     def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.read(self.values[id(value)])
+        if is_scheduled(value):
+            return self._scheduled(value)
         if not isinstance(value, SYMBOLIC):
             return value
         expr = _torch.expression(value)
@@ -84,6 +92,18 @@ class Recorder:
         if expr not in self._numbers:
             self._numbers[expr] = self.emit(Size(expr), (self.sizes,), {}, value)
         return self._numbers[expr]
+
+    def _scheduled(self, number: Any) -> fx.Node:
+        if number.position not in self.scheduled:
+            op = ScheduledNumber(sympy.Symbol(f"s{len(self.scheduled)}"), number.value)
+            self.scheduled[number.position] = node = self.emit(op, (self.sizes,), {}, number.value)
+            # Before every op, as one that was recorded with the plain value may be given it.
+            self.graph.find_nodes(op="placeholder")[-1].append(node)
+        return self.scheduled[number.position]
+
+    def nodes_after(self, last: fx.Node) -> list[fx.Node]:
+        """The nodes that were added since that one was the last."""
+        return list(itertools.takewhile(lambda node: node is not last, reversed(self.graph.nodes)))
 
     def pick(self, node: fx.Node, index: int, example: Any) -> fx.Node:
         return self.emit(operator.getitem, (node, index), {}, example)
@@ -126,6 +146,7 @@ class Recorder:
     def write(self, tensor: Tensor, new: fx.Node) -> None:
         """Record that `tensor` now holds `new`."""
         value = self.values[id(tensor)]
+        self.write_count += 1
         if tensor.requires_grad and not torch.is_grad_enabled():
             new = self.emit(overwrite, (self.read(value), new), {}, tensor)
         while value.parent:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
+from fxmeta.state import ATTRIBUTES, ENTRIES, MEMBERS, Holder, Slot
 from fxmeta.tracing.opaque import OpaqueRecorder
 from fxmeta.tracing.tracer import Tracer
 
@@ -47,38 +48,78 @@ def refuse_backward_hooks(model: nn.Module, leaves: dict[str, nn.Module]) -> Non
             )
 
 
-@contextmanager
-def lent(
-    model: nn.Module, tracer: Tracer, opaque: OpaqueRecorder, leaves: Leaves
-) -> Iterator[None]:
-    """Fake weights in the model's slots, and its calls reported to the tracer."""
-    chosen = find_leaves(model, leaves)
-    refuse_backward_hooks(model, chosen)
-    modules = dict(model.named_modules())
-    with ExitStack() as stack:
-        for module in modules.values():
-            stack.callback(_restore, module, dict(vars(module)), _containers(module))
-        for path, module in modules.items():
-            for table in (_torch.parameters_of(module), _torch.buffers_of(module)):
-                for name, tensor in table.items():
-                    if tensor is not None:
-                        table[name] = tracer.attribute(f"{path}.{name}".lstrip("."), tensor)
-        inside = {module for leaf in chosen.values() for module in leaf.modules()}
-        for path, module in modules.items():
-            if module not in inside:
-                _torch.repair_rnn(module)
-            # A key-value cache is for generation; in training it would only hold memory.
-            if getattr(config := getattr(module, "config", None), "use_cache", None) is True:
-                stack.callback(setattr, config, "use_cache", True)
-                config.use_cache = False  # type: ignore[union-attr]
-            call = partial(_call, tracer, opaque, path, module, path in chosen)
-            stack.enter_context(_torch.calls_routed(module, call))
-        for kind in {type(module) for module in modules.values() if module not in inside}:
+class Sandbox:
+    """Puts fake weights in a model's slots, and reports its calls, until the watch is undone.
+
+    Attributes:
+        modules: Each module, with its path.
+        inside: The modules that leaves are made of.
+        tables: For each of torch's tables in a module, its name and the module's path.
+        weights: The slot of each fake parameter and buffer, by the fake's id.
+        caches: The slots of the `use_cache` settings that are turned off.
+    """
+
+    def __init__(self, model: nn.Module, tracer: Tracer, leaves: Leaves) -> None:
+        self.tracer, self.watch = tracer, tracer.watch
+        self.leaves = find_leaves(model, leaves)
+        refuse_backward_hooks(model, self.leaves)
+        self.modules = {module: path for path, module in model.named_modules()}
+        self.inside = {module for leaf in self.leaves.values() for module in leaf.modules()}
+        self.tables: dict[Holder, tuple[str, nn.Module]] = {}
+        self.weights: dict[int, Slot] = {}
+        self.caches: list[Slot] = []
+
+    def lend(self, opaque: OpaqueRecorder) -> None:
+        """Change the model."""
+        watch = self.watch
+        for module, path in self.modules.items():
+            watch.internals[id(module)] = _torch.MODULE_INTERNALS
+            watch.meet(module, path)
+            self._lend_weights(module, path)
+        for module, path in self.modules.items():
+            call = partial(_call, opaque, path, module, path in self.leaves)
+            fields = {_torch.COMPILED_CALL: partial(call, _torch.plain_call(module))}
+            if isinstance(module, nn.RNNBase) and module not in self.inside:
+                watch.internals[id(module)] |= _torch.RNN_INTERNALS
+                fields |= _torch.traceable_fields(module)
+            for name, value in fields.items():
+                watch.lend(watch.holder(ATTRIBUTES, vars(module), path), name, value)
+            self._turn_cache_off(vars(module).get("config"), f"{path}.config".lstrip("."))
+        for kind in {type(module) for module in self.modules if module not in self.inside}:
             names = getattr(inspect.unwrap(kind.forward), "__globals__", None)
             if names is not None and "len" not in names:
-                stack.callback(names.pop, "len")
-                names["len"] = _symbolic_len
-        yield
+                space = watch.holder(ATTRIBUTES, names, names.get("__name__", ""), is_shared=True)
+                watch.lend(space, "len", _symbolic_len)
+
+    def table(self, module: nn.Module, name: str) -> Holder:
+        """One of torch's tables in a module. `Structure` guards them."""
+        owner = vars(module)[name]
+        kind = MEMBERS if isinstance(owner, set) else ENTRIES
+        holder = self.watch.holder(kind, owner, self.modules[module], is_guarded=False)
+        self.tables[holder] = name, module
+        return holder
+
+    def _lend_weights(self, module: nn.Module, path: str) -> None:
+        others = (_torch.CHILDREN, _torch.UNSAVED_BUFFERS, *_torch.HOOK_OPTIONS)
+        for name in (*others, *_torch.HOOK_TABLES):
+            self.table(module, name)
+        for table in (self.table(module, name) for name in _torch.WEIGHT_TABLES):
+            for key, tensor in table.before.items():
+                if tensor is not None:
+                    name = f"{path}.{key}".lstrip(".")
+                    fake = self.tracer.attribute(name, tensor)
+                    self.weights.setdefault(id(fake), (table, key))
+                    self.watch.lend(table, key, fake)
+                    # Users mark weights with attributes, which forward may read.
+                    vars(fake).update((k, v) for k, v in vars(tensor).items() if k[0] != "_")
+
+    def _turn_cache_off(self, config: Any, name: str) -> None:
+        """transformers' key-value cache is for generation; in training it only holds memory."""
+        is_theirs = any(c.__module__.startswith("transformers.") for c in type(config).__mro__)
+        if is_theirs and getattr(config, "use_cache", None) is True:
+            holder = self.watch.holder(ATTRIBUTES, vars(config), name)
+            self.watch.lend(holder, "use_cache", False)
+            self.caches.append((holder, "use_cache"))
 
 
 def _symbolic_len(value: Any) -> Any:
@@ -87,7 +128,6 @@ def _symbolic_len(value: Any) -> Any:
 
 
 def _call(
-    tracer: Tracer,
     opaque: OpaqueRecorder,
     path: str,
     module: nn.Module,
@@ -97,6 +137,7 @@ def _call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    tracer = opaque.tracer
     if tracer.spy:
         return original(*args, **kwargs)
     tracer.modules.append((path, type(module).__name__))
@@ -104,26 +145,3 @@ def _call(
         return opaque.leaf(module, args, kwargs) if is_leaf else original(*args, **kwargs)
     finally:
         tracer.modules.pop()
-
-
-def _containers(module: nn.Module) -> list[tuple[Any, Any]]:
-    return [(v, copy.copy(v)) for v in vars(module).values() if isinstance(v, dict | list | set)]
-
-
-def _restore(module: nn.Module, fields: dict[str, Any], containers: list[tuple[Any, Any]]) -> None:
-    vars(module).clear()
-    vars(module).update(fields)
-    for container, content in containers:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(content)
-
-
-def python_state(model: nn.Module, leaves: Leaves) -> dict[tuple[str, str], Any]:
-    """The numbers and tensors that modules keep in plain attributes, by module and name."""
-    inside = {m for leaf in find_leaves(model, leaves).values() for m in leaf.modules()}
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if module not in inside and isinstance(value, int | float | Tensor)
-    }

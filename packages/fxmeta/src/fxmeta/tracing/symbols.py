@@ -66,7 +66,7 @@ class Symbols:
         for node in list(graph.nodes):
             example = node_meta(node).pop("example", None)
             node_meta(node)["spec"] = self._spec(example)
-            if isinstance(node.target, Size):
+            if type(node.target) is Size:
                 expr = self._settled(node.target.expr)
                 if getattr(expr, "free_symbols", None):
                     node.target = Size(expr)
@@ -92,6 +92,10 @@ class Symbols:
             example.device,
             tuple(map(self.dim, example.shape)),
         )
+
+    def number(self, expr: Any) -> Size:
+        """What works out a symbolic number of the trace for a call."""
+        return Size(sympy.sympify(self._settled(expr)))
 
     def dim(self, size: Any) -> Dim:
         return self._settled(_torch.expression(size)) if isinstance(size, torch.SymInt) else size

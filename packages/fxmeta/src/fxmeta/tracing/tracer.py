@@ -9,17 +9,23 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.nn import Parameter
 
 from fxmeta import _torch
 from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
-from fxmeta.graph import CONSTANT, Autocast, NodeMeta, OutOfPlace, is_constant, node_meta, op_name
+from fxmeta.state import Watch
+from fxmeta.tracing.attention import ATTENTION
+from fxmeta.tracing.seeds import SeedWatch
+from fxmeta.graph import bind_arguments, is_random, layers, CONSTANT, Autocast, NodeMeta, OutOfPlace, is_constant, node_meta, op_name
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
@@ -57,6 +63,17 @@ class Tracer(_torch.TorchDispatchMode):
         self.inside_op = False
         self.autocast: torch.dtype | None = None
         self.spy: Callable[..., Any] | None = None
+        self.watch = Watch(self.place, self._on_stream)
+        self.seeds = SeedWatch(device)
+        # The first refusal, which stands even if the model catches it.
+        self.refusal: str | None = None
+        self.in_hook_trial = False
+        self.kernels: dict[fx.Node, tuple[Any, ...]] = {}
+        self._outer_kernels = _torch.attention_backends()
+
+    def place(self) -> tuple[str, str]:
+        """The path and class of the module that is running."""
+        return self.modules[-1] if self.modules else ("", "")
 
     def locate(self) -> NodeMeta:
         """The module and the line of the user's code that is running."""
@@ -66,17 +83,48 @@ class Tracer(_torch.TorchDispatchMode):
         source = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
         return {"module": self.modules[-1][0] if self.modules else "", "source": source}
 
-    def refuse(self, problem: str, remedy: str = "") -> NoReturn:
-        path, kind = self.modules[-1] if self.modules else ("", "")
+    def refuse(self, problem: str, remedy: str = "", at: Any = None, leaf: bool = True) -> NoReturn:
+        """Raise `CaptureError` for the running code, or `at` a place and line.
+
+        `leaf` is whether making the module a leaf would help.
+        """
+        (path, kind), line = at or (self.place(), self.locate()["source"])
         who = f"{path} ({kind})" if path else f"The model{f' ({kind})' if kind else ''}"
-        leaf = f"pass leaves=[{path!r}]"
+        way = f"pass leaves=[{path!r}]"
         if not path:
-            leaf = "compute that part (a loss, say) outside the model, or in one of leaves=[...]"
-        ways = f"{remedy}, or {leaf}" if remedy else leaf
-        raise CaptureError(
-            f"{who} {problem}, which a graph can't reproduce.\n  at {self.locate()['source']}\n"
-            f"To go on, {ways}, which then runs as it is."
-        ) from None
+            way = "compute that part (a loss, say) outside the model, or in one of leaves=[...]"
+        ways = ", or ".join(filter(None, [remedy, f"{way}, which then runs as it is" * leaf]))
+        message = f"{who} {problem}, which a graph can't reproduce.\n  at {line}\nTo go on, {ways}."
+        self.refusal = self.refusal or message
+        raise CaptureError(message) from None
+
+    def _on_stream(self, name: str, stream: Any) -> None:
+        """Nothing can put back what is taken from an iterator, or written to a file."""
+        is_console = name == "print" or any(stream is s for s in (sys.stdout, sys.stderr))
+        if self.in_hook_trial or not is_console:
+            what = f"uses the file or iterator {name}" if stream is not None else "opens a file"
+            self.refuse(what, "do that outside the model, or in a hook that only looks", leaf=False)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For capture's own work in the middle of forward: neither watched nor recorded."""
+        spy, self.spy = self.spy, lambda op, args, kwargs: op(*args, **kwargs)
+        try:
+            with self.watch.events.listening(False):
+                yield
+        finally:
+            self.spy = spy
+
+    def release(self) -> None:
+        """Let go of every fake tensor."""
+        for node in self.recorder.graph.nodes:
+            node_meta(node).pop("example", None)
+        for table in (self.recorder.values, self.stand_ins, self.roots, vars(self.repeats)):
+            table.clear()
+
+    def is_weight(self, node: fx.Node) -> bool:
+        """Whether a node reads a parameter."""
+        return node.op == "get_attr" and isinstance(self.attributes[str(node.target)], Parameter)
 
     def note_branch(self, condition: sympy.Basic, taken: bool) -> None:
         """Torch takes sizes to be at least 2 without a guard, so keep the model's own tests."""
@@ -120,13 +168,16 @@ class Tracer(_torch.TorchDispatchMode):
         return self.attribute(f"{CONSTANT}{len(self.attributes)}", tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.spy:
-            return self.spy(op, args, kwargs)
+        with self.watch.events.listening(False):
+            return (self.spy or self._dispatch)(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace in ("prim", "profiler") or op.__name__.startswith(("sym_", "is_contig")):
             return op(*args, **kwargs)
         if _torch.inside_custom_function():
             self.refuse("calls a custom function by an alias of its apply", "call Function.apply")
+        if is_random(op):
+            self._check_source(op, args, kwargs)
         with _torch.no_function_modes(), _torch.autograd_dispatch(True):
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
@@ -143,6 +194,20 @@ class Tracer(_torch.TorchDispatchMode):
                 )
             finally:
                 self.inside_op = False
+
+    def _check_source(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+        if bind_arguments(op, args, kwargs).get("generator") is not None:
+            self.refuse("draws random numbers from a generator of its own", "use torch's default")
+        self.check_seeds()
+
+    def check_seeds(self) -> None:
+        """Refuse a forward that has set the state of torch's generator since the last draw."""
+        if not self.seeds.advance():
+            self.refuse(
+                "seeds torch's random numbers in forward, or puts their state back",
+                "do that outside the model",
+                leaf=False,
+            )
 
     def _literal(self, real: Tensor) -> Tensor:
         """A `torch.tensor(...)` in forward."""
@@ -231,6 +296,11 @@ class Tracer(_torch.TorchDispatchMode):
         example = (*results, *changed) if several else result
         call = recorder.emit(target, *self.inputs(args, kwargs), example)
         node_meta(call)["random"] = random
+        if layers(op)[-1] is ATTENTION or not isinstance(layers(op)[-1], OpOverload):
+            # Recomputation runs outside even an `sdpa_kernel` that is around the whole call.
+            backends = _torch.attention_backends()
+            if backends != self._outer_kernels or not _torch.allows_all_attention(backends):
+                self.kernels[call] = backends
         for index, tensor in enumerate(results):
             if not isinstance(tensor, Tensor) or any(tensor is t for t in changed):
                 continue

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import Input, OpCall, Size, TensorSpec
+from fxmeta.graph import in_context_of
 from fxmeta.graph import Message, evaluate, op_name, sample, tensors_in
 from shardsolve import _torch
 from shardsolve.spmd.frames import Frame, logged_messages, reduced
@@ -90,9 +91,7 @@ def lower(operation: Operation, factors: Factors | None, part: Partition) -> lis
     if not part.axes():
         return [call]
     if factors.local and factors.local_for and part.axes(*factors.local_for):
-        local: Any = LocalOp(factors.local, part)
-        if hasattr(call[0], "device_type"):  # Keep the autocast that the op was captured under.
-            local = type(call[0])(local, call[0].device_type, call[0].dtype)
+        local = in_context_of(call[0], LocalOp(factors.local, part))
         call = (local, (FRAME, *call[1]), call[2])
     if factors.finish and (last := factors.finish(part)):
         return [call, (LocalOp(last[0], part), (FRAME, RESULT, *last[1]), last[2])]

@@ -1,0 +1,112 @@
+"""Packs the values that outlive forward. Each tensor among them becomes an output of the graph."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxmeta import _torch
+from fxmeta.graph import SYMBOLIC, is_dynamic
+from fxmeta.state import (
+    ATTRIBUTES,
+    Holder,
+    Packed,
+    Path,
+    Reference,
+    Slot,
+    is_atom,
+    is_scheduled,
+    parts_of,
+)
+from fxmeta.tracing.sandbox import Sandbox
+from fxmeta.tracing.scheduling import Scheduler
+
+UNCOPIED = (type, FunctionType, BuiltinFunctionType, ModuleType, enum.Enum)
+
+
+class Escapes:
+    """Knows where each value of a trace will come from in a real call.
+
+    Attributes:
+        nodes: The further outputs, each with its place among them.
+        containers: The lists, dicts and objects of the call, which forward gets as copies.
+        stand_ins: The real object for each that capture lent, by the id of the lent one.
+        pinned: The user's objects that are referred to as themselves.
+    """
+
+    def __init__(self, sandbox: Sandbox, scheduler: Scheduler) -> None:
+        self.sandbox, self.scheduler, self.tracer = sandbox, scheduler, sandbox.tracer
+        self.nodes: dict[fx.Node, int] = {}
+        self.containers: dict[Holder, Path] = {}
+        self.stand_ins: dict[int, Any] = {}
+        self.pinned: list[Any] = []
+        self._arguments: dict[int, Path] = {}
+        self._sources: dict[int, Slot] = {}
+        self._reads_seen = 0
+
+    def know_call(self, call: Any, leaves: Sequence[Any], names: Sequence[str]) -> None:
+        """Watch the arguments that forward is about to get."""
+        watch = self.tracer.watch
+        for name, leaf in zip(names, leaves, strict=True):
+            if not is_dynamic(leaf):
+                watch.use(leaf, name)
+        for path, kind, part in parts_of(call, set(map(id, leaves))):
+            if kind and len(path) > 1:
+                owner = vars(part) if kind is ATTRIBUTES else part
+                holder = watch.holder(kind, owner, "an argument", is_guarded=False)
+                self.containers[holder], self._arguments[id(part)] = path, path
+
+    def source_of(self, value: Any) -> Slot | None:
+        """The slot that forward read an object from, if it did."""
+        reads = self.tracer.watch.forward.originals
+        if len(reads) != self._reads_seen:
+            for holder, key in list(reads)[self._reads_seen :]:
+                if key in holder.before:
+                    self._sources.setdefault(id(holder.before[key]), (holder, key))
+            self._reads_seen = len(reads)
+        return self._sources.get(id(value))
+
+    def output(self, tensor: Tensor) -> int:
+        """The place among the further outputs of the value that a traced tensor has now."""
+        node = self.tracer.recorder.argument(self.tracer.adopt(tensor))
+        return self.nodes.setdefault(node, len(self.nodes))
+
+    def pack(self, value: Any, seen: dict[int, Tensor] | None = None) -> Packed:
+        """Pack a value as it is now. `seen` is filled with the traced tensors, by output."""
+
+        def refer(part: Any) -> Reference | None:
+            reference = self._refer(part)
+            if reference and reference.source == "output" and seen is not None:
+                seen[reference.key] = part
+            return reference
+
+        with self.tracer.paused():
+            return Packed.of(value, refer)
+
+    def _refer(self, part: Any) -> Reference | None:
+        watch = self.tracer.watch
+        if is_scheduled(part):
+            return Reference("number", part.position)
+        if isinstance(part, SYMBOLIC):
+            operand: Any = self.scheduler.operand(part)
+            return Reference("number", operand[0].position)
+        if id(part) in self.sandbox.weights:
+            return Reference("slot", self.sandbox.weights[id(part)])
+        if isinstance(part, _torch.FakeTensor):
+            return Reference("output", self.output(part))
+        if isinstance(part, UNCOPIED) or id(part) in self.stand_ins:
+            return Reference("object", self.stand_ins.get(id(part), part))
+        if is_atom(part) and type(part) is not tuple:
+            return None
+        if id(part) in self._arguments:
+            return Reference("argument", self._arguments[id(part)])
+        if slot := self.source_of(part):
+            return Reference("slot", slot)
+        if isinstance(part, Tensor) or watch.knows(part):
+            self.pinned.append(part)
+            return Reference("object", part)
+        return None

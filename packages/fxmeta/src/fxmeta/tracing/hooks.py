@@ -1,0 +1,242 @@
+"""Decides which forward hooks go into the graph, and which run after it on real tensors.
+
+The first trace tries every hook. One that changes what the model computes, or shares state with
+forward, is a part of forward. The others only look: the next trace packs their arguments.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxmeta import _torch
+from fxmeta._torch import pytree
+from fxmeta.errors import CaptureError
+from fxmeta.graph import autocast_state, node_meta
+from fxmeta.state import (
+    ANY,
+    ENTRIES,
+    KEYS,
+    Actor,
+    Holder,
+    HookCall,
+    Slot,
+    are_identical,
+    code_of,
+    mentions,
+    replaces,
+    source_of,
+)
+from fxmeta.tracing.escapes import Escapes
+
+# A module's path, and the id of one of its hooks.
+HookKey = tuple[str, int]
+# In the refusals that running after the graph would not avoid.
+ABOUT_GRADIENTS = ("backward hook", "retain_grad")
+
+
+@dataclass
+class _HookTrial:
+    """All calls of one hook of one module.
+
+    Attributes:
+        acts: It changes the model's tensors, draws, or computes with weights.
+        is_untraceable: It reads a value, prints or fails, and was stopped there.
+        seen: What it read of the values that were written in this call.
+    """
+
+    hook: Any = None
+    place: Any = None
+    actor: Actor = field(default_factory=Actor)
+    written: set[Slot] = field(default_factory=set)
+    seen: list[tuple[Slot, Any]] = field(default_factory=list)
+    acts: bool = False
+    is_untraceable: bool = False
+
+
+class HookRecorder:
+    """Stands between the modules of one trace and their hooks.
+
+    Args:
+        escapes: Packs the hooks' arguments.
+        deferred: The hooks that only look, or `None` to try them all.
+
+    Attributes:
+        calls: The calls of those hooks, in order.
+    """
+
+    def __init__(self, escapes: Escapes, deferred: Collection[HookKey] | None) -> None:
+        self.escapes, self.sandbox, self.tracer = escapes, escapes.sandbox, escapes.tracer
+        self.deferred = deferred
+        self.calls: list[HookCall] = []
+        self._shown: list[dict[int, Tensor]] = []
+        self._trials: dict[HookKey, _HookTrial] = defaultdict(_HookTrial)
+
+    def lend(self) -> None:
+        """Wrap the hooks that are there. Any that forward adds are a part of it."""
+        watch, everywhere = self.tracer.watch, _torch.global_hooks()
+        for name, is_pre in zip(_torch.FORWARD_HOOK_TABLES, (True, False), strict=True):
+            table = _torch.global_hook_table(name)
+            shared = watch.holder(ENTRIES, table, "the global hooks", is_guarded=False)
+            own = [self.sandbox.table(module, name) for module in self.sandbox.modules]
+            for holder in (shared, *own):
+                for key, hook in holder.before.items():
+                    if holder is not shared or key in everywhere:
+                        watch.lend(holder, key, wrapper := partial(self._call, key, hook, is_pre))
+                        self.escapes.stand_ins[id(wrapper)] = hook
+
+    def finish(self) -> None:
+        """Note which of the tensors that hooks saw were changed in place afterwards."""
+        for call, shown in zip(self.calls, self._shown, strict=True):
+            last = {first: self.escapes.output(tensor) for first, tensor in shown.items()}
+            call.overwritten.update((a, b) for a, b in last.items() if a != b)
+
+    def _call(self, key: int, hook: Any, is_pre: bool, module: nn.Module, *arguments: Any) -> Any:
+        path = self.sandbox.modules.get(module)
+        if path is None or self.tracer.spy or self.tracer.in_hook_trial:
+            return self._run(hook, module, arguments)
+        if self.deferred is None:
+            return self._try(self._trials[path, key], hook, is_pre, module, arguments)
+        if (path, key) not in self.deferred:
+            return self._run(hook, module, arguments)
+        self._shown.append(shown := {})
+        kind = self.tracer.device.type
+        modes = torch.is_grad_enabled(), kind, autocast_state(kind)
+        try:
+            packed = self.escapes.pack(_mentioned(hook, arguments), shown)
+        except Exception as error:
+            at = self.tracer.place(), source_of(hook)
+            self.tracer.refuse(f"gives its hook what can't be copied ({error})", at=at)
+        self.calls.append(HookCall(hook, module, path, packed, is_pre, modes, {}))
+        return None
+
+    def _run(self, hook: Any, module: nn.Module, arguments: tuple[Any, ...]) -> Any:
+        with self.tracer.watch.events.listening(False):
+            path = self.sandbox.modules.get(module) or "the model"
+            self.tracer.watch.use(hook, f"the hook of {path}")
+        return hook(module, *arguments)
+
+    def _try(
+        self, trial: _HookTrial, hook: Any, is_pre: bool, module: nn.Module, arguments: Any
+    ) -> Any:
+        tracer, watch, recorder = self.tracer, self.tracer.watch, self.tracer.recorder
+        trial.hook, trial.place, actor = hook, tracer.place(), Actor()
+        last, writes = next(reversed(recorder.graph.nodes)), recorder.write_count
+        given, refusal, result = pytree.tree_leaves(arguments), tracer.refusal, None
+        tables = [self.sandbox.table(module, name) for name in _torch.FORWARD_HOOK_TABLES]
+        tables += [self.sandbox.table(module, _torch.BUFFERS)]
+        actor.enter(tables)
+        tracer.refusal, tracer.in_hook_trial = None, True
+        try:
+            with _muted(), watch.acting(actor):
+                result = self._run(hook, module, arguments)
+        except Exception:
+            trial.is_untraceable = True
+        finally:
+            stopped, tracer.refusal, tracer.in_hook_trial = tracer.refusal, refusal, False
+        if stopped and any(words in stopped for words in ABOUT_GRADIENTS):
+            raise CaptureError(stopped)
+        with tracer.paused():
+            new, changes = recorder.nodes_after(last), actor.changes()
+            trial.is_untraceable |= stopped is not None
+            trial.acts |= (
+                replaces(result, arguments, is_pre)
+                or recorder.write_count != writes
+                or not are_identical(given, pytree.tree_leaves(arguments))
+                or any(holder in tables for holder, _ in changes)
+                or any(node_meta(node).get("random") for node in new)
+                or any(tracer.is_weight(source) for n in new for source in n.all_input_nodes)
+            )
+        trial.written |= changes.keys() | actor.stored
+        trial.seen += [(s, x) for s, x in actor.reads.items() if s not in changes]
+        trial.actor.touched |= actor.touched
+        trial.actor.originals |= actor.originals
+        trial.actor.reads |= actor.reads
+        return result
+
+    def decide(self) -> frozenset[HookKey]:
+        """After a trace: the hooks that only look. What the others read, forward has read."""
+        if self.deferred is not None:
+            return frozenset(self.deferred)
+        forward, waiting = self.tracer.watch.forward, dict(self._trials)
+        while True:
+            touched = _Touched(forward.touched)
+            joining = [
+                key
+                for key, trial in waiting.items()
+                if not trial.is_untraceable and (trial.acts or _shares_state(trial, touched))
+            ]
+            if not joining:
+                break
+            for actor in (waiting.pop(key).actor for key in joining):
+                forward.touched |= actor.touched
+                forward.originals |= actor.originals
+                forward.reads |= actor.reads
+        for trial in waiting.values():
+            self._check_late(trial, touched)
+        return frozenset(waiting)
+
+    def _check_late(self, trial: _HookTrial, touched: _Touched) -> None:
+        """After forward, a hook must find what it would have found in the middle of it."""
+        for (holder, key), value in trial.seen:
+            if key is not KEYS and not holder.kind.by_value and (holder, key) in touched:
+                if holder.get(key) is not value and (holder, key) not in trial.written:
+                    self.tracer.refuse(
+                        f"has a hook that reads both a tensor's value and {holder.label(key)}, "
+                        "which forward goes on to change",
+                        "keep the tensor in the hook, and read it after the call",
+                        (trial.place, source_of(trial.hook)),
+                        leaf=False,
+                    )
+
+
+class _Touched:
+    """Slots, where a whole container stands for each of its slots."""
+
+    def __init__(self, slots: set[Slot]) -> None:
+        self.slots, self.holders = slots, {holder for holder, _ in slots}
+
+    def __contains__(self, slot: Slot) -> bool:
+        if slot[1] is KEYS or slot[1] is ANY:
+            return slot[0] in self.holders
+        return slot in self.slots or (slot[0], ANY) in self.slots
+
+
+def _shares_state(trial: _HookTrial, forward: _Touched) -> bool:
+    """Whether both use a slot that one of them writes."""
+    read = (slot for slot in trial.actor.reads if slot in forward)
+    return any(slot in forward for slot in trial.written) or any(
+        slot not in trial.actor.originals or _has_changed(*slot) for slot in read
+    )
+
+
+def _has_changed(holder: Holder, key: Any) -> bool:
+    return bool(holder.changes()) if key is KEYS else not holder.is_original(key, holder.get(key))
+
+
+def _mentioned(hook: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook's arguments, less those that it never names, which needn't be kept for it."""
+    code, skipped = code_of(hook)
+    names = code.co_varnames[skipped + 1 : code.co_argcount] if code else ()
+    unused = {i for i, name in enumerate(names) if code and not mentions(code, name)}
+    return tuple(None if i in unused else value for i, value in enumerate(arguments))
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
