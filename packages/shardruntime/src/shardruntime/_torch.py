@@ -70,3 +70,8 @@ def handle_op(op: Any, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]],
     """Have `DTensor` call `handler(op, args, kwargs)` in place of its own rule for an op."""
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     handlers[op] = handler
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place, where that is counted."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -15,7 +15,6 @@ from fxmeta import PlannedModule, TensorSpec
 from fxmeta.calls import Demand, Dispatcher
 from fxmeta.graph import (
     attributes_of,
-    changed_setting,
     graph_meta,
     is_constant,
     signature_of,
@@ -59,7 +58,8 @@ class DeviceDispatcher(Dispatcher[Executor]):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         variant, inputs = self.lookup(Demand([(args, kwargs)]))
-        return self.run(variant, partial(variant.runner.run, *inputs))
+        forward = partial(variant.runner.run, inputs.numbers, inputs.tensors)
+        return self.run(variant, inputs, (args, kwargs), forward)
 
 
 def _check_model(model: nn.Module, graph: fx.GraphModule) -> None:
@@ -92,5 +92,5 @@ def _check_model(model: nn.Module, graph: fx.GraphModule) -> None:
                 f"The graph was captured from another model: {name} is not the same tensor. "
                 "Capture this one."
             )
-    if change := changed_setting(signature.settings, model):
+    if change := signature.surroundings.staleness(model):
         raise ValueError(f"The graph is out of date: {change}. Capture it again.")

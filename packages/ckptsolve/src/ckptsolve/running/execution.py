@@ -17,6 +17,7 @@ from ckptsolve.running.record import Gradients, Record, add_gradient, discard, e
 from ckptsolve.running.slots import OffloadedProduct, Slot
 from ckptsolve.staging import Forward, NodeSequence
 from fxmeta.graph import storage_of
+from fxmeta.state import current_visits, visiting
 
 Swaps = Mapping[fx.Node, Callable[..., Any]]
 
@@ -56,6 +57,7 @@ class Execution:
         self.prepared, self.hooks, self.trains = prepared, hooks, trains
         self.stages, self.position, self.swaps = prepared.plan.stages, 0, swaps
         self.draw: Any = Draws(prepared.device) if trains else nullcontext
+        self.visits = current_visits()
         numbers = prepared.numbers
         sizes = self._run(numbers, [given[node] for node in numbers.inputs])
         self.values = {node: _held(value) for node, value in given.items()}
@@ -84,7 +86,7 @@ class Execution:
         """Free everything, as the caller may keep the outputs, and so this call, for long."""
         for table in (self.values, self.gradients, self.records, self.offloaded_products):
             table.clear()
-        self.draw = self.hooks = None
+        self.draw = self.hooks = self.visits = None
 
     def advance(self, stop: int) -> None:
         """Run the steps before position `stop`."""
@@ -105,7 +107,10 @@ class Execution:
         kind = self.prepared.device.type
         casting = kind != "meta" and torch.is_autocast_enabled(kind)  # The casts are nodes.
         try:
-            with torch.autocast(kind, enabled=False) if casting else nullcontext():
+            with (
+                torch.autocast(kind, enabled=False) if casting else nullcontext(),
+                visiting(self.visits),
+            ):
                 yield
         except BaseException:
             hooks = self.hooks

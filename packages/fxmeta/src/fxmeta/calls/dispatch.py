@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxmeta.calls.causes import Causes
 from fxmeta.calls.equivalence import computes_the_same
-from fxmeta.calls.guards import model_state
 from fxmeta.calls.held_gradients import watch_held_gradients
+from fxmeta.calls.inner_outputs import watch_inner_outputs
+from fxmeta.calls.packing import position_inputs, warn_if_packed
 from fxmeta.calls.plans import StepPlan
-from fxmeta.calls.variants import Binding, Demand, Runner, Variant
-from fxmeta.graph import CallArguments, TensorSpec, autocast_state, check_model, fetch, is_constant
+from fxmeta.calls.variants import Binding, Demand, Runner, Variant, present_modes
+from fxmeta.graph import CallArguments, TensorSpec, check_model, fetch, is_constant, signature_of
+from fxmeta.state import Change, Structure, visiting
+from fxmeta.tracing import scheduling
 
 MOST_VARIANTS = 16
 R = TypeVar("R", bound=Runner)
 
 
 class Dispatcher(Generic[R]):
-    """Keeps one variant for each way in which a model is called: mode, autocast, arguments.
+    """Keeps one variant for each way in which a model is called: modes, settings, arguments.
 
     A subclass says how to `capture`, `build` and `call` one.
 
@@ -29,94 +34,163 @@ class Dispatcher(Generic[R]):
         model: The model.
         variants: The variants, the last used first.
         plan: The plan of the first variant, which is the example's.
+        structure: The model's modules, hooks and weights at the last call.
+        changing: The names of the numbers that have changed between calls.
     """
 
     def __init__(self, model: nn.Module) -> None:
         check_model(model)
         self.model = model
+        self._start()
+
+    def _start(self) -> None:
         self.variants: list[Variant[R]] = []
         self.plan: StepPlan | None = None
+        self.structure: Structure | None = None
+        self.changing: set[str] = set()
+        self._causes, self._cause = Causes(), list[Change]()
+        self._has_told_of_packing = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy plans again when it is first called."""
-        vars(self).update(state, variants=[], plan=None)
+        vars(self).update(state)
+        self._start()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("variants", "plan")}
+        own = ("variants", "plan", "structure", "changing", "_causes", "_cause")
+        return {k: v for k, v in vars(self).items() if k not in own}
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         """Capture the model for a call, whose tensors may be on `meta`."""
-        signature = self.variants[0].signature
-        shapes = (spec.shape for spec in signature.inputs if isinstance(spec, TensorSpec))
-        raise ValueError(
-            "This module was assembled from one graph, which doesn't cover this call: its "
-            "arguments, sizes, mode or settings differ. The graph takes whole batches of up to "
-            f"{', '.join(str(list(shape)) for shape in shapes)}. Use fit or parallelize to plan "
-            "other calls as they come."
-        )
+        recapture = self.variants[0].signature.surroundings.recapture
+        return recapture(self.model, *call) if recapture else self._refuse_to_plan()
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> R:
         """Plan a captured graph, in which the `ragged` symbols may differ between ranks."""
-        raise NotImplementedError
+        self._refuse_to_plan()
+
+    def _refuse_to_plan(self) -> NoReturn:
+        signature = self.variants[0].signature
+        shapes = (spec.shape for spec in signature.inputs if isinstance(spec, TensorSpec))
+        why = self._cause[0] if self._cause else "its arguments or sizes differ"
+        raise ValueError(
+            f"This module was assembled from one graph, which doesn't cover this call: {why}. The "
+            f"graph takes whole batches of up to {', '.join(str(list(x)) for x in shapes)}. Use "
+            "fit or parallelize to plan other calls as they come."
+        )
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model's forward by its plan."""
         raise NotImplementedError
 
-    def state(self) -> Hashable:
-        """All but the arguments that decides which graph the model gives."""
-        casts = autocast_state("cpu"), autocast_state("cuda")
-        return model_state(self.model), casts, torch.is_grad_enabled()
+    def check_weights(self) -> None:
+        """Refuse a model whose layers or weights have changed in a way that no plan can follow."""
 
     def lookup(self, demand: Demand) -> tuple[Variant[R], Binding]:
         """The variant for a demand, planned now if there is none, and this rank's inputs."""
-        state = self.state()
-        current = [variant for variant in self.variants if variant.state == state]
-        # Guards alone settle nearly every call. Only then are graphs compared, which captures.
-        for compare in (False, True):
-            for variant in current:
-                suits = demand.accepts_graph(variant) and demand.accepts_plan(variant)
-                if suits and (found := self._bind(variant, demand, compare)):
-                    return self._put_first(variant), found
+        variant, inputs = self.find(demand) or self.draft(demand)
+        return self.complete(variant, demand), inputs
 
-        variant = Variant(state, self.capture_widely(demand.example()))
-        if demand.accepts_graph(variant) and (found := self._bind(variant, demand, compare=True)):
+    def find(self, demand: Demand) -> tuple[Variant[R], Binding] | None:
+        """A variant that serves the demand as it is."""
+        modes, structure = present_modes(self.model), self._present_structure()
+        current, causes = [], []
+        # Guards alone settle nearly every call. Only then are graphs compared, which captures.
+        for variant in self.variants:
+            causes.append(changes := variant.changes(modes, structure))
+            if not changes and demand.accepts_graph(variant) and demand.accepts_plan(variant):
+                if found := self._bind(variant, demand, compare=False):
+                    return variant, found
+                current.append(variant)
+        for variant in current:
+            if found := self._bind(variant, demand, compare=True):
+                return variant, found
+        for variant, changes in zip(self.variants, causes, strict=True):
+            changes += [] if changes else variant.changed_numbers(demand.calls[demand.own])
+            self.changing.update(change.name for change in changes if change.is_of_number)
+        pairs = zip(self.variants, causes, strict=True)
+        self._cause = next((c for v, c in pairs if v.modes == modes), causes[0] if causes else [])
+        return None
+
+    def draft(self, demand: Demand) -> tuple[Variant[R], Binding]:
+        """A new variant. It has a runner already if another variant has the same graph."""
+        graph = self.capture_widely(demand.example())
+        variant: Variant[R] = Variant(present_modes(self.model), self._present_structure(), graph)
+        found = self._bind(variant, demand, compare=True) if demand.accepts_graph(variant) else None
+        if found is None:
+            demand.refuse(variant)
+        for other in filter(variant.shares_plan_with, self.variants):
+            if demand.accepts_plan(other):
+                variant.runner = other.runner
+        return variant, found
+
+    def complete(self, variant: Variant[R], demand: Demand, plan_anew: bool = False) -> Variant[R]:
+        """Make a variant the one in use, and plan it if it has no runner."""
+        is_planned = plan_anew or not variant.is_planned
+        if self.variants and (is_planned or variant not in self.variants):
+            self._causes.report(type(self.model).__name__, self._cause, is_planned)
+        if is_planned:
             variant.runner = self.build(variant.graph, demand.ragged_symbols(variant.signature))
-            if demand.accepts_plan(variant):
-                return self._put_first(variant), found
-        demand.refuse(variant)
+            if not demand.accepts_plan(variant):
+                demand.refuse(variant)
+        return self._put_first(variant)
 
     def adopt(self, runner: R) -> None:
-        """Serve the model's present state with a graph that is planned already."""
-        variant: Variant[R] = Variant(self.state(), runner.graph)
+        """Serve the model with a graph that is planned already, and so has suitable weights."""
+        now = self.structure = Structure(self.model)
+        python = signature_of(runner.graph).surroundings
+        python.guards.accept_tensors()
+        then = python.structure if python.structure and python.structure.changed_layer(now) else now
+        variant: Variant[R] = Variant(present_modes(self.model), then, runner.graph)
         variant.runner = runner
         self._put_first(variant)
 
     def capture_widely(self, call: CallArguments) -> fx.GraphModule:
         """A graph for the call that, if it can, also serves sizes up to the example's."""
-        if self.variants:
-            widest = max(self.variants, key=lambda v: sum(v.signature.example.values()))
-            try:
-                graph = self.capture(widest.signature.covering(*call))
-            except Exception:  # The sizes are made up. A real fault shows again below.
-                return self.capture(call)
-            if Variant(None, graph).bind(call):
-                return graph
-        return self.capture(call)
+        with scheduling(self.changing):
+            if self.variants:
+                widest = max(self.variants, key=lambda v: sum(v.signature.example.values()))
+                # The sizes are made up. A real fault shows again below.
+                with suppress(Exception):
+                    graph = self.capture(widest.signature.covering(*call))
+                    if Variant({}, widest.structure, graph).bind(call):
+                        return graph
+            return self.capture(call)
 
-    def run(self, variant: Variant[R], forward: Callable[[dict[str, Tensor]], Any]) -> Any:
-        """Call `forward` with the model's present weights, and nest its flat outputs.
+    def run(
+        self,
+        variant: Variant[R],
+        inputs: Binding,
+        call: CallArguments,
+        forward: Callable[[dict[str, Tensor]], Any],
+    ) -> Any:
+        """Call `forward` with the model's present weights, and then do what the model's would.
 
         Warns of gradients that the plan has no room for.
         """
-        runner = variant.runner
+        runner, python = variant.runner, variant.signature.surroundings
         self._watch_gradients(runner)
-        outputs = forward({
-            name: fetch(runner.graph if is_constant(name) else self.model, name)
+        self._watch_packing(variant, inputs.tensors)
+        finish, given = python.begin(inputs.reading, call), inputs.reading.tensors
+        python.renew_buffers()
+        weights = {
+            name: given[name]
+            if name in given
+            else fetch(runner.graph if is_constant(name) else self.model, name)
             for name in runner.weight_names
-        })  # fmt: skip
+        }
+        with visiting({}):
+            outputs = forward(weights)
         watch_held_gradients(outputs, runner.plan.peak_bytes, runner.plan.budget)
+        watch_inner_outputs(outputs, variant.inner_outputs)
+        finish(outputs)
         return variant.signature.restore(outputs)
+
+    def _present_structure(self) -> Structure:
+        if self.structure is None or not self.structure.is_current():
+            self.check_weights()
+            self.structure = Structure(self.model)
+        return self.structure
 
     def _bind(self, variant: Variant[R], demand: Demand, compare: bool) -> Binding | None:
         bindings = []
@@ -132,20 +206,32 @@ class Dispatcher(Generic[R]):
     def _admit(self, variant: Variant[R], call: CallArguments) -> Binding | None:
         """The inputs for a call that fails only a guard, if the model does the same anyway."""
         found = variant.bind(call, guarded=False)
-        if found and computes_the_same(
-            variant.graph, found.sizes, self.capture(call), found.tensors
-        ):
-            variant.admitted.add(found.sizes)
-            return found
-        return None
+        if found is None:
+            return None
+        with scheduling(self.changing):
+            exact = self.capture(call)
+        if not computes_the_same(variant.graph, found.numbers, exact, found.tensors):
+            return None
+        variant.admitted[found.sizes] = signature_of(exact).surroundings
+        return found
 
     def _put_first(self, variant: Variant[R]) -> Variant[R]:
         """The variant that has gone unused for longest may be forgotten."""
+        if variant not in self.variants:
+            # One with a layer that has been replaced would keep that layer's weights in memory.
+            keeps = variant.structure.keeps_layers_of
+            self.variants[:] = [other for other in self.variants if keeps(other.structure)]
         others = [other for other in self.variants if other is not variant]
         self.variants[:] = [variant, *others[: MOST_VARIANTS - 1]]
         if self.plan is None:
             self.plan = variant.runner.plan
         return variant
+
+    def _watch_packing(self, variant: Variant[R], tensors: list[Tensor]) -> None:
+        if variant.positions is None:
+            variant.positions = position_inputs(self.model, variant.graph)
+        if variant.positions and not self._has_told_of_packing:
+            self._has_told_of_packing = warn_if_packed([tensors[i] for i in variant.positions])
 
     def _watch_gradients(self, runner: R) -> None:
         plan = runner.plan

@@ -28,6 +28,9 @@ def computes_the_same(
         theirs.outputs.leaves,
     ):
         return False
+    python, there = ours.surroundings, theirs.surroundings
+    if python.effects() != there.effects() or python.constants.keys() != there.constants.keys():
+        return False
     try:
         return _Trace(graph).log(sizes, tensors) == _Trace(exact).log(theirs.example, tensors)
     except Exception:  # It doesn't run at these sizes, or can't be run without data.

@@ -12,6 +12,7 @@ from torch import nn
 from fxmeta import _torch
 from fxmeta.calls.dispatch import Dispatcher
 from fxmeta.calls.plans import StepPlan
+from fxmeta.state import ATTRIBUTES, running_watch
 
 P = TypeVar("P", bound=StepPlan, covariant=True)
 
@@ -41,8 +42,8 @@ class PlannedModule(nn.Module, Generic[P]):
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]
         """Runs the plan. It has the model's signature, by which trainers choose what to pass."""
-        call, model = self._dispatcher.call, self._dispatcher.model
-        return functools.update_wrapper(functools.partial(call), model.forward)
+        own = self._dispatcher.model.forward
+        return functools.update_wrapper(functools.partial(_forward, self._dispatcher, own), own)
 
     def train(self, mode: bool = True) -> Self:
         """Set the model's mode."""
@@ -75,3 +76,24 @@ class PlannedModule(nn.Module, Generic[P]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._dispatcher.model!r})"
+
+
+def _forward(
+    dispatcher: Dispatcher[Any], own: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`own` is the model's forward when this was taken. A later one may wrap this very function."""
+    model = dispatcher.model
+    if watch := running_watch():
+        with watch.events.listening(False):
+            watch.use(own, "forward")
+            watch.meet(model, type(model).__name__)
+        is_inside = id(model) in watch.internals
+        return (own if is_inside else model)(*args, **kwargs)
+    if own == model.forward:
+        return dispatcher.call(*args, **kwargs)
+    later = ATTRIBUTES.get(vars(model), "forward")
+    vars(model)["forward"] = own
+    try:
+        return dispatcher.call(*args, **kwargs)
+    finally:
+        ATTRIBUTES.put(vars(model), "forward", later)

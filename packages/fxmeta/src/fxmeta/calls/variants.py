@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
-from torch import Tensor, fx
+import torch
+from torch import Tensor, fx, nn
 
+from fxmeta import _torch
+from fxmeta.calls.inner_outputs import inner_outputs
 from fxmeta.calls.plans import StepPlan
-from fxmeta.graph import CallArguments, Signature, SignatureError, Sizes, signature_of
+from fxmeta.graph import (
+    CallArguments,
+    Signature,
+    SignatureError,
+    Sizes,
+    autocast_state,
+    flatten,
+    normalize_call,
+    signature_of,
+)
+from fxmeta.state import Change, Reading, Structure, Surroundings
 
 
 class Runner(Protocol):
@@ -36,10 +51,28 @@ R = TypeVar("R", bound=Runner)
 
 
 class Binding(NamedTuple):
-    """A graph's inputs for one call."""
+    """A graph's inputs for one call: from its arguments, and from the model's Python objects."""
 
     sizes: Sizes
     tensors: list[Tensor]
+    reading: Reading
+
+    @property
+    def numbers(self) -> Sizes:
+        """The graph's first input."""
+        return Sizes(self.sizes | self.reading.numbers)
+
+
+def present_modes(model: nn.Module) -> dict[str, Any]:
+    """The switches that decide which graph a model gives, though its code needn't read them."""
+    return {
+        "training mode": model.training,
+        "grad mode": torch.is_grad_enabled(),
+        "autocast on the CPU": autocast_state("cpu"),
+        "autocast on CUDA": autocast_state("cuda"),
+        "the default dtype": torch.get_default_dtype(),
+        "attention's backends": _torch.attention_backends(),
+    }
 
 
 @dataclass(eq=False)
@@ -47,16 +80,59 @@ class Variant(Generic[R]):
     """One way of calling a model, with its graph and plan.
 
     Attributes:
-        state: The model's mode and settings, autocast and grad mode, when it was captured.
+        modes: The `present_modes` when it was captured.
+        structure: The latest snapshot of the model that it is known to suit.
         graph: The graph as captured.
-        admitted: Sizes that fail a guard, at which the graph was found to be right anyway.
-        runner: What runs it, once it is planned.
+        admitted: Sizes that fail a guard, at which the graph was found to be right anyway, with
+            what forward read there.
+        positions: Its `position_inputs`, once it has run.
+        runner: What runs it, once it is planned. Variants with the same graph share one.
     """
 
-    state: Hashable
+    modes: dict[str, Any]
+    structure: Structure
     graph: fx.GraphModule
-    admitted: set[Sizes] = field(default_factory=set)
+    admitted: dict[Sizes, Surroundings] = field(default_factory=dict)
+    positions: list[int] | None = None
     runner: R = field(init=False, repr=False)
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it has a runner."""
+        return "runner" in vars(self)
+
+    @cached_property
+    def inner_outputs(self) -> dict[int, str]:
+        """Where each output is made that others are computed from."""
+        return inner_outputs(self.graph)
+
+    def changes(self, modes: dict[str, Any], structure: Structure) -> list[Change]:
+        """How the model now differs from the one that was captured."""
+        if modes != self.modes:
+            return [Change(n, old, modes[n]) for n, old in self.modes.items() if old != modes[n]]
+        if structure is not self.structure:
+            before = self.structure
+            if name := before.changed_layer(structure) or before.changed_weight(structure):
+                return [Change(name)]
+            self.structure = structure
+        return self.signature.surroundings.changes()
+
+    def changed_numbers(self, call: CallArguments) -> list[Change]:
+        """The numbers, among the arguments or on a schedule, that keep it from serving a call."""
+        signature = self.signature
+        leaves, structure = flatten(normalize_call(*call))
+        if structure != signature.structure:
+            return []
+        found = map(Change, signature.names, signature.inputs, leaves)
+        changed = [change for change in found if change.is_of_number and change.old != change.new]
+        with suppress(SignatureError):
+            changed += signature.surroundings.misleading(signature.bind(*call)[0], call)
+        return changed
+
+    def shares_plan_with(self, other: Variant[Any]) -> bool:
+        """Whether one runner serves both."""
+        ours, theirs = self.signature.surroundings, other.signature.surroundings
+        return ours.is_reusable and (ours.digest, self.modes) == (theirs.digest, other.modes)
 
     @property
     def signature(self) -> Signature:
@@ -73,11 +149,13 @@ class Variant(Generic[R]):
                 sizes, tensors = replace(signature, guards=()).bind(*call)
             except SignatureError:
                 return None
-            if guarded and sizes not in self.admitted:
+            there = self.admitted.get(sizes)
+            if guarded and (not there or there.changes() or not there.read(sizes, call)):
                 return None
         if any(sizes[name] > signature.example[name] for name in signature.shape_symbols):
             return None
-        return Binding(sizes, tensors)
+        reading = signature.surroundings.read(sizes, call)
+        return reading and Binding(sizes, tensors, reading)
 
 
 class Demand:

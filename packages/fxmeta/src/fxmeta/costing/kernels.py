@@ -30,7 +30,13 @@ def _attention(
     flash = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
     efficient = torch.backends.cuda.mem_efficient_sdp_enabled()  # type: ignore[no-untyped-call]
     width = query.shape[-1]
-    if fused and half and attn_mask is None and width == value.shape[-1] <= MAX_FLASH_HEAD and flash:
+    if (
+        fused
+        and half
+        and attn_mask is None
+        and width == value.shape[-1] <= MAX_FLASH_HEAD
+        and flash
+    ):
         return _torch.FLASH_ATTENTION(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if fused and query.shape[1] == key.shape[1] and width % (8 if half else 4) == 0 and efficient:
         if attn_mask is not None:

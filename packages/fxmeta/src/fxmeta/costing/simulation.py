@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -95,6 +96,10 @@ def resting_memory(
     specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}
     trained = [spec for name, spec in specs.items() if name in reached]
     inputs = [s for n in graph.graph.find_nodes(op="placeholder") for s in tensor_specs(n)]
+    # What one call leaves in Python objects stays there until the next has ended.
+    outputs: Any = graph.graph.output_node().args[0]
+    left = [outputs[place] for place in signature_of(graph).surroundings.places]
+    inputs += [s for n in left if isinstance(n, fx.Node) for s in tensor_specs(n)]
     on = signature_of(graph).device if measure else None
     return RestingMemory(
         sum(device.allocated(spec.nbytes) for spec in specs.values()),

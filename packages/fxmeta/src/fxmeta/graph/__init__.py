@@ -41,6 +41,7 @@ from fxmeta.graph.modules import (
     remove_identities,
 )
 from fxmeta.graph.nodes import (
+    ancestors,
     arguments,
     bind_arguments,
     example_of,
@@ -54,10 +55,10 @@ from fxmeta.graph.nodes import (
 from fxmeta.graph.ops import (
     AttentionKernels,
     Autocast,
-    in_context_of,
     OutOfPlace,
     WriteThrough,
     expect_shape,
+    in_context_of,
     is_random,
     layers,
     op_name,
@@ -76,17 +77,16 @@ from fxmeta.graph.signature import (
     leaf_names,
     normalize_call,
 )
-from fxmeta.graph.sizes import ScheduledNumber
-from fxmeta.graph.trees import HOLE, is_dynamic
-from fxmeta.graph.sizes import Dim, Size, Sizes, evaluate, symbols_in
+from fxmeta.graph.sizes import Dim, ScheduledNumber, Size, Sizes, evaluate, symbols_in
 from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
-from fxmeta.graph.trees import SYMBOLIC, Template, flatten, unflatten
+from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
     "Allocation",
     "AttentionKernels",
     "Autocast",
     "HOLE",
+    "ancestors",
     "ScheduledNumber",
     "in_context_of",
     "is_dynamic",

@@ -42,6 +42,16 @@ def operator_of(node: fx.Node) -> Any:
     return layers(node.target)[-1]
 
 
+def ancestors(*nodes: fx.Node) -> list[fx.Node]:
+    """These nodes and all that they are computed from, in the graph's order."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
 def origin(node: fx.Node) -> str:
     """The module and the line that a node comes from, for messages."""
     meta = node_meta(node)

@@ -7,7 +7,14 @@ has numbers on a schedule, and `kept.py` the state of code that isn't traced.
 """
 
 from fxmeta.state.bytecode import ANY, mentions
-from fxmeta.state.deferred import HookCall, are_identical, code_of, replaces, source_of, wants_gradient
+from fxmeta.state.deferred import (
+    HookCall,
+    are_identical,
+    code_of,
+    replaces,
+    source_of,
+    wants_gradient,
+)
 from fxmeta.state.guards import Change, Form, Guards, is_same, shown
 from fxmeta.state.holders import (
     ATTRIBUTES,
@@ -25,7 +32,7 @@ from fxmeta.state.ledger import Actor
 from fxmeta.state.numbers import Result, Scheduled, Tape, can_be_scheduled, fixed, is_scheduled
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
-from fxmeta.state.watch import Watch
+from fxmeta.state.watch import Watch, running_watch
 from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of
 
 __all__ = [
@@ -68,6 +75,7 @@ __all__ = [
     "mentions",
     "parts_of",
     "replaces",
+    "running_watch",
     "shown",
     "visiting",
     "wants_gradient",

@@ -31,8 +31,8 @@ class Change(NamedTuple):
     """A slot that no longer has what forward read."""
 
     name: str
-    old: Any
-    new: Any
+    old: Any = MISSING
+    new: Any = MISSING
 
     @property
     def is_of_number(self) -> bool:
@@ -40,6 +40,8 @@ class Change(NamedTuple):
         return can_be_scheduled(self.old) and can_be_scheduled(self.new)
 
     def __str__(self) -> str:
+        if self.old is self.new is MISSING:
+            return f"{self.name} changed"
         return f"{self.name} changed from {shown(self.old)} to {shown(self.new)}"
 
 
@@ -138,7 +140,7 @@ class Guards:
         found = [self._change(index, new) for index, new in failed.items()]
         if not found and (ties := self._present_ties()) != self._ties:
             holder, key = self._tensors[list(map(operator.eq, ties, self._ties)).index(False)]
-            found.append(Change(holder.label(key), "one tensor", "another slot's, or the reverse"))
+            found.append(Change(f"what {holder.label(key)} is tied to"))
         return found
 
     def accept_tensors(self) -> None:
@@ -164,11 +166,11 @@ class Guards:
     def _change(self, index: int, new: Any) -> Change:
         (holder, key), old = self.slots[index], self.expected[index]
         if key is KEYS and holder.kind.is_sequence:
-            return Change(f"the length of {holder.name}", str(len(old)), str(len(new)))
+            return Change(f"the length of {holder.name}", len(old), len(new))
         if key is KEYS:
             return Change(f"the keys of {holder.name}", old, new)
         if holder.kind.by_value:
-            return Change(holder.name, "its contents", "others")
+            return Change(holder.name)
         return Change(holder.label(key), old, new)
 
     def _passes(self, index: int, old: Any, new: Any, pending: list[int]) -> bool:

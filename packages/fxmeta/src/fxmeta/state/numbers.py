@@ -43,18 +43,29 @@ class Tape:
     entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = field(default_factory=list)
     expected: dict[int, Any] = field(default_factory=dict)
 
-    def run(self, source: Callable[[Any], Any]) -> list[Any] | None:
-        """Every entry's result, or `None` if forward would now do something else."""
+    def run(self, source: Callable[[Any], Any]) -> list[Any]:
+        """The entries' results, short of the first at which forward would now do something else."""
         results: list[Any] = []
         for position, (function, operands) in enumerate(self.entries):
             values = [results[x.position] if type(x) is Result else x for x in operands]
             try:
-                results.append(function(*values) if function else source(values[0]))
+                result = function(*values) if function else source(values[0])
             except (ArithmeticError, ValueError):  # Capturing again raises it from the right line.
-                return None
-            if position in self.expected and results[-1] != self.expected[position]:
-                return None
+                break
+            if position in self.expected and result != self.expected[position]:
+                break
+            results.append(result)
         return results
+
+    def sources_of(self, position: int) -> list[Any]:
+        """What an entry is computed from."""
+        found, wanted = [], {position}
+        for index in range(position, -1, -1):
+            function, operands = self.entries[index]
+            if index in wanted:
+                wanted.update(x.position for x in operands if type(x) is Result)
+                found += [] if function else [operands[0]]
+        return found
 
 
 class NumberUser(Protocol):

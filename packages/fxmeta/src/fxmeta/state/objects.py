@@ -52,7 +52,9 @@ def is_random_source(value: Any) -> bool:
     module = type(value).__module__.partition(".")[0]
     if isinstance(value, random.Random):
         return not isinstance(value, random.SystemRandom)
-    return module in ("numpy", "torch") and bool(names & {"Generator", "RandomState", "BitGenerator"})
+    return module in ("numpy", "torch") and bool(
+        names & {"Generator", "RandomState", "BitGenerator"}
+    )
 
 
 def has_bytes(value: Any) -> bool:

@@ -62,6 +62,10 @@ class Structure:
         """The first parameter or buffer that differs in a later snapshot."""
         return _first_difference(self.weights, now.weights)
 
+    def keeps_layers_of(self, earlier: Structure) -> bool:
+        """Whether every module of an earlier snapshot is still there."""
+        return set(self._modules).issuperset(earlier._modules)
+
     def hooks(self) -> dict[str, int]:
         """How many hooks each module has."""
         return {name: len(x) for name, x in self.layers.items() if "hooks" in name.split()}

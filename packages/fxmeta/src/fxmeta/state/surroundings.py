@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxmeta.errors import CaptureError
 from fxmeta.state.deferred import Glance, HookCall, source_of
@@ -91,22 +92,35 @@ class Surroundings:
         packs = [*filter(None, [self.written]), *(hook.arguments for hook in self.hooks)]
         return writes, hooks, self.places, [pack.outline() for pack in packs]
 
+    def staleness(self, model: nn.Module) -> Change | None:
+        """The first way in which a model is no longer the one that was captured, but its weights."""
+        layer = self.structure and self.structure.changed_layer(Structure(model))
+        return Change(layer) if layer else next(iter(self.changes()), None)
+
     def changes(self) -> list[Change]:
         """How what forward read differs now. The graph holds only if this is empty."""
         return self.guards.changes()
 
     def read(self, sizes: Mapping[str, int], call: Any) -> Reading | None:
         """A call's inputs from Python, or `None` if its numbers lead forward another way."""
-
-        def source(key: Any) -> Any:
-            return _fetch(key, call) if isinstance(key, Reference) else key(sizes)
-
-        results = self.tape.run(source)
-        if results is None or any(type(results[i]) is not kind for i, kind in self.inputs.values()):
+        results = self.tape.run(partial(_source, sizes, call))
+        if len(results) < len(self.tape.entries):
+            return None
+        if any(type(results[i]) is not kind for i, kind in self.inputs.values()):
             return None
         numbers = {name: results[position] for name, (position, _) in self.inputs.items()}
         tensors = {name: holder.get(key) for name, (holder, key) in self.constants.items()}
         return Reading(results, numbers, tensors)
+
+    def misleading(self, sizes: Mapping[str, int], call: Any) -> list[Change]:
+        """The scheduled numbers that lead forward another way in this call."""
+        failed = len(self.tape.run(partial(_source, sizes, call)))
+        keys = self.tape.sources_of(failed) if failed < len(self.tape.entries) else []
+        return [
+            Change(key.key[0].label(key.key[1]) if key.source == "slot" else "an argument")
+            for key in keys
+            if isinstance(key, Reference)
+        ]
 
     def begin(self, reading: Reading, call: Any) -> Callable[[Sequence[Any]], None]:
         """Start a call. Gives the function that ends it, given the graph's flat outputs."""
@@ -150,6 +164,10 @@ class Surroundings:
                 f"runs after forward, too late for that. The hooks are on {', '.join(places):.400}."
                 "\nTo go on, keep it a tensor, or change it between steps."
             )
+
+
+def _source(sizes: Mapping[str, int], call: Any, key: Any) -> Any:
+    return _fetch(key, call) if isinstance(key, Reference) else key(sizes)
 
 
 def _fetch(reference: Reference, call: Any) -> Any:

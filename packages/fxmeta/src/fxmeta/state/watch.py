@@ -21,7 +21,14 @@ from typing import Any
 from torch import Tensor
 
 from fxmeta.state import holders
-from fxmeta.state.bytecode import ANY, ATTRIBUTE_LOADS, Access, Accesses, Instruction, instruction_at
+from fxmeta.state.bytecode import (
+    ANY,
+    ATTRIBUTE_LOADS,
+    Access,
+    Accesses,
+    Instruction,
+    instruction_at,
+)
 from fxmeta.state.events import WRAPPED, Events, is_library
 from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, MISSING, Holder, is_atom
 from fxmeta.state.ledger import Actor, Ledger
@@ -36,6 +43,13 @@ from fxmeta.state.objects import (
     is_random_source,
     python_classes,
 )
+
+_running: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+def running_watch() -> Watch | None:
+    """The watch of the capture that the calling code is a part of, if any."""
+    return _running.get()
 
 
 class Watch(Ledger):
@@ -69,10 +83,12 @@ class Watch(Ledger):
         """Put what happens inside the block down to an actor."""
         before, self.actor = self.actor, actor
         actor.enter(self.generators)
+        token = _running.set(self)
         try:
             with self.events.listening():
                 yield
         finally:
+            _running.reset(token)
             self._unshadow()
             self.actor, self.frame = before, None
 

@@ -17,6 +17,7 @@ from fxmeta.graph import (
     ScheduledNumber,
     Size,
     Sizes,
+    ancestors,
     arguments,
     evaluate,
     node_meta,
@@ -71,19 +72,10 @@ def restore_attention_kernels(
     return guards
 
 
-def _ancestors(node: fx.Node) -> list[fx.Node]:
-    found, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return sorted(found)
-
-
 def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> list[sympy.Basic]:
     """A window's width shows among the numbers that the mask is made from."""
     numbers: list[Any] = []
-    for node in _ancestors(mask):
+    for node in ancestors(mask):
         fx.node.map_aggregate((node.args, node.kwargs), numbers.append)
         if isinstance(node.target, Size):
             numbers += map(float, node.target.expr.atoms(sympy.Number))
@@ -101,8 +93,8 @@ def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> l
 
 def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> str | None:
     """`"causal"`, `"open"` or neither, judged at the example's length and at a short one."""
-    ancestors = _ancestors(mask)
-    for node in ancestors:
+    sources = ancestors(mask)
+    for node in sources:
         given = node.op == "placeholder" and node_meta(node)["spec"] is not example
         stored = node.op == "get_attr" and node.target not in constants
         given |= isinstance(node.target, ScheduledNumber)
@@ -117,7 +109,7 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
         Sizes({name: min(size, 3) for name, size in example.items()}),
     )
     try:
-        kinds = {_kind_of(_blocks(ancestors, constants, sizes)) for sizes in trials}
+        kinds = {_kind_of(_blocks(sources, constants, sizes)) for sizes in trials}
     except (RuntimeError, IndexError):  # Those sizes aren't valid for this model.
         return None
     return kinds.pop() if len(kinds) == 1 else None

@@ -117,7 +117,9 @@ class Findings:
 
         expected = {slot: expect(*slot) for slot in self._assigned_again()}
         own = {s for t in self.trials for s in (*t.written, *t.exports)}
-        whole = {holder for holder, key in own if holder.kind.is_sequence or key not in holder.before}
+        whole = {
+            holder for holder, key in own if holder.kind.is_sequence or key not in holder.before
+        }
         shared = {
             (holder, key): None
             for trial in self.trials

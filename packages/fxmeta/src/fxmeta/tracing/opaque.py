@@ -16,11 +16,13 @@ from fxmeta import _torch
 from fxmeta._torch import pytree
 from fxmeta.errors import CaptureError
 from fxmeta.graph import (
+    HOLE,
     SYMBOLIC,
     Autocast,
     Template,
     TensorSpec,
     expect_shape,
+    flatten,
     is_random,
     node_meta,
     op_name,
@@ -28,8 +30,14 @@ from fxmeta.graph import (
     sample,
     write_back,
 )
-from fxmeta.graph import HOLE, flatten
-from fxmeta.state import KeptState, are_identical, current_visits, is_atom, is_same, is_scheduled, visiting
+from fxmeta.state import (
+    KeptState,
+    are_identical,
+    current_visits,
+    is_atom,
+    is_same,
+    is_scheduled,
+)
 from fxmeta.tracing.opaque_state import StateTrial
 from fxmeta.tracing.tracer import Tracer
 
@@ -91,7 +99,9 @@ class Opaque:
 
 def _agree(one: Template, two: Template) -> bool:
     return len(one.leaves) == len(two.leaves) and all(
-        is_same(a, b) for a, b in zip(one.leaves, two.leaves, strict=True) if a is HOLE or is_atom(a) or b is HOLE
+        is_same(a, b)
+        for a, b in zip(one.leaves, two.leaves, strict=True)
+        if a is HOLE or is_atom(a) or b is HOLE
     )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxmeta import _torch
-from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.graph import autocast_state
+from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.tracing.tracer import Tracer
 
 aten = torch.ops.aten

@@ -17,7 +17,16 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC, NodeMeta, ScheduledNumber, Size, WriteThrough, node_meta, op_name, overwrite
+from fxmeta.graph import (
+    SYMBOLIC,
+    NodeMeta,
+    ScheduledNumber,
+    Size,
+    WriteThrough,
+    node_meta,
+    op_name,
+    overwrite,
+)
 from fxmeta.state import is_scheduled
 
 aten = torch.ops.aten

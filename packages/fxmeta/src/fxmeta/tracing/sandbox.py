@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
@@ -114,7 +112,7 @@ class Sandbox:
                     vars(fake).update((k, v) for k, v in vars(tensor).items() if k[0] != "_")
 
     def _turn_cache_off(self, config: Any, name: str) -> None:
-        """transformers' key-value cache is for generation; in training it only holds memory."""
+        """Transformers' key-value cache is for generation; in training it only holds memory."""
         is_theirs = any(c.__module__.startswith("transformers.") for c in type(config).__mro__)
         if is_theirs and getattr(config, "use_cache", None) is True:
             holder = self.watch.holder(ATTRIBUTES, vars(config), name)

@@ -201,7 +201,9 @@ class _Tracing:
                 marked = [object() if i == index else x for i, x in enumerate(inputs)]
                 parts = parts_of(unflatten(marked, flatten(call)[1]), set(map(id, marked)))
                 path = next(path for path, _, part in parts if part is marked[index])
-                fakes[index] = Scheduled(self.scheduler, value, None, (Reference("argument", path),))
+                fakes[index] = Scheduled(
+                    self.scheduler, value, None, (Reference("argument", path),)
+                )
         return fakes
 
     def _forward(self, call: Any) -> Any:

@@ -22,14 +22,25 @@ from torch.nn import Parameter
 from fxmeta import _torch
 from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
+from fxmeta.graph import (
+    CONSTANT,
+    Autocast,
+    NodeMeta,
+    OutOfPlace,
+    bind_arguments,
+    is_constant,
+    is_random,
+    layers,
+    node_meta,
+    op_name,
+)
 from fxmeta.state import Watch
 from fxmeta.tracing.attention import ATTENTION
-from fxmeta.tracing.seeds import SeedWatch
-from fxmeta.graph import bind_arguments, is_random, layers, CONSTANT, Autocast, NodeMeta, OutOfPlace, is_constant, node_meta, op_name
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
 from fxmeta.tracing.repeats import Repeats
+from fxmeta.tracing.seeds import SeedWatch
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import ckptsolve
 from fxmeta import PlannedModule, StepPlan
-from fxmeta.graph import changed_setting, signature_of
+from fxmeta.graph import signature_of
 from shardruntime.passes.overlap import Overlap
 from shardruntime.running import Peers, RankDispatcher, RankExecutor, example_frame, sharding_of
 
@@ -42,10 +42,10 @@ def assemble(
     graph, buckets = schedule.stages.graph, overlap.buckets if overlap else ()
     if (planned := example_frame(graph).mesh) != tuple(mesh.shape):
         raise ValueError(f"the schedule is for the mesh {planned}, not {tuple(mesh.shape)}")
-    if change := changed_setting(signature_of(graph).settings, model):
+    if change := signature_of(graph).surroundings.staleness(model):
         warnings.warn(
-            f"The module will compute what the graph has, but {change}. If forward reads that, "
-            "capture the model again.",
+            f"The graph may be out of date: {change}. The module raises when it is called, unless "
+            "the model still gives that graph.",
             stacklevel=2,
         )
     peers = Peers(mesh)

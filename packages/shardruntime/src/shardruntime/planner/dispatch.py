@@ -9,14 +9,14 @@ from torch import fx, nn
 
 from fxmeta import Cost, TensorSpec
 from fxmeta.costing import lasting_bytes, trained_weights
-from fxmeta.graph import BatchDims, CallArguments, cost_of, is_constant
+from fxmeta.graph import BatchDims, CallArguments, cost_of
 from fxmeta.hardware import format_bytes
 from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.request import Request
 from shardruntime.planner.restoring import restore_plan, runnable_plan
 from shardruntime.planner.room import weights_to_train
-from shardruntime.plans import Plan, fingerprint
-from shardruntime.running import Peers, RankDispatcher, RankExecutor, checksum
+from shardruntime.plans import Plan
+from shardruntime.running import Peers, RankDispatcher, RankExecutor
 
 
 class PlanningDispatcher(RankDispatcher):
@@ -53,7 +53,6 @@ class PlanningDispatcher(RankDispatcher):
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
         batch, ranks = self._request.batch, self._request.devices
         self.peers.together(lambda: mark_rows(graph, self.finder, batch, ranks))
-        self._check_agreement(graph)
         request = replace(self._request, ragged=ragged)
         if self._first is not None:
             request = self._later_request(request, self._first, graph)
@@ -77,26 +76,7 @@ class PlanningDispatcher(RankDispatcher):
     def settle(self, peers: Peers) -> None:
         """Take up the mesh that the planner chose, once the model's weights are on it."""
         self.peers = peers
-        self.variants[0].state = self.state()
-
-    def _check_agreement(self, graph: fx.GraphModule) -> None:
-        identity = fingerprint(self.model, graph)
-        facts = {
-            "the model's weights (names, shapes, dtypes)": identity["weights"],
-            "the shapes of the batch": identity["inputs"],
-            "the ops that the model runs": identity["graph"],
-            "the shapes of the buffers": [
-                (n, b.shape, b.dtype) for n, b in self.model.named_buffers()
-            ],
-            "the tensors that the model keeps outside its buffers": [
-                checksum(t) for name, t in graph.named_buffers() if is_constant(name)
-            ],
-        }
-        advice = (
-            "All ranks need the same model, and unless batch='local' the same batch. If its code "
-            "loops over a set, give them the same PYTHONHASHSEED."
-        )
-        self.peers.agree(facts, advice)
+        self.accept_weights()
 
     def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
         """The weights are stored already. Those that this graph doesn't train keep their state."""

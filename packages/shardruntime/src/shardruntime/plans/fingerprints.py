@@ -39,12 +39,14 @@ def fingerprint(model: nn.Module, graph: fx.GraphModule) -> dict[str, Any]:
         for name, spec in zip(signature.names, signature.inputs, strict=True)
         if isinstance(spec, TensorSpec)
     ]
+    outputs: Any = graph.graph.output_node().args[0]
+    returned = outputs[: signature.outputs.holes]
     return {
         "name": type(model).__name__,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "weights": digest(weights),
         "inputs": inputs,
-        "outputs": len(graph.graph.output_node().all_input_nodes),
+        "outputs": len({node for node in returned if isinstance(node, fx.Node)}),
         "graph": graph_digest(graph),
         "device": signature.device.type,
     }
@@ -124,7 +126,8 @@ def content_digest(graph: fx.GraphModule) -> str | None:
         specs = [(spec, spec.sizes) for spec in tensor_specs(node)]
         notes = [meta.get(key) for key in (*FLAGS, "module", "batch_dim")]
         described.append((node.name, target, node.args, dict(node.kwargs), specs, notes))
-    return digest((described, signature_of(graph).example))
+    signature = signature_of(graph)
+    return digest((described, signature.example, list(signature.surroundings.places)))
 
 
 def _is_built_in(op: Any) -> bool:

@@ -47,7 +47,6 @@ class WholeBatch:
         dims: For each, its batch dimension if it has one.
         rows: Each rank's number of rows.
         shapes: The distinct lists of shapes among the ranks, less the batch; this rank's first.
-        seed: Rank 0's seed for the call.
         by_rank: If there are several such lists, each rank's.
     """
 
@@ -56,7 +55,6 @@ class WholeBatch:
     dims: tuple[int | None, ...]
     rows: list[int]
     shapes: list[Shapes]
-    seed: int = 0
     by_rank: Sequence[Shapes] = ()
 
     @classmethod
@@ -72,19 +70,17 @@ class WholeBatch:
         return cls(leaves, structure, dims, [rows] * ranks, [shapes])
 
     @classmethod
-    def among(
-        cls, call: CallArguments, finder: BatchFinder, peers: Peers, mode: Any, seed: int
-    ) -> WholeBatch:
+    def among(cls, call: CallArguments, finder: BatchFinder, peers: Peers, mode: Any) -> WholeBatch:
         """Learn the other ranks' sizes, and check that all else is the same."""
         try:
             mine = cls.of_example(call, peers.mesh.size(), finder)
         except ValueError as error:  # The others are waiting for this rank's sizes.
-            peers.gather_numbers([FAILED] * 5)
+            peers.gather_numbers([FAILED] * 4)
             peers.gather(str(error))
             raise
         facts, values = {"training mode and grad mode": mode} | mine.facts(), mine.checksums()
-        numbers = [*map(number_for, (facts, mine.shapes, values)), mine.rows[0], seed]
-        calls, sizes, sums, rows, seeds = zip(*peers.gather_numbers(numbers), strict=True)
+        numbers = [*map(number_for, (facts, mine.shapes, values)), mine.rows[0]]
+        calls, sizes, sums, rows = zip(*peers.gather_numbers(numbers), strict=True)
         if FAILED in calls:
             rank = calls.index(FAILED)
             raise ValueError(f"On rank {rank} of the mesh: {peers.gather(None)[rank]}")
@@ -92,7 +88,7 @@ class WholeBatch:
             peers.name_difference(facts, ADVICE)
         by_rank = peers.gather(mine.shapes[0]) if len(set(sizes)) > 1 else []
         shapes = list(dict.fromkeys([mine.shapes[0], *by_rank]))
-        whole = replace(mine, rows=list(rows), shapes=shapes, seed=seeds[0], by_rank=by_rank)
+        whole = replace(mine, rows=list(rows), shapes=shapes, by_rank=by_rank)
         if len(set(sums)) > 1:
             peers.agree(whole.checksums(), ADVICE)
         return whole

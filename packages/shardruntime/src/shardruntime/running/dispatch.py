@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fxmeta.calls import Binding, Demand, Dispatcher, Variant
 from fxmeta.graph import BatchDims, BatchFinder, CallArguments
-from shardruntime.running.batches import ADVICE, LocalDemand, WholeBatch
+from fxmeta.state import Structure
+from shardruntime.running.agreement import Agreement
+from shardruntime.running.batches import ADVICE, FAILED, LocalDemand, WholeBatch
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
 from shardruntime.running.peers import Peers, checksum
 
+UNPLANNED = -1
+
+
+class Proposal(NamedTuple):
+    """What one rank is about to run, as numbers that the ranks compare."""
+
+    graph: int
+    values: int
+    runner: int
+    seed: int
+
 
 class RankDispatcher(Dispatcher[RankExecutor]):
-    """Every rank makes the same calls, and so has the same variants."""
+    """Every rank makes the same calls, and all run the same plan or all raise."""
 
     def __init__(
         self, model: nn.Module, peers: Peers, batch: str, batch_dims: BatchDims = None
@@ -27,13 +40,67 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         super().__init__(model)
         self.peers, self._is_local = peers, batch == "local"
         self.finder = BatchFinder(batch_dims, model)
+        self._agreement = Agreement(model, self._is_local)
+        self._stored: dict[str, Any] | None = None
+        # Ranks plan together, so a runner has the same number on all.
+        self._serials: WeakKeyDictionary[RankExecutor, int] = WeakKeyDictionary()
+        self._runners = self._seed = 0
 
     def adopt(self, runner: RankExecutor) -> None:
         self.finder.follow(runner.graph)
         super().adopt(runner)
+        self._stored, self._agreement.has_buffers = _stored_layouts(self.model), True
 
-    def capture_widely(self, call: CallArguments) -> fx.GraphModule:
-        return self.peers.together(partial(super().capture_widely, call))
+    def accept_weights(self) -> None:
+        """Go on with the shards that have just replaced the weights of the first variant."""
+        self.variants[0].structure = self.structure = Structure(self.model)
+        self.variants[0].signature.surroundings.guards.accept_tensors()
+        self._stored, self._agreement.has_buffers = _stored_layouts(self.model), True
+
+    def check_weights(self) -> None:
+        before, now = self._stored, _stored_layouts(self.model)
+        for name in before | now if before is not None else ():
+            if before is not None and before.get(name) != now.get(name):
+                raise ValueError(
+                    f"The parameter {name} has been added, removed, replaced or tied since the "
+                    "model was sharded. Change layers before parallelize, and set values with "
+                    "copy_ or load_state_dict."
+                )
+
+    def lookup(self, demand: Demand) -> tuple[Variant[RankExecutor], Binding]:
+        """Each rank chooses by itself, and then all compare what they are about to run."""
+        if self.peers.mesh.size() == 1:
+            self._seed = _next_seed()
+            return super().lookup(demand)
+        variant, inputs, rows = self._propose(demand, lambda: self.find(demand))
+        if len({row.graph for row in rows}) > 1:
+            # Their histories may differ, and with them their examples and scheduled numbers.
+            self.changing.update(*self.peers.gather(self.changing))
+            variant, inputs, rows = self._propose(demand, lambda: None)
+        if len({(row.graph, row.values) for row in rows}) > 1:
+            self._agreement.name_difference(self.peers, variant, inputs, demand.calls[demand.own])
+        self._seed = rows[0].seed
+        plan_anew = any(row.runner != rows[0].runner or row.runner == UNPLANNED for row in rows)
+        self.complete(variant, demand, plan_anew)
+        if plan_anew:
+            self._serials[variant.runner] = self._runners = self._runners + 1
+        return variant, inputs
+
+    def _propose(
+        self, demand: Demand, find: Callable[[], tuple[Variant[RankExecutor], Binding] | None]
+    ) -> tuple[Variant[RankExecutor], Binding, list[Proposal]]:
+        try:
+            variant, inputs = find() or self.draft(demand)
+            serial = self._serials.get(variant.runner, 0) if variant.is_planned else UNPLANNED
+            mine = Proposal(*self._agreement.numbers(variant, inputs), serial, _next_seed())
+        except Exception as error:  # The others are waiting for this rank's proposal.
+            self.peers.gather_numbers([FAILED] * len(Proposal._fields))
+            self.peers.share_failure(error)
+            raise
+        rows = [Proposal(*row) for row in self.peers.gather_numbers(mine)]
+        if any(row.graph == FAILED for row in rows):
+            self.peers.share_failure(None)
+        return variant, inputs, rows
 
     def plan_for(self, call: CallArguments) -> Variant[RankExecutor]:
         """The variant for a call, without running it."""
@@ -45,38 +112,35 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return run((args, kwargs))
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
-        variant, (sizes, tensors) = self.lookup(Demand([call]))
+        variant, inputs = self.lookup(Demand([call]))
         if not variant.runner.is_checked:
             names = variant.signature.tensor_names
-            facts = dict(zip(names, map(checksum, tensors), strict=True))
+            facts = dict(zip(names, map(checksum, inputs.tensors), strict=True))
             advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
-            self.peers.agree(facts | {"the sizes and counts": dict(sizes)}, advice)
-        seed = self.peers.gather_numbers([_draw_seed()])[0][0] if variant.runner.draws else 0
-        return self._run_on_rank(variant, Binding(sizes, tensors), seed, None)
+            self.peers.agree(facts | {"the sizes and counts": dict(inputs.sizes)}, advice)
+        return self._run_on_rank(variant, inputs, call, None)
 
     def _call_with_own_rows(self, call: CallArguments) -> Any:
         batch = self._whole_batch(call)
-        variant, (sizes, _) = self.lookup(LocalDemand(batch))
-        if variant.runner.draws:
-            _draw_seed()
+        variant, inputs = self.lookup(LocalDemand(batch))
         if not variant.runner.is_checked:
             self.peers.agree(batch.checksums(math.inf), ADVICE)
         rows = batch.differences(variant, self.peers.mesh.shape)
-        return self._run_on_rank(variant, Binding(sizes, batch.tensors), batch.seed, rows)
+        return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, rows)
 
     def _whole_batch(self, call: CallArguments) -> WholeBatch:
-        # The generator moves on only if a variant draws, as it would for the model itself.
-        with torch.random.fork_rng([]):
-            seed = _draw_seed()
         mode = self.model.training, torch.is_grad_enabled()
-        return WholeBatch.among(call, self.finder, self.peers, mode, seed)
+        return WholeBatch.among(call, self.finder, self.peers, mode)
 
     def _run_on_rank(
-        self, variant: Variant[RankExecutor], inputs: Binding, seed: int, rows: Any
+        self, variant: Variant[RankExecutor], inputs: Binding, call: CallArguments, rows: Any
     ) -> Any:
         peers, variant.runner.is_checked = self.peers, True
         mesh = tuple(peers.mesh.shape)
-        frame = StepFrame(inputs.sizes, mesh, peers.coordinate, peers.transport, rows, seed)
+        if variant.runner.draws:
+            _draw_seed()
+        seed = self._seed if variant.runner.draws else 0
+        frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
         tensors = [tensor.to(peers.device, non_blocking=True) for tensor in inputs.tensors]
 
         def forward(weights: Mapping[str, Tensor]) -> Any:
@@ -85,13 +149,27 @@ class RankDispatcher(Dispatcher[RankExecutor]):
                 return [_averaged(output, 1 / peers.mesh.size()) for output in outputs]
             return outputs
 
-        return self.run(variant, forward)
+        return self.run(variant, inputs, call, forward)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             "A parallel module can't be copied or pickled. Save its state_dict with "
             "torch.distributed.checkpoint."
         )
+
+
+def _stored_layouts(model: nn.Module) -> dict[str, Any]:
+    first: dict[int, str] = {}
+    return {
+        name: (first.setdefault(id(p), name), p.shape, getattr(p, "placements", None))
+        for name, p in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def _next_seed() -> int:
+    """The generator moves on only if a variant draws, as it would for the model itself."""
+    with torch.random.fork_rng([]):
+        return _draw_seed()
 
 
 def _draw_seed() -> int:

@@ -69,13 +69,18 @@ class Peers:
         try:
             result = work()
         except Exception as error:
-            self.gather(portable(error))
+            self.share_failure(error)
             raise
-        for rank, failure in enumerate(self.gather(None)):
+        self.share_failure(None)
+        return result
+
+    def share_failure(self, error: Exception | None) -> None:
+        """On ranks that have no error of their own, raise the first other rank's."""
+        failures = self.gather(error and portable(error))
+        for rank, failure in enumerate(failures if error is None else ()):
             if failure is not None:
                 failure.add_note(f"This happened on rank {rank} of the mesh.")
                 raise failure
-        return result
 
     def lead(self, work: Callable[[], T]) -> T:
         """Do something on the leader, and give all ranks its result or its error.

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import Input, OpCall, Size, TensorSpec
-from fxmeta.graph import in_context_of
-from fxmeta.graph import Message, evaluate, op_name, sample, tensors_in
+from fxmeta.graph import Message, evaluate, in_context_of, op_name, sample, tensors_in
 from shardsolve import _torch
 from shardsolve.spmd.frames import Frame, logged_messages, reduced
 from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
