@@ -25,9 +25,7 @@ def on_gpu(example):
 
 def peak_of(module, example):
     optimizer = torch.optim.AdamW(module.parameters())
-    peak = fxmeta.measure_peak(lambda: train(module, example, optimizer), "cuda")
-    print("PEAK", peak, getattr(getattr(module, "plan", None), "peak_bytes", None), flush=True)
-    return peak
+    return fxmeta.measure_peak(lambda: train(module, example, optimizer), "cuda")
 
 
 def test_the_profile_is_the_real_peak():
@@ -151,7 +149,6 @@ def test_the_least_budget_holds_with_the_same_numbers(name, casting):
 
     optimizer = torch.optim.AdamW(module.parameters())
     peak = fxmeta.measure_peak(lambda: (backward(module), optimizer.step(), optimizer.zero_grad()))
-    print("PEAK", name, casting, peak, module.plan.peak_bytes, budget, module.plan.offloaded_bytes)
     plain = copy.deepcopy(example.model)
     backward(module)
     backward(plain)
