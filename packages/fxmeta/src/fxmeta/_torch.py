@@ -228,12 +228,12 @@ def global_hooks() -> tuple[int, ...]:
     return tuple(key for key, hook in hooks if not str(hook.__module__).startswith("torch."))
 
 
-def attention_backends() -> tuple[Any, ...]:
+def attention_backends() -> tuple[str, ...]:
     """The kernels that attention may use, the preferred one first."""
-    return tuple(nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+    return tuple(each.name for each in nn.attention._cur_sdpa_kernel_backends(with_priority=True))
 
 
-def allows_all_attention(backends: tuple[Any, ...]) -> bool:
+def allows_all_attention(backends: tuple[str, ...]) -> bool:
     return len(backends) == len(nn.attention._backend_names)
 
 

@@ -24,7 +24,7 @@ from fxmeta.state.holders import (
     MEMBERS,
     MISSING,
     Holder,
-    Slot,
+    StateSlot,
     is_atom,
 )
 from fxmeta.state.kept import KeptState, current_visits, has_history, visiting
@@ -56,7 +56,7 @@ __all__ = [
     "Reference",
     "Result",
     "Scheduled",
-    "Slot",
+    "StateSlot",
     "Structure",
     "Surroundings",
     "Tape",

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fxmeta import _torch
 from fxmeta._torch import pytree
 from fxmeta.errors import CaptureError
-from fxmeta.state.holders import KEYS, Slot
+from fxmeta.state.holders import KEYS, StateSlot
 from fxmeta.state.writes import Packed, Reference
 
 
@@ -145,7 +145,7 @@ def source_of(hook: Any) -> str:
 class Glance:
     """What some slots have now, so as to see whether a hook changes them."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[StateSlot]) -> None:
         self.slots = slots
         self.values = [holder.get(key) for holder, key in slots]
         self.marks = list(map(_mark, self.values))

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fxmeta.state.holders import ATTRIBUTES, ENTRIES, KEYS, MISSING, Holder, Slot, is_atom
+from fxmeta.state.holders import ATTRIBUTES, ENTRIES, KEYS, MISSING, Holder, StateSlot, is_atom
 from fxmeta.state.numbers import can_be_scheduled
 from fxmeta.state.objects import python_classes
 
@@ -97,9 +97,12 @@ class Guards:
     """
 
     def __init__(
-        self, expected: Mapping[Slot, Any], holders: Iterable[Holder], pinned: Iterable[Any] = ()
+        self,
+        expected: Mapping[StateSlot, Any],
+        holders: Iterable[Holder],
+        pinned: Iterable[Any] = (),
     ) -> None:
-        def is_plain(slot: Slot) -> bool:
+        def is_plain(slot: StateSlot) -> bool:
             is_dict = slot[0].kind is ENTRIES or slot[0].kind is ATTRIBUTES
             return is_dict and slot[1] is not KEYS and type(expected[slot]) is not Form
 

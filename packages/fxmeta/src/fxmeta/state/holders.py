@@ -81,7 +81,8 @@ class _Slots(Kind):
     def keys(self, owner: Any) -> tuple[Any, ...]:
         descriptor = type(_Slotted.slot)  # type: ignore[misc]
         members = (vars(cls).items() for cls in type(owner).__mro__)
-        return tuple(key for items in members for key, x in items if type(x) is descriptor)
+        found = (key for items in members for key, x in items if type(x) is descriptor)
+        return tuple(key for key in found if not key.endswith("offset__"))
 
 
 class _Slotted:
@@ -335,4 +336,4 @@ class Holder:
         return bool(one == two) if self.kind.by_value else one is two
 
 
-Slot = tuple[Holder, Any]
+StateSlot = tuple[Holder, Any]

@@ -19,7 +19,7 @@ from torch import Tensor
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.state.bytecode import ANY
-from fxmeta.state.holders import Holder, Slot
+from fxmeta.state.holders import Holder, StateSlot
 
 Snapshot = tuple[list[dict[Any, Any]], list[tuple[Tensor, Tensor]]]
 Visits = dict["KeptState", Snapshot]
@@ -59,10 +59,10 @@ class KeptState:
 
     name: str = ""
     holders: list[Holder] = field(default_factory=list)
-    tensors: list[Slot] = field(default_factory=list)
-    written: list[Slot] = field(default_factory=list)
-    presets: dict[Slot, Any] = field(default_factory=dict)
-    exports: list[Slot] = field(default_factory=list)
+    tensors: list[StateSlot] = field(default_factory=list)
+    written: list[StateSlot] = field(default_factory=list)
+    presets: dict[StateSlot, Any] = field(default_factory=dict)
+    exports: list[StateSlot] = field(default_factory=list)
 
     def save(self) -> Snapshot:
         """The present state."""

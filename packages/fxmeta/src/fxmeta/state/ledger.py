@@ -16,7 +16,7 @@ from typing import Any
 
 from fxmeta.state.bytecode import ANY, Accesses
 from fxmeta.state.events import is_library
-from fxmeta.state.holders import GENERATOR, KEYS, MISSING, SLOTS, Holder, Kind, Slot
+from fxmeta.state.holders import GENERATOR, KEYS, MISSING, SLOTS, Holder, Kind, StateSlot
 from fxmeta.state.numbers import can_be_scheduled
 
 
@@ -35,10 +35,10 @@ class Actor:
     """
 
     is_traced: bool = True
-    reads: dict[Slot, Any] = field(default_factory=dict)
-    originals: dict[Slot, None] = field(default_factory=dict)
-    touched: set[Slot] = field(default_factory=set)
-    stored: set[Slot] = field(default_factory=set)
+    reads: dict[StateSlot, Any] = field(default_factory=dict)
+    originals: dict[StateSlot, None] = field(default_factory=dict)
+    touched: set[StateSlot] = field(default_factory=set)
+    stored: set[StateSlot] = field(default_factory=set)
     entry: dict[Holder, dict[Any, Any]] = field(default_factory=dict)
     names: dict[str, set[Accesses]] = field(default_factory=lambda: defaultdict(set))
 
@@ -46,7 +46,7 @@ class Actor:
         """Note what some holders have, unless that is known."""
         self.entry.update((h, h.contents()) for h in holders if h not in self.entry)
 
-    def changes(self) -> dict[Slot, Any]:
+    def changes(self) -> dict[StateSlot, Any]:
         """The slots that are no longer as this code found them, with what they have now."""
         found = ((holder, holder.changes_since(then)) for holder, then in self.entry.items())
         return {(holder, key): x for holder, changes in found for key, x in changes.items()}
@@ -66,9 +66,9 @@ class Ledger:
     def __init__(self, place: Callable[[], Any]) -> None:
         self.place = place
         self.forward = self.actor = Actor()
-        self.schedule: Callable[[Slot, Any], Any] | None = None
+        self.schedule: Callable[[StateSlot, Any], Any] | None = None
         self.holders: dict[tuple[int, bool], Holder] = {}
-        self.maybe_stored: dict[Slot, None] = {}
+        self.maybe_stored: dict[StateSlot, None] = {}
         self.frame: FrameType | None = None
         shared: dict[str, Any] = {"Python": random.random}
         if numpy := sys.modules.get("numpy.random"):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fxmeta.errors import CaptureError
 from fxmeta.state.deferred import Glance, HookCall, source_of
 from fxmeta.state.guards import Change, Guards
-from fxmeta.state.holders import Slot
+from fxmeta.state.holders import StateSlot
 from fxmeta.state.numbers import Tape
 from fxmeta.state.structure import Structure
 from fxmeta.state.writes import Packed, Reference, Write, part_at
@@ -59,17 +59,17 @@ class Surroundings:
 
     structure: Structure | None = None
     guards: Guards = field(default_factory=lambda: Guards({}, ()))
-    constants: dict[str, Slot] = field(default_factory=dict)
+    constants: dict[str, StateSlot] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
     inputs: dict[str, tuple[int, type]] = field(default_factory=dict)
     places: Sequence[int] = ()
     writes: Sequence[Write] = ()
     written: Packed | None = None
-    renewed: Sequence[Slot] = ()
+    renewed: Sequence[StateSlot] = ()
     hooks: Sequence[HookCall] = ()
-    watched: Sequence[Slot] = ()
+    watched: Sequence[StateSlot] = ()
     draws: bool = False
-    shared: Sequence[Slot] = ()
+    shared: Sequence[StateSlot] = ()
     turns_cache_off: bool = False
     recapture: Callable[..., Any] | None = None
     digest: str = ""

@@ -21,7 +21,7 @@ MAX_DEPTH = 16
 
 
 class Reference(NamedTuple):
-    """Where a value comes from: a position, a `Slot`, a `Path`, or the object itself."""
+    """Where a value comes from: a position, a `StateSlot`, a `Path`, or the object itself."""
 
     source: Literal["output", "number", "slot", "argument", "object"]
     key: Any

@@ -17,7 +17,7 @@ from fxmeta.state import (
     Packed,
     Path,
     Reference,
-    Slot,
+    StateSlot,
     is_atom,
     is_scheduled,
     parts_of,
@@ -45,7 +45,7 @@ class Escapes:
         self.stand_ins: dict[int, Any] = {}
         self.pinned: list[Any] = []
         self._arguments: dict[int, Path] = {}
-        self._sources: dict[int, Slot] = {}
+        self._sources: dict[int, StateSlot] = {}
         self._reads_seen = 0
 
     def know_call(self, call: Any, leaves: Sequence[Any], names: Sequence[str]) -> None:
@@ -60,7 +60,7 @@ class Escapes:
                 holder = watch.holder(kind, owner, "an argument", is_guarded=False)
                 self.containers[holder], self._arguments[id(part)] = path, path
 
-    def source_of(self, value: Any) -> Slot | None:
+    def source_of(self, value: Any) -> StateSlot | None:
         """The slot that forward read an object from, if it did."""
         reads = self.tracer.watch.forward.originals
         if len(reads) != self._reads_seen:

@@ -18,7 +18,7 @@ from fxmeta.state import (
     Form,
     Guards,
     Holder,
-    Slot,
+    StateSlot,
     Surroundings,
     Write,
     can_be_scheduled,
@@ -140,7 +140,7 @@ class Findings:
         self.python.shared += [slot for slot in own if slot[0].kind is GENERATOR]
         self.python.turns_cache_off = any(s in watch.forward.reads for s in self.sandbox.caches)
 
-    def _assigned_again(self) -> list[Slot]:
+    def _assigned_again(self) -> list[StateSlot]:
         """Slots that forward may have given the value that they had, so that no write shows."""
         return [
             (holder, each)

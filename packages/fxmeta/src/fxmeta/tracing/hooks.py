@@ -29,7 +29,7 @@ from fxmeta.state import (
     Actor,
     Holder,
     HookCall,
-    Slot,
+    StateSlot,
     are_identical,
     code_of,
     mentions,
@@ -57,8 +57,8 @@ class _HookTrial:
     hook: Any = None
     place: Any = None
     actor: Actor = field(default_factory=Actor)
-    written: set[Slot] = field(default_factory=set)
-    seen: list[tuple[Slot, Any]] = field(default_factory=list)
+    written: set[StateSlot] = field(default_factory=set)
+    seen: list[tuple[StateSlot, Any]] = field(default_factory=list)
     acts: bool = False
     is_untraceable: bool = False
 
@@ -202,10 +202,10 @@ class HookRecorder:
 class _Touched:
     """Slots, where a whole container stands for each of its slots."""
 
-    def __init__(self, slots: set[Slot]) -> None:
+    def __init__(self, slots: set[StateSlot]) -> None:
         self.slots, self.holders = slots, {holder for holder, _ in slots}
 
-    def __contains__(self, slot: Slot) -> bool:
+    def __contains__(self, slot: StateSlot) -> bool:
         if slot[1] is KEYS or slot[1] is ANY:
             return slot[0] in self.holders
         return slot in self.slots or (slot[0], ANY) in self.slots

@@ -21,7 +21,7 @@ from fxmeta.state import (
     Actor,
     Holder,
     KeptState,
-    Slot,
+    StateSlot,
     fixed,
     has_history,
     is_atom,
@@ -42,7 +42,7 @@ class StateTrial(KeptState):
         super().__init__(f"The leaf {tracer.place()[0]}" if self.is_leaf else op_name(code))
         self.tracer, self.code, self.actor = tracer, code, Actor(is_traced=False)
         self.at = tracer.place(), tracer.locate()["source"]
-        self._changed: dict[Slot, None] = {}
+        self._changed: dict[StateSlot, None] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._has_run = False
 
@@ -84,9 +84,9 @@ class StateTrial(KeptState):
                 with _torch.no_dispatch_modes():
                     self._copies.append((value, value.detach().clone()))
 
-    def _exports(self, changes: dict[Slot, Any]) -> list[Slot]:
+    def _exports(self, changes: dict[StateSlot, Any]) -> list[StateSlot]:
         """The slots whose tensors go through the graph. The code's own carried state doesn't."""
-        found: dict[Slot, None] = {}
+        found: dict[StateSlot, None] = {}
         for (holder, key), value in changes.items():
             if not any(isinstance(leaf, Tensor) for leaf in flatten(value)[0]):
                 continue

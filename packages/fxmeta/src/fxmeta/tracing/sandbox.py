@@ -12,7 +12,7 @@ from torch import nn
 
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
-from fxmeta.state import ATTRIBUTES, ENTRIES, MEMBERS, Holder, Slot
+from fxmeta.state import ATTRIBUTES, ENTRIES, MEMBERS, Holder, StateSlot
 from fxmeta.tracing.opaque import OpaqueRecorder
 from fxmeta.tracing.tracer import Tracer
 
@@ -64,8 +64,8 @@ class Sandbox:
         self.modules = {module: path for path, module in model.named_modules()}
         self.inside = {module for leaf in self.leaves.values() for module in leaf.modules()}
         self.tables: dict[Holder, tuple[str, nn.Module]] = {}
-        self.weights: dict[int, Slot] = {}
-        self.caches: list[Slot] = []
+        self.weights: dict[int, StateSlot] = {}
+        self.caches: list[StateSlot] = []
 
     def lend(self, opaque: OpaqueRecorder) -> None:
         """Change the model."""

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta._torch import pytree
 from fxmeta.graph import SYMBOLIC, bind_arguments, op_name
-from fxmeta.state import Reference, Result, Scheduled, Slot, Tape, fixed, is_scheduled
+from fxmeta.state import Reference, Result, Scheduled, StateSlot, Tape, fixed, is_scheduled
 from fxmeta.tracing.symbols import Symbols
 from fxmeta.tracing.tracer import Tracer
 
@@ -49,10 +49,10 @@ class Scheduler:
     def __init__(self, tracer: Tracer, symbols: Symbols, names: Collection[str]) -> None:
         self.tracer, self.symbols, self.names = tracer, symbols, names
         self.tape = Tape()
-        self.slots: set[Slot] = set()
+        self.slots: set[StateSlot] = set()
         self._sizes: dict[Any, int] = {}
 
-    def for_slot(self, slot: Slot, value: Any) -> Scheduled | None:
+    def for_slot(self, slot: StateSlot, value: Any) -> Scheduled | None:
         """The stand-in for the number in a slot, if it is on a schedule."""
         if slot[0].label(slot[1]) not in self.names:
             return None

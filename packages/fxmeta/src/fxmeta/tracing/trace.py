@@ -266,7 +266,7 @@ class _Tracing:
         limits = restore_attention_kernels(graph, fixed, signature.example)
         signature = replace(signature, guards=(*signature.guards, *limits))
         for node, backends in tracer.kernels.items():
-            node.target = AttentionKernels(node.target, tuple(b.name for b in backends))  # type: ignore[arg-type]
+            node.target = AttentionKernels(node.target, backends)  # type: ignore[arg-type]
         for position, node in tracer.recorder.scheduled.items():
             number: Any = node.target
             python.inputs[str(number.expr)] = position, type(number.example)

@@ -79,7 +79,7 @@ class Tracer(_torch.TorchDispatchMode):
         # The first refusal, which stands even if the model catches it.
         self.refusal: str | None = None
         self.in_hook_trial = False
-        self.kernels: dict[fx.Node, tuple[Any, ...]] = {}
+        self.kernels: dict[fx.Node, tuple[str, ...]] = {}
         self._outer_kernels = _torch.attention_backends()
 
     def place(self) -> tuple[str, str]:
