@@ -98,40 +98,28 @@ def autograd_dispatch(enabled: bool) -> Iterator[None]:
             torch._C._dispatch_tls_set_dispatch_key_excluded(key, excluded)
 
 
-@contextmanager
-def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
-    """Route `Function.apply` to `handler(cls, apply, args, kwargs)`.
+# A class, and a member for it to have while a model is traced.
+Patch = tuple[type, str, Any]
+
+
+def intercept_functions(handler: Callable[..., Any]) -> Patch:
+    """Routes `Function.apply` to `handler(cls, apply, args, kwargs)`.
 
     Before torch 2.14, that also catches an `apply` that was bound earlier.
     """
     base: Any = torch.autograd.Function
     if isinstance(vars(base)["apply"], classmethod):
         base = torch.autograd.function._SingleLevelFunction
-    before = base.__dict__.get("apply")
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         native = vars(torch._C._FunctionBase)["apply"].__get__(None, cls)
         return handler(cls, native, args, kwargs)
 
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if before is None:
-            del base.apply
-        else:
-            base.apply = before
+    return base, "apply", classmethod(apply)
 
 
-@contextmanager
-def distributions_unchecked() -> Iterator[None]:
-    """`torch.distributions` reads its arguments' values, only to raise if they are invalid."""
-    base = torch.distributions.Distribution
-    before, base._validate_args = base._validate_args, False
-    try:
-        yield
-    finally:
-        base._validate_args = before
+# `torch.distributions` reads its arguments' values, only to raise if they are invalid.
+DISTRIBUTIONS_UNCHECKED: Patch = torch.distributions.Distribution, "_validate_args", False
 
 
 def inside_custom_function() -> bool:
@@ -328,9 +316,8 @@ def count_on_every_thread() -> Iterator[None]:
             flag.value = value
 
 
-@contextmanager
-def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Iterator[None]:
-    """Report each test of a symbolic size in Python, and its outcome."""
+def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Patch:
+    """Reports each test of a symbolic size in Python, and its outcome."""
     original = torch.SymBool.__bool__
 
     def decide(condition: torch.SymBool) -> bool:
@@ -338,11 +325,7 @@ def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Iterator[Non
         handler(expression(condition), taken)
         return bool(taken)
 
-    torch.SymBool.__bool__ = decide  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        torch.SymBool.__bool__ = original  # type: ignore[method-assign]
+    return torch.SymBool, "__bool__", decide
 
 
 # What a wrapper shares with a module so that both have the same weights and state dict.

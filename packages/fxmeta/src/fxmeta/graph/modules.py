@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fxmeta.graph.ops import expect_shape, op_name
 from fxmeta.graph.signature import SignatureError
 from fxmeta.graph.sizes import Sizes
 from fxmeta.graph.specs import TensorSpec
-from fxmeta.state import visiting
+from fxmeta.state import Surroundings, visiting
 
 aten = torch.ops.aten
 CONSTANT = "_fxmeta_constant_"
@@ -35,20 +36,32 @@ class CapturedModule(fx.GraphModule):
     def _called(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         signature = signature_of(self)
         sizes, tensors = signature.bind(args, kwargs)
-        python, call = signature.surroundings, (args, kwargs)
-        changes = python.changes() if python.has_effects else []
-        reading = None if changes else python.read(sizes, call)
-        if reading is None:
-            why = changes[0] if changes else "a number now leads forward another way"
-            raise SignatureError(f"The graph is out of date: {why}. Capture it again.")
-        for name, tensor in reading.tensors.items() if python.has_effects else ():
-            setattr(self, name, tensor)
+        python, call = self._surroundings(), (args, kwargs)
+        if (reading := python.read(sizes, call)) is None:
+            raise SignatureError("A number now leads forward another way. Capture the model again.")
+        for name in python.carried:
+            setattr(self, name, reading.tensors[name])
         finish = python.begin(reading, call)
         # The casts are nodes.
         with torch.autocast(signature.device.type, enabled=False), visiting({}):
             outputs = run(Sizes(sizes | reading.numbers), *tensors)
         finish(outputs)
         return signature.restore(outputs)
+
+    def _surroundings(self) -> Surroundings:
+        """A graph keeps the settings that it was captured with, but follows its own writes."""
+        signature = signature_of(self)
+        python = signature.surroundings
+        changes = python.changes() if python.own and python.again else []
+        if change := next((each for each in changes if each.name in python.own), None):
+            now = signature_of(python.again()).surroundings  # type: ignore[misc]
+            if now.digest != python.digest:
+                raise SignatureError(
+                    f"Forward carries state that one graph can't follow: {change}. Use fit or "
+                    "parallelize, or keep it in a buffer."
+                )
+            graph_meta(self)["signature"] = replace(signature, surroundings=now)
+        return signature_of(self).surroundings
 
     def __str__(self) -> str:
         return "\n".join(map(_line, self.graph.nodes))

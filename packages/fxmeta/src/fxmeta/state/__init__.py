@@ -2,8 +2,8 @@
 
 While forward is captured, `events.py` reports its loads and stores, and `watch.py` follows them
 through the user's objects (`holders.py`) into a `ledger.py`. The result is a `surroundings.py`:
-`guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it. `numbers.py`
-has numbers on a schedule, and `kept.py` the state of code that isn't traced.
+`guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it.
+`numbers.py` has numbers on a schedule, and `kept.py` the state of code that isn't traced.
 """
 
 from fxmeta.state.bytecode import ANY, mentions
@@ -15,7 +15,7 @@ from fxmeta.state.deferred import (
     source_of,
     wants_gradient,
 )
-from fxmeta.state.guards import Change, Form, Guards, is_same, shown
+from fxmeta.state.guards import Change, Form, Guards, is_same, keys_name, shown
 from fxmeta.state.holders import (
     ATTRIBUTES,
     ENTRIES,
@@ -72,6 +72,7 @@ __all__ = [
     "is_same",
     "is_scheduled",
     "source_of",
+    "keys_name",
     "mentions",
     "parts_of",
     "replaces",

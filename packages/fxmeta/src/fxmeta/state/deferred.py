@@ -73,9 +73,7 @@ class HookCall:
 
     def refuse(self, problem: str) -> NoReturn:
         """Say that the hook did more than look."""
-        remedy = (
-            f"pass leaves=[{self.path!r}]" if self.path else "register it on the planned module"
-        )
+        remedy = f"pass leaves=[{self.path!r}]" if self.path else "put it on the planned module"
         raise CaptureError(
             f"A hook of {self.path or 'the model'} {problem}, which it didn't do while it was "
             f"captured, or only after reading a tensor's value.\n  at {source_of(self.hook)}\n"

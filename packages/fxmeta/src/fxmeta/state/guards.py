@@ -45,6 +45,11 @@ class Change(NamedTuple):
         return f"{self.name} changed from {shown(self.old)} to {shown(self.new)}"
 
 
+def keys_name(holder: Holder) -> str:
+    """What a `Change` calls the keys of a container."""
+    return f"the {'length' if holder.kind.is_sequence else 'keys'} of {holder.name}"
+
+
 def shown(value: Any) -> str:
     """A short text for a value, which is the same in every process."""
     if isinstance(value, Tensor):
@@ -169,9 +174,9 @@ class Guards:
     def _change(self, index: int, new: Any) -> Change:
         (holder, key), old = self.slots[index], self.expected[index]
         if key is KEYS and holder.kind.is_sequence:
-            return Change(f"the length of {holder.name}", len(old), len(new))
+            return Change(keys_name(holder), len(old), len(new))
         if key is KEYS:
-            return Change(f"the keys of {holder.name}", old, new)
+            return Change(keys_name(holder), old, new)
         if holder.kind.by_value:
             return Change(holder.name)
         return Change(holder.label(key), old, new)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -53,6 +53,8 @@ class Surroundings:
         shared: Slots that leaves read, which must be the same on all ranks.
         turns_cache_off: Capture turned off a `use_cache` that forward read.
         recapture: Captures `(model, args, kwargs)` with the same options.
+        again: Captures the same example once more, in the modes of that time.
+        own: The names, as a `Change` has them, of the slots that forward writes.
         digest: Stands for the graph as captured, and is the same in every process.
         is_reusable: A plan for one graph with that digest serves any other.
     """
@@ -72,17 +74,20 @@ class Surroundings:
     shared: Sequence[StateSlot] = ()
     turns_cache_off: bool = False
     recapture: Callable[..., Any] | None = None
+    again: Callable[[], Any] | None = None
+    own: Collection[str] = ()
     digest: str = ""
     is_reusable: bool = False
 
     @property
-    def has_effects(self) -> bool:
-        """Whether a call leaves anything behind."""
-        return bool(self.writes or self.hooks)
+    def carried(self) -> list[str]:
+        """The graph's constants that forward replaces."""
+        return [name for name, (h, key) in self.constants.items() if h.label(key) in self.own]
 
     def __reduce__(self) -> Any:
-        if self.has_effects or self.inputs:
-            raise TypeError("A graph that writes to its model's Python objects can't be pickled")
+        """A pickled graph is on its own, without its model's objects."""
+        if self.inputs or self.carried:
+            raise TypeError("A graph that keeps state in its model's attributes can't be pickled")
         return Surroundings, ()
 
     def effects(self) -> Any:

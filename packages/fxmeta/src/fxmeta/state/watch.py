@@ -291,6 +291,11 @@ class Watch(Ledger):
                 if callable(inner := holders.CELL.get(cell, "cell_contents")):
                     self.use(inner, name)
 
+    def lend_to_class(self, cls: type, name: str, member: Any) -> None:
+        """Give a class a member until `undo`."""
+        holder = self.holder(holders.CLASS_ATTRIBUTES, cls, cls.__name__, is_shared=True)
+        self.lend(holder, name, member)
+
     def knows(self, value: Any) -> bool:
         """Whether an object was there before forward, and has been met."""
         return id(value) in self.instances or (id(value), False) in self.holders

@@ -13,7 +13,14 @@ from torch import Tensor, fx, nn
 
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
-from fxmeta.graph import check_model, flatten, normalize_call, rare_full_collections, signature_of
+from fxmeta.graph import (
+    CallArguments,
+    check_model,
+    flatten,
+    normalize_call,
+    rare_full_collections,
+    signature_of,
+)
 from fxmeta.state import visiting
 from fxmeta.tracing.digests import example_digest
 from fxmeta.tracing.precision import Precision, parse_precision
@@ -67,12 +74,37 @@ def capture(
     if on.type == "cuda" and on.index is None:
         on = torch.device("cuda", torch.cuda.current_device())
     options = TraceOptions(leaves, output, on, parse_precision(precision))
+    return _capture(model, call, options)
+
+
+def _capture(model: nn.Module, call: CallArguments, options: TraceOptions) -> fx.GraphModule:
     with _torch.no_dispatch_modes(), rare_full_collections(), visiting(None):
         graph = _settled(partial(trace, model, call, options))
-    signature_of(graph).surroundings.recapture = partial(
-        capture, leaves=leaves, output=output, device=device, precision=precision
+    signature, grad = signature_of(graph), torch.is_grad_enabled()
+    example, modes = signature.covering(*call), {each: each.training for each in model.modules()}
+
+    def again() -> fx.GraphModule:
+        now, cast = {each: each.training for each in modes}, signature.autocast
+        try:
+            _set_modes(modes)
+            with (
+                torch.set_grad_enabled(grad),
+                torch.autocast(options.device.type, cast, bool(cast)),
+            ):
+                return _capture(model, example, options)
+        finally:
+            _set_modes(now)
+
+    signature.surroundings.again = again
+    signature.surroundings.recapture = lambda other, *call: _capture(
+        other, normalize_call(*call), options
     )
     return graph
+
+
+def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    for module, is_training in modes.items():
+        vars(module)["training"] = is_training
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from fxmeta.state import (
     Write,
     can_be_scheduled,
     is_atom,
+    keys_name,
     write_of,
 )
 from fxmeta.tracing.escapes import Escapes
@@ -82,6 +83,8 @@ class Findings:
                 self._check_copyable(write.holder, contents)
             raise
         self.python.writes = writes
+        self.python.own = {w.holder.label(key) for w in writes for key in w.holder.changes()}
+        self.python.own |= {keys_name(write.holder) for write in writes}
 
     def _check_write(self, holder: Holder, contents: dict[Any, Any]) -> None:
         name, module = self.sandbox.tables.get(holder, ("", None))

@@ -14,6 +14,7 @@ from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.tracing.tracer import Tracer
 
 aten = torch.ops.aten
+SETS_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 class PythonWatch(TorchFunctionMode):
@@ -34,8 +35,7 @@ class PythonWatch(TorchFunctionMode):
 
     # These on a parameter, whose stand-in neither has the real one's state nor hands it on.
     REFUSED_ON_WEIGHTS = {  # noqa: RUF012
-        Tensor.requires_grad_: "freezes or unfreezes a parameter",
-        Tensor.requires_grad.__set__: "freezes or unfreezes a parameter",  # type: ignore[attr-defined]
+        **dict.fromkeys(SETS_REQUIRES_GRAD, "freezes or unfreezes a parameter"),
         Tensor.grad.__get__: "reads a parameter's gradient",  # type: ignore[union-attr]
         Tensor.grad.__set__: "sets a parameter's gradient",  # type: ignore[union-attr]
     }
@@ -51,6 +51,8 @@ class PythonWatch(TorchFunctionMode):
                 tracer.refuse(self.REFUSED[func])
             if func in self.REFUSED_ON_WEIGHTS and isinstance(args[0], torch.nn.Parameter):
                 return self._on_weight(func, args, kwargs)
+            # A hook that does this is a part of forward, as one that writes to a tensor is.
+            tracer.recorder.write_count += func in SETS_REQUIRES_GRAD
             tracer.autocast = autocast_state(tracer.device.type)
             if func is Tensor.contiguous:  # The method returns early if it has nothing to do.
                 func = aten.contiguous.default
@@ -60,7 +62,7 @@ class PythonWatch(TorchFunctionMode):
 
     def _on_weight(self, func: Any, args: Any, kwargs: Any) -> Any:
         problem, before = self.REFUSED_ON_WEIGHTS[func], args[0].requires_grad
-        if isinstance(args[0], _torch.FakeTensor) and problem.startswith("freezes"):
+        if isinstance(args[0], _torch.FakeTensor) and func in SETS_REQUIRES_GRAD:
             result = func(*args, **kwargs)
             if args[0].requires_grad == before:
                 return result

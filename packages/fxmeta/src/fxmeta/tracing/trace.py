@@ -210,11 +210,11 @@ class _Tracing:
         tracer, watch, output = self.tracer, self.tracer.watch, self.options.output
         watch.read(watch.holder(ATTRIBUTES, vars(self.model), ""), "training")
         watch.use(output, "output")
+        watch.lend_to_class(*_torch.intercept_functions(self.opaque.function))
+        watch.lend_to_class(*_torch.watch_branches(tracer.note_branch))
+        watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)
         try:
             with (
-                _torch.intercept_functions(self.opaque.function),
-                _torch.watch_branches(tracer.note_branch),
-                _torch.distributions_unchecked(),
                 _torch.enable_python_dispatcher(),
                 tracer.fake_mode,
                 _torch.autograd_dispatch(False),
