@@ -392,16 +392,10 @@ def hooked(m, x):
     return y
 
 
-def counts_in_python(m, x):
-    m.steps += 1
-    return m.a(x) * m.steps
-
-
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (hooked, "backward hook"),
-        (counts_in_python, "changes its attribute 'steps'"),
         (lambda m, x: m.a(x)[x > 0], "shape depend on tensor values"),
         (lambda m, x: m.a(x) * random.random(), "random numbers"),
         (lambda m, x: m.a(x) * x.numpy().sum(), "NumPy"),

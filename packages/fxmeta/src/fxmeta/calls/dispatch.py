@@ -19,7 +19,7 @@ from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.variants import Binding, Demand, Runner, Variant, present_modes
 from fxmeta.graph import CallArguments, TensorSpec, check_model, fetch, is_constant, signature_of
 from fxmeta.state import Change, Structure, visiting
-from fxmeta.tracing import scheduling
+from fxmeta.tracing import numbers_as_inputs
 
 MOST_VARIANTS = 16
 R = TypeVar("R", bound=Runner)
@@ -147,7 +147,7 @@ class Dispatcher(Generic[R]):
 
     def capture_widely(self, call: CallArguments) -> fx.GraphModule:
         """A graph for the call that, if it can, also serves sizes up to the example's."""
-        with scheduling(self.changing):
+        with numbers_as_inputs(self.changing):
             if self.variants:
                 widest = max(self.variants, key=lambda v: sum(v.signature.example.values()))
                 # The sizes are made up. A real fault shows again below.
@@ -208,7 +208,7 @@ class Dispatcher(Generic[R]):
         found = variant.bind(call, guarded=False)
         if found is None:
             return None
-        with scheduling(self.changing):
+        with numbers_as_inputs(self.changing):
             exact = self.capture(call)
         if not computes_the_same(variant.graph, found.numbers, exact, found.tensors):
             return None

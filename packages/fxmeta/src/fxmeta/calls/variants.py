@@ -155,7 +155,7 @@ class Variant(Generic[R]):
         if any(sizes[name] > signature.example[name] for name in signature.shape_symbols):
             return None
         reading = signature.surroundings.read(sizes, call)
-        return reading and Binding(sizes, tensors, reading)
+        return Binding(sizes, tensors, reading) if reading else None
 
 
 class Demand:

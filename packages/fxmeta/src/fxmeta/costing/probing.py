@@ -32,6 +32,7 @@ from fxmeta.graph import (
     tensors_in,
 )
 from fxmeta.hardware import Device, Rise, clock
+from fxmeta.state import Rehearsal
 from fxmeta.tracing import Opaque
 
 MIN_TIMED_SECONDS = 0.004
@@ -125,7 +126,7 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
 
     def standing_on(on: torch.device) -> tuple[Cost, Any]:
         fake = partial(sample, device=on, fill=False)
-        with _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
+        with _undone(call), _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
             return _probe(call, fake, on, lambda: Watcher(device), device)
 
     if minds_device or call.device.type == "cpu":
@@ -135,6 +136,27 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
     with suppress(RuntimeError), unlogged():
         return standing_on(torch.device("cpu"))
     return standing_on(call.device)  # Some calls only CUDA takes, such as `histc` of integers.
+
+
+@contextmanager
+def _undone(call: OpCall, first: Callable[[], Any] | None = None) -> Iterator[None]:
+    """Put back the Python objects that the user's code changes inside the block.
+
+    Watching it is slow, so a block that is timed gives a `first` run to watch instead.
+    """
+    op = next((op for op in layers(call.op) if isinstance(op, Opaque)), None)
+    if op is None:
+        yield
+        return
+    rehearsal = Rehearsal(op.wrapped, op.kept)
+    try:
+        if first:
+            with rehearsal.watching():
+                first()
+        with nullcontext() if first else rehearsal.watching():
+            yield
+    finally:
+        rehearsal.undo()
 
 
 @contextmanager
@@ -150,7 +172,7 @@ def unlogged() -> Iterator[None]:
 
 def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
     """As `estimate_cost`, on made-up values, for code that fake tensors can't run."""
-    with preserved_random_state(on):
+    with _undone(call), preserved_random_state(on):
         return _probe(call, lambda spec: sample(spec, on), on, lambda: Watcher(device), device)
 
 
@@ -160,7 +182,7 @@ def measure_cost(call: OpCall, device: Device, on: torch.device, reuse: bool = T
     To `reuse` tensors between the timed runs is quicker, but takes more than `probing_bytes`.
     """
     make = partial(sample, device=on)
-    with preserved_random_state(on):
+    with preserved_random_state(on), _undone(call, lambda: _time(call, make, on, runs=1)):
         forward, backward = _time(call, cache(make) if reuse else make, on)
         cost, _ = _probe(call, make, on, lambda: Rise(on), device)
     return replace(cost, forward_seconds=forward, backward_seconds=backward)
@@ -351,14 +373,14 @@ class _SavedTensors:
 
 
 def _time(
-    call: OpCall, make: Callable[[TensorSpec], Tensor], on: torch.device
+    call: OpCall, make: Callable[[TensorSpec], Tensor], on: torch.device, runs: int = MAX_RUNS
 ) -> tuple[float, float]:
     """The fastest of a few runs; the first also warms up."""
     forwards: list[float] = []
     backwards: list[float] = []
     with torch.enable_grad(), torch.autocast(on.type, enabled=False):
-        while len(forwards) < MIN_RUNS or (
-            len(forwards) < MAX_RUNS and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
+        while len(forwards) < min(MIN_RUNS, runs) or (
+            len(forwards) < runs and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
         ):
             inputs = [make(spec) for spec in call.inputs]
             start = clock(on)

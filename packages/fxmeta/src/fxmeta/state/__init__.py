@@ -30,6 +30,7 @@ from fxmeta.state.holders import (
 from fxmeta.state.kept import KeptState, current_visits, has_history, visiting
 from fxmeta.state.ledger import Actor
 from fxmeta.state.numbers import Result, Scheduled, Tape, can_be_scheduled, fixed, is_scheduled
+from fxmeta.state.rehearsal import Rehearsal
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
 from fxmeta.state.watch import Watch, running_watch
@@ -54,6 +55,7 @@ __all__ = [
     "Path",
     "Reading",
     "Reference",
+    "Rehearsal",
     "Result",
     "Scheduled",
     "StateSlot",

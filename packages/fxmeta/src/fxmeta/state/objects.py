@@ -16,7 +16,6 @@ IGNORED = (
 CLOCKS = ("time", "datetime", "posix", "nt", "uuid", "secrets")
 
 
-@functools.lru_cache(maxsize=1024)
 def python_classes(cls: type) -> list[type]:
     is_immutable = 1 << 8
     return [base for base in cls.__mro__ if not base.__flags__ & is_immutable]
@@ -55,6 +54,13 @@ def is_random_source(value: Any) -> bool:
     return module in ("numpy", "torch") and bool(
         names & {"Generator", "RandomState", "BitGenerator"}
     )
+
+
+def hides_state(value: Any) -> bool:
+    """Whether an object that is written in C may change, unlike a function or a plain value."""
+    kind: Any = type(value)
+    is_value = callable(value) or kind.__eq__ is not object.__eq__
+    return not is_value and not kind.__module__.startswith(("torch", "builtins"))
 
 
 def has_bytes(value: Any) -> bool:

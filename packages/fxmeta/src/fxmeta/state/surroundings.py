@@ -98,7 +98,7 @@ class Surroundings:
         return writes, hooks, self.places, [pack.outline() for pack in packs]
 
     def staleness(self, model: nn.Module) -> Change | None:
-        """The first way in which a model is no longer the one that was captured, but its weights."""
+        """The first way in which a model differs from the captured one, short of its weights."""
         layer = self.structure and self.structure.changed_layer(Structure(model))
         return Change(layer) if layer else next(iter(self.changes()), None)
 

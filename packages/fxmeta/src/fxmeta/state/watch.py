@@ -37,6 +37,7 @@ from fxmeta.state.objects import (
     CLOCKS,
     has_bytes,
     has_slots,
+    hides_state,
     is_bounded,
     is_descriptor,
     is_ignored,
@@ -222,8 +223,7 @@ class Watch(Ledger):
         elif has_bytes(value):
             self.read(self.holder(holders.BUFFER, value, name), "cell_contents")
         elif not self.meet(value, name) and not self._own(value):
-            if not (callable(value) or kind.__eq__ is not object.__eq__ or kind is object):  # type: ignore[comparison-overlap]
-                self.doubts += [] if kind.__module__.startswith(("torch", "builtins")) else [name]
+            self.doubts += [name] if hides_state(value) else []
         if kind.__module__ not in ("builtins", "collections") and not self.meet(value, name):
             self._use_fields(value, accesses)
 
@@ -339,7 +339,7 @@ class Watch(Ledger):
         getters = (space.before.get("__getattribute__") for space in spaces)
         if any(type(x) is FunctionType and not is_library(x.__code__.co_filename) for x in getters):
             with suppress(AttributeError):
-                value = type(instance).__getattribute__(instance, name)
+                value = getattr(instance, name)
                 for holder in own:
                     for key in [k for k, v in holder.before.items() if v is value]:
                         self.read(holder, key)
@@ -373,7 +373,7 @@ class Watch(Ledger):
             self._open_class(value)
             holder = self._namespaces[id(value)]
             if verb in ("attribute", "call"):
-                self._class_attribute(value, key, accesses[1:])
+                self._class_attribute(value, str(key), accesses[1:])
         elif value is sys:
             return
         else:

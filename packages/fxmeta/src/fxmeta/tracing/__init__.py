@@ -7,7 +7,7 @@ other modules handle one kind of op each, or tidy the graph.
 """
 
 from fxmeta.tracing.activations import fuse_activations
-from fxmeta.tracing.capturing import capture, scheduling
+from fxmeta.tracing.capturing import capture, numbers_as_inputs
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
@@ -21,6 +21,6 @@ __all__ = [
     "capture",
     "fuse_activations",
     "parse_precision",
-    "scheduling",
+    "numbers_as_inputs",
     "with_symbols",
 ]

@@ -108,7 +108,7 @@ def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 
 @contextmanager
-def scheduling(names: Collection[str]) -> Iterator[None]:
+def numbers_as_inputs(names: Collection[str]) -> Iterator[None]:
     """Inside the block, capture makes the numbers with these names inputs of the graph."""
     token = _scheduled.set(frozenset(names))
     try:

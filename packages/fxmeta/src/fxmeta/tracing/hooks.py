@@ -108,7 +108,8 @@ class HookRecorder:
             return self._try(self._trials[path, key], hook, is_pre, module, arguments)
         if (path, key) not in self.deferred:
             return self._run(hook, module, arguments)
-        self._shown.append(shown := {})
+        shown: dict[int, Tensor] = {}
+        self._shown.append(shown)
         kind = self.tracer.device.type
         modes = torch.is_grad_enabled(), kind, autocast_state(kind)
         try:
@@ -188,15 +189,16 @@ class HookRecorder:
     def _check_late(self, trial: _HookTrial, touched: _Touched) -> None:
         """After forward, a hook must find what it would have found in the middle of it."""
         for (holder, key), value in trial.seen:
-            if key is not KEYS and not holder.kind.by_value and (holder, key) in touched:
-                if holder.get(key) is not value and (holder, key) not in trial.written:
-                    self.tracer.refuse(
-                        f"has a hook that reads both a tensor's value and {holder.label(key)}, "
-                        "which forward goes on to change",
-                        "keep the tensor in the hook, and read it after the call",
-                        (trial.place, source_of(trial.hook)),
-                        leaf=False,
-                    )
+            if key is KEYS or holder.kind.by_value or (holder, key) in trial.written:
+                continue
+            if (holder, key) in touched and holder.get(key) is not value:
+                self.tracer.refuse(
+                    f"has a hook that reads both a tensor's value and {holder.label(key)}, "
+                    "which forward goes on to change",
+                    "keep the tensor in the hook, and read it after the call",
+                    (trial.place, source_of(trial.hook)),
+                    leaf=False,
+                )
 
 
 class _Touched:

@@ -94,7 +94,8 @@ class StateTrial(KeptState):
                 if has_history(value) or (holder, key) not in self.actor.originals:
                     found[holder, key] = None
             elif key >= len(self.actor.entry[holder]):
-                if has_history(value) or (holder, ANY) in self.tracer.watch.forward.touched:
+                is_forwards = (holder, ANY) in self.tracer.watch.forward.touched
+                if has_history(value) or is_forwards:
                     found[holder, ANY] = None
         return list(found)
 

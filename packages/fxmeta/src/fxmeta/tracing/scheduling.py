@@ -36,6 +36,7 @@ ARITHMETIC = {
     "huber_loss": ("delta",),
     "scaled_dot_product_attention": ("scale",),
 }
+OPERATORS: set[Any] = {Tensor.__rsub__, Tensor.__rtruediv__, Tensor.__pow__, Tensor.__ipow__}
 
 
 class Scheduler:
@@ -83,9 +84,9 @@ class Scheduler:
         return any(map(is_scheduled, pytree.tree_leaves((args, kwargs))))
 
     def call_with_numbers(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function in (torch.tensor, torch.as_tensor) and len(args) == 1:
-            if is_scheduled(args[0]) and type(args[0].value) in (int, float):
-                function, args = torch.full, ((), args[0])
+        is_literal = function in (torch.tensor, torch.as_tensor) and len(args) == 1
+        if is_literal and is_scheduled(args[0]) and type(args[0].value) in (int, float):
+            function, args = torch.full, ((), args[0])
         numbers = list(filter(is_scheduled, pytree.tree_leaves((args, kwargs))))
         args, kwargs = pytree.tree_map_only(is_scheduled, lambda n: n.value, (args, kwargs))
         nodes = self.tracer.recorder.graph.nodes
@@ -133,13 +134,10 @@ class Scheduler:
         return True
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
+def _arguments(node: Any) -> dict[str, Any]:
     return bind_arguments(node.target, node.args, node.kwargs)
 
 
 def _is_one_op(function: Any) -> bool:
     """A function in Python may compute with a number before it hands it on."""
     return not isinstance(function, FunctionType) or function in OPERATORS
-
-
-OPERATORS = {Tensor.__rsub__, Tensor.__rtruediv__, Tensor.__pow__, Tensor.__ipow__, Tensor.__rpow__}
