@@ -20,6 +20,7 @@ from fxmeta.state.holders import (
     ATTRIBUTES,
     ENTRIES,
     GENERATOR,
+    ITEMS,
     KEYS,
     MEMBERS,
     MISSING,
@@ -34,13 +35,14 @@ from fxmeta.state.rehearsal import Rehearsal
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
 from fxmeta.state.watch import Watch, running_watch
-from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of
+from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of, write_since
 
 __all__ = [
     "ANY",
     "ATTRIBUTES",
     "ENTRIES",
     "GENERATOR",
+    "ITEMS",
     "KEYS",
     "MEMBERS",
     "MISSING",
@@ -73,14 +75,15 @@ __all__ = [
     "is_atom",
     "is_same",
     "is_scheduled",
-    "source_of",
     "keys_name",
     "mentions",
     "parts_of",
     "replaces",
     "running_watch",
     "shown",
+    "source_of",
     "visiting",
     "wants_gradient",
     "write_of",
+    "write_since",
 ]

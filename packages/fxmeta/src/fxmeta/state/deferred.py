@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
@@ -32,6 +32,7 @@ class HookCall:
         is_pre: Whether it runs before the module.
         modes: Whether gradients were on there, and autocast's device type and dtype.
         overwritten: For outputs that the model later changes in place, those with the last values.
+        ahead: The slots of the buffers and other tensors that forward updates after this call.
     """
 
     hook: Callable[..., Any]
@@ -40,7 +41,8 @@ class HookCall:
     arguments: Packed
     is_pre: bool
     modes: tuple[bool, str, torch.dtype | None]
-    overwritten: dict[int, int]
+    overwritten: dict[int, int] = field(default_factory=dict)
+    ahead: list[StateSlot] = field(default_factory=list)
 
     def run(
         self, resolve: Callable[[Reference], Any], outputs: Sequence[Any], may_draw: bool
@@ -57,11 +59,18 @@ class HookCall:
         tensors = [t for t in given if isinstance(t, Tensor)]
         watched = [wants_gradient(t) for t in tensors]
         grad, device, dtype = self.modes
-        spy = _Looking([*tensors, *self.module.parameters(), *self.module.buffers()])
+        ahead = {holder.label(key): holder.get(key) for holder, key in self.ahead}
+        spy = _Looking([*tensors, *self.module.parameters(), *self.module.buffers()], ahead)
         with torch.set_grad_enabled(grad), torch.autocast(device, dtype, dtype is not None), spy:
             result = self.hook(self.module, *arguments)
         if replaces(result, arguments, self.is_pre) or spy.has_written:
             self.refuse("changes what the module takes, gives or holds")
+        if spy.read_early:
+            raise CaptureError(
+                f"A hook of {self.path or 'the model'} reads the value of {spy.read_early}, which "
+                f"forward goes on to update.\n  at {source_of(self.hook)}\nTo go on, keep a clone "
+                "of it in the hook, and read that after the call."
+            )
         if not are_identical(given, pytree.tree_leaves(arguments)):
             self.refuse("changes its arguments")
         if spy.has_drawn and not may_draw:
@@ -82,13 +91,17 @@ class HookCall:
 
 
 class _Looking(_torch.TorchDispatchMode):
-    """Notes whether code draws, or writes to some tensors."""
+    """Notes whether code draws, writes to some tensors, or reads others that are `ahead` of it."""
 
     has_written = has_drawn = False
+    read_early = ""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], ahead: dict[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tensors = tensors
+        self.ahead = {
+            _torch.local_storage_id(t): name for name, t in ahead.items() if isinstance(t, Tensor)
+        }
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -97,6 +110,9 @@ class _Looking(_torch.TorchDispatchMode):
         if written := _torch.written_tensors(op, args, kwargs):
             theirs = set(map(_torch.local_storage_id, self.tensors))
             self.has_written |= not theirs.isdisjoint(map(_torch.local_storage_id, written))
+        for given in pytree.tree_leaves((args, kwargs)) if self.ahead else ():
+            if isinstance(given, Tensor):
+                self.read_early = self.ahead.get(_torch.local_storage_id(given), self.read_early)
         return op(*args, **kwargs)
 
 

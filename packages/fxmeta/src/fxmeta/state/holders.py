@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import pickle
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -44,9 +45,10 @@ class Kind:
     Attributes:
         is_sequence: Keys are positions, so a change is to the whole.
         by_value: What `get` gives is a copy.
+        takes_any_name: Assigning to any attribute of the object fills one of these slots.
     """
 
-    is_sequence = by_value = False
+    is_sequence = by_value = takes_any_name = False
 
     def keys(self, owner: Any) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -147,7 +149,26 @@ class _Entries(Kind):
 class _Attributes(_Entries):
     """The owner is an object's `__dict__`, or a module's globals."""
 
+    takes_any_name = True
     label = Kind.label
+
+
+class _ThreadAttributes(Kind):
+    """A `threading.local`, which has another `__dict__` in each thread."""
+
+    takes_any_name = True
+
+    def keys(self, owner: Any) -> tuple[Any, ...]:
+        return tuple(self._own(owner))
+
+    def get(self, owner: Any, key: Any) -> Any:
+        return ATTRIBUTES.get(self._own(owner), key)
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        ATTRIBUTES.put(self._own(owner), key, value)
+
+    def _own(self, owner: Any) -> Any:
+        return threading.local.__getattribute__(owner, "__dict__")
 
 
 class _ClassAttributes(Kind):
@@ -245,6 +266,7 @@ class _Generator(_Members):
 SLOTS, CELL, DEFAULTS, VARIABLE = _Slots(), _Cell(), _Defaults(), _Variable()
 ENTRIES, ATTRIBUTES, CLASS_ATTRIBUTES = _Entries(), _Attributes(), _ClassAttributes()
 ITEMS, MEMBERS, BUFFER, GENERATOR = _Items(), _Members(), _Buffer(), _Generator()
+THREAD_ATTRIBUTES = _ThreadAttributes()
 
 
 @dataclass(eq=False)
@@ -256,6 +278,7 @@ class Holder:
         before: Its contents then. Capture empties this when it ends.
         is_guarded: False where another check covers it, as for a module's parameters.
         is_shared: A class or a Python module. Only the keys that forward touched are its doing.
+        is_made: Forward made it after all, so each call has its own.
         is_cleared: Forward emptied it before reading it.
         touched: For each key that forward read or wrote, the last module and line that did.
         stored: The keys that it is known to have assigned, even if to the same value.
@@ -267,6 +290,7 @@ class Holder:
     name: str
     is_guarded: bool = True
     is_shared: bool = False
+    is_made: bool = False
     is_cleared: bool = False
     touched: dict[Any, Any] = field(default_factory=dict)
     stored: set[Any] = field(default_factory=set)

@@ -60,6 +60,7 @@ class Ledger:
         actor: The one that is running.
         schedule: Gives the stand-in for the number in a slot, or `None` to leave it.
         maybe_stored: Slots that forward may have assigned. One that is unchanged is guarded.
+        recent: The keys that it has assigned since this was emptied. `KEYS` is for `clear()`.
         generators: Python's and NumPy's shared sources of random numbers.
     """
 
@@ -69,6 +70,7 @@ class Ledger:
         self.schedule: Callable[[StateSlot, Any], Any] | None = None
         self.holders: dict[tuple[int, bool], Holder] = {}
         self.maybe_stored: dict[StateSlot, None] = {}
+        self.recent: dict[Holder, set[Any]] = defaultdict(set)
         self.frame: FrameType | None = None
         shared: dict[str, Any] = {"Python": random.random}
         if numpy := sys.modules.get("numpy.random"):
@@ -138,6 +140,7 @@ class Ledger:
             return
         if is_sure:
             holder.stored.add(key)
+            self.recent[holder].add(key)
         else:
             self.maybe_stored[holder, key] = None
 

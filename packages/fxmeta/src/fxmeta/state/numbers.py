@@ -7,16 +7,12 @@ the present numbers. The graph holds if Python would see the same, and gets the 
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from types import BuiltinFunctionType
 from typing import Any, NamedTuple, Protocol
-
-from fxmeta.state.holders import MISSING
 
 
 def can_be_scheduled(value: Any) -> bool:
@@ -155,32 +151,6 @@ def apply(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     noted, plain = zip(*operands, strict=True)
     result = Scheduled(user, function(*plain), function, noted)
     return result if can_be_scheduled(result.value) else result.fixed()
-
-
-def on_the_tape(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of numbers, such as `math.cos`, that keeps stand-ins what they are."""
-
-    def taped(*values: Any, **options: Any) -> Any:
-        if options or not any(map(is_scheduled, values)):
-            return function(*values, **options)
-        return apply(function, values)
-
-    return taped
-
-
-def taped_global(name: str, value: Any, is_called: bool) -> Any:
-    """What code should see in place of a global or built-in that makes plain numbers, if any."""
-    if value is MISSING and name in ("float", "int") and is_called:
-        return on_the_tape(getattr(builtins, name))
-    if type(value) is BuiltinFunctionType and value.__self__ is math:
-        return on_the_tape(value)
-    return _TapedMath() if value is math else None
-
-
-class _TapedMath:
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(math, name)
-        return on_the_tape(value) if callable(value) else value
 
 
 def _is_number(value: Any) -> bool:

@@ -44,8 +44,8 @@ class Surroundings:
         tape: Arithmetic on scheduled numbers. Its sources are references, and functions of sizes.
         inputs: The tape's position and type for each number that the graph takes.
         places: For each output that is referred to, its place among the graph's.
-        writes: The objects that forward changed.
-        written: For each of them, the keys and values.
+        writes: Forward's changes to objects, in order.
+        written: For each of them, the object if forward makes it, and the keys and values.
         renewed: The buffers that forward assigns anew, which the graph updates in place.
         hooks: The calls of hooks that only look.
         watched: What forward read, which those hooks must leave alone.
@@ -92,7 +92,7 @@ class Surroundings:
 
     def effects(self) -> Any:
         """What a call leaves behind, in a form that is equal for two captures that do the same."""
-        writes = [(write.holder.name, write.verb) for write in self.writes]
+        writes = [(write.holder.name, write.verb, write.hooks) for write in self.writes]
         hooks = [(hook.hook, hook.path, hook.overwritten) for hook in self.hooks]
         packs = [*filter(None, [self.written]), *(hook.arguments for hook in self.hooks)]
         return writes, hooks, self.places, [pack.outline() for pack in packs]
@@ -140,12 +140,16 @@ class Surroundings:
                 source, key = reference
                 if source in ("output", "number"):
                     return (outputs if source == "output" else reading.results)[key]
+                if source == "made":
+                    return found.setdefault(reference, [] if key.kind.is_sequence else {})
                 return key if source == "object" else found[reference]
 
-            values = self.written.build(resolve) if self.written else ()
-            for write, contents in zip(self.writes, values, strict=True):
-                write.apply(contents, call)
-            self._run_hooks(resolve, outputs)
+            values, done = self.written.build(resolve) if self.written else (), 0
+            for write, (made, contents) in zip(self.writes, values, strict=True):
+                self._run_hooks(self.hooks[done : write.hooks], resolve, outputs)
+                write.apply(contents, made, call)
+                done = write.hooks
+            self._run_hooks(self.hooks[done:], resolve, outputs)
 
         return finish
 
@@ -154,15 +158,17 @@ class Surroundings:
         for holder, key in self.renewed:
             holder.put(key, holder.get(key).clone())
 
-    def _run_hooks(self, resolve: Callable[[Reference], Any], outputs: Sequence[Any]) -> None:
-        if not self.hooks:
+    def _run_hooks(
+        self, hooks: Sequence[HookCall], resolve: Callable[[Reference], Any], outputs: Sequence[Any]
+    ) -> None:
+        if not hooks:
             return
         before = Glance(self.watched)
-        for hook in self.hooks:
+        for hook in hooks:
             hook.run(resolve, outputs, not self.draws)
         if name := before.changed():
             places = dict.fromkeys(
-                f"{hook.path or 'the model'} ({source_of(hook.hook)})" for hook in self.hooks
+                f"{hook.path or 'the model'} ({source_of(hook.hook)})" for hook in hooks
             )
             raise CaptureError(
                 f"A hook changed {name}, which forward reads. A hook that reads a tensor's value "

@@ -10,6 +10,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -30,9 +31,9 @@ from fxmeta.state.bytecode import (
     instruction_at,
 )
 from fxmeta.state.events import WRAPPED, Events, is_library
-from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, MISSING, Holder, is_atom
+from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, KEYS, MISSING, Holder, is_atom
 from fxmeta.state.ledger import Actor, Ledger
-from fxmeta.state.numbers import is_scheduled, taped_global
+from fxmeta.state.numbers import is_scheduled
 from fxmeta.state.objects import (
     CLOCKS,
     has_bytes,
@@ -44,6 +45,7 @@ from fxmeta.state.objects import (
     is_random_source,
     python_classes,
 )
+from fxmeta.state.shadows import shadow_of
 
 _running: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
@@ -117,8 +119,8 @@ class Watch(Ledger):
                 self.read(space, name, accesses)
             elif name in ("print", "open"):
                 self.on_stream(name, None)
-            if opname == "LOAD_GLOBAL" and self.schedule and self.actor.is_traced:
-                self._keep_on_tape(frame, name)
+            if opname == "LOAD_GLOBAL" and self.actor.is_traced:
+                self._shadow_global(frame, name)
         elif opname.endswith("DEREF"):
             self._on_variable(frame.f_code, instruction)
         elif opname == "IMPORT_NAME":
@@ -146,7 +148,7 @@ class Watch(Ledger):
     def on_set(self, instance: Any, name: str, frame: FrameType) -> None:
         if id(instance) in self.instances:
             for holder in self._own(instance):
-                is_its_own = holder.kind is ATTRIBUTES or name in holder.before
+                is_its_own = holder.kind.takes_any_name or name in holder.before
                 if is_its_own and holder.get(name) is not MISSING:
                     self.store(holder, name, is_sure=True)
 
@@ -167,11 +169,11 @@ class Watch(Ledger):
             else:
                 self.store(holder, "cell_contents", is_sure=len(cells) == 1)
 
-    def _keep_on_tape(self, frame: FrameType, name: str) -> None:
-        """`float` and `math.cos` give plain numbers. Shadow them for the one instruction."""
+    def _shadow_global(self, frame: FrameType, name: str) -> None:
+        """Replace, for the one instruction, a function that would see through a stand-in."""
         value = frame.f_globals.get(name, MISSING)
         is_called = bool(frame.f_code.co_code[frame.f_lasti + 1] & 1)
-        if (shadow := taped_global(name, value, is_called)) is not None:
+        if (shadow := shadow_of(name, value, is_called, bool(self.schedule))) is not None:
             self._shadow = frame.f_globals, name, value
             frame.f_globals[name] = shadow
 
@@ -232,7 +234,7 @@ class Watch(Ledger):
         verb, key = accesses[0] if accesses else (None, None)
         for holder in self._own(value):
             if verb == "set attribute":
-                self.store(holder, key, is_sure=holder.kind is ATTRIBUTES)
+                self.store(holder, key, is_sure=holder.kind.takes_any_name)
             elif verb == "attribute" and key in holder.before:
                 self.read(holder, key, accesses[1:])
             else:
@@ -246,7 +248,9 @@ class Watch(Ledger):
             verb = None  # A subclass may do anything in these.
         if (verb, key) == ("call", "clear"):
             self.touch(holder, ANY)
-            holder.is_cleared |= self.actor.is_traced
+            if self.actor.is_traced:
+                holder.is_cleared = True
+                self.recent[holder].add(KEYS)
         elif is_dict and verb == "set item":
             self.store(holder, key, is_sure=key is not ANY)
         elif is_dict and (verb, key) == ("attribute", "update"):
@@ -310,10 +314,13 @@ class Watch(Ledger):
 
     def _own(self, instance: Any) -> list[Holder]:
         name, found = self.instances[id(instance)][1], []
+        kind: Any = type(instance)
+        if issubclass(kind, threading.local):
+            return [self.holder(holders.THREAD_ATTRIBUTES, instance, name)]
         with suppress(AttributeError):
             own = object.__getattribute__(instance, "__dict__")
             found.append(self.holder(ATTRIBUTES, own, name))
-        if has_slots(type(instance)):
+        if has_slots(kind):
             found.append(self.holder(holders.SLOTS, instance, name))
         return found
 
@@ -326,7 +333,7 @@ class Watch(Ledger):
                 self._read_whole(holder)
         elif name not in WRAPPED:
             for holder in own:
-                if holder.kind is ATTRIBUTES or name in holder.before:
+                if holder.kind.takes_any_name or name in holder.before:
                     self.read(holder, name, accesses)
                     if holder.get(name) is not MISSING:
                         return

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, Holder, Kind
+from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, KEYS, Holder, Kind
 
 Path = tuple[tuple[Kind, Any], ...]
 """The way from a call's `(args, kwargs)` to something in it."""
@@ -21,9 +21,12 @@ MAX_DEPTH = 16
 
 
 class Reference(NamedTuple):
-    """Where a value comes from: a position, a `StateSlot`, a `Path`, or the object itself."""
+    """Where a value comes from: a position, a `StateSlot`, a `Path`, or the object itself.
 
-    source: Literal["output", "number", "slot", "argument", "object"]
+    One that is `made` is a list or dict that each call makes empty, and its key is its `Holder`.
+    """
+
+    source: Literal["output", "number", "slot", "argument", "object", "made"]
     key: Any
 
 
@@ -68,18 +71,28 @@ class _Unpacker(pickle.Unpickler):
         return self.parts[position]
 
 
+Verb = Literal["put", "extend", "refill"]
+
+
 class Write(NamedTuple):
-    """A change to one object. With a `path` that is a part of the call, not the holder's owner."""
+    """A change to one object.
+
+    Attributes:
+        path: If given, the object is that part of the call, and not the holder's owner.
+        hooks: How many calls of hooks come before it.
+    """
 
     holder: Holder
-    verb: Literal["put", "extend", "refill"]
-    path: Path | None = None
+    verb: Verb
+    path: Path | None
+    hooks: int
 
-    def apply(self, contents: dict[Any, Any], call: Any) -> None:
-        """Make the change, with these keys and values."""
-        kind = self.holder.kind
-        owner = self.holder.owner if self.path is None else part_at(call, self.path)
-        owner = vars(owner) if self.path is not None and kind is ATTRIBUTES else owner
+    def apply(self, contents: dict[Any, Any], made: Any, call: Any) -> None:
+        """Make the change, with these keys and values. `made` is the object if forward makes it."""
+        kind, owner = self.holder.kind, made if self.holder.is_made else self.holder.owner
+        if self.path is not None:
+            owner = part_at(call, self.path)
+            owner = vars(owner) if kind is ATTRIBUTES else owner
         if self.verb == "put":
             for key, value in contents.items():
                 kind.put(owner, key, value)
@@ -87,16 +100,31 @@ class Write(NamedTuple):
             getattr(kind, self.verb)(owner, contents)
 
 
-def write_of(holder: Holder) -> tuple[Literal["put", "extend", "refill"], dict[Any, Any]] | None:
+def write_of(holder: Holder) -> tuple[Verb, dict[Any, Any]] | None:
     """The least change that takes a holder from what it had to what it has."""
-    changes = holder.changes()
-    if holder.is_cleared or holder.is_reordered(holder.before):
+    return _least(holder, holder.before, holder.changes(), holder.is_cleared)
+
+
+def write_since(
+    holder: Holder, earlier: dict[Any, Any], stored: Collection[Any]
+) -> tuple[Verb, dict[Any, Any]] | None:
+    """The same from earlier contents, since which some keys have been assigned."""
+    changes = holder.changes_since(earlier)
+    changes = {k: v for k, v in changes.items() if k not in holder.lent or v is not holder.lent[k]}
+    changes |= {key: holder.get(key) for key in stored if key is not KEYS}
+    return _least(holder, earlier, changes, KEYS in stored)
+
+
+def _least(
+    holder: Holder, earlier: dict[Any, Any], changes: dict[Any, Any], is_cleared: bool
+) -> tuple[Verb, dict[Any, Any]] | None:
+    if is_cleared or holder.is_reordered(earlier):
         return "refill", holder.contents()
     if not changes:
         return None
     if not holder.kind.is_sequence:
         return "put", changes
-    if min(changes) >= len(holder.before):
+    if min(changes) >= len(earlier):
         return "extend", changes
     return "refill", holder.contents()
 

@@ -133,9 +133,14 @@ def _settled(run: Callable[..., Traced]) -> fx.GraphModule:
         # A stand-in for a number can't deceive all code. If it shows, the number stays a constant.
         with suppress(Exception):
             scheduled = run(scheduled=plain.numbers)
-            if example_digest(scheduled.graph) == example_digest(plain.graph):
+            if _at_the_example(scheduled) == _at_the_example(plain):
                 return scheduled.graph
     return plain.graph
+
+
+def _at_the_example(traced: Traced) -> Any:
+    python = signature_of(traced.graph).surroundings
+    return example_digest(traced.graph), python.own, [call.hook for call in python.hooks]
 
 
 def _are_alike(one: Traced, two: Traced) -> bool:

@@ -35,6 +35,7 @@ class Escapes:
         nodes: The further outputs, each with its place among them.
         containers: The lists, dicts and objects of the call, which forward gets as copies.
         stand_ins: The real object for each that capture lent, by the id of the lent one.
+        made: The lists and dicts that forward made and that its writes fill, by their ids.
         pinned: The user's objects that are referred to as themselves.
     """
 
@@ -43,6 +44,7 @@ class Escapes:
         self.nodes: dict[fx.Node, int] = {}
         self.containers: dict[Holder, Path] = {}
         self.stand_ins: dict[int, Any] = {}
+        self.made: dict[int, Holder] = {}
         self.pinned: list[Any] = []
         self._arguments: dict[int, Path] = {}
         self._sources: dict[int, StateSlot] = {}
@@ -69,6 +71,10 @@ class Escapes:
                     self._sources.setdefault(id(holder.before[key]), (holder, key))
             self._reads_seen = len(reads)
         return self._sources.get(id(value))
+
+    def is_new(self, value: Any) -> bool:
+        """Whether forward made a container, which hasn't been met since."""
+        return self._refer(value) is None
 
     def output(self, tensor: Tensor) -> int:
         """The place among the further outputs of the value that a traced tensor has now."""
@@ -102,6 +108,8 @@ class Escapes:
             return Reference("object", self.stand_ins.get(id(part), part))
         if is_atom(part) and type(part) is not tuple:
             return None
+        if id(part) in self.made:
+            return Reference("made", self.made[id(part)])
         if id(part) in self._arguments:
             return Reference("argument", self._arguments[id(part)])
         if slot := self.source_of(part):

@@ -20,21 +20,19 @@ from fxmeta.state import (
     Holder,
     StateSlot,
     Surroundings,
-    Write,
     can_be_scheduled,
     is_atom,
     keys_name,
-    write_of,
 )
-from fxmeta.tracing.escapes import Escapes
 from fxmeta.tracing.opaque_state import StateTrial
+from fxmeta.tracing.timeline import Timeline
 
 
 class Findings:
     """What forward did in Python, worked out before the watch undoes it.
 
     Args:
-        escapes: Packs what forward wrote.
+        timeline: Has what forward wrote.
         trials: Those of the leaves and custom functions.
         changing: The names of the numbers that are known to change between calls.
 
@@ -44,9 +42,10 @@ class Findings:
     """
 
     def __init__(
-        self, escapes: Escapes, trials: Sequence[StateTrial], changing: Collection[str]
+        self, timeline: Timeline, trials: Sequence[StateTrial], changing: Collection[str]
     ) -> None:
-        self.escapes, self.trials, self.changing = escapes, trials, changing
+        self.timeline, self.trials, self.changing = timeline, trials, changing
+        self.escapes = escapes = timeline.escapes
         self.tracer, self.sandbox = escapes.tracer, escapes.sandbox
         self.watch, self.python = self.tracer.watch, Surroundings()
         self.numbers: set[str] = set()
@@ -64,27 +63,27 @@ class Findings:
         self.python.renewed = renewed
         return found
 
-    def find_writes(self) -> None:
-        """Pack all that forward changed."""
+    def find_writes(self, hooks: int) -> None:
+        """Pack all that forward changed, given how many calls of hooks it left for later."""
         for trial in self.trials:
             trial.check_apart(self.watch.forward)
-        writes, values = [], []
-        for holder in list(self.watch.holders.values()):
-            if found := write_of(holder):
-                self._check_write(holder, found[1])
-                writes.append(Write(holder, found[0], self.escapes.containers.get(holder)))
-                values.append(found[1])
+        self.timeline.cut(hooks, is_last=True)
+        writes = self.timeline.writes
+        for write, contents in writes:
+            self._check_write(write.holder, contents)
+        values = [(w.holder.owner if w.holder.is_made else None, new) for w, new in writes]
         try:
             self.python.written = self.escapes.pack(values) if writes else None
         except CaptureError:
             raise
         except Exception:
-            for write, contents in zip(writes, values, strict=True):
+            for write, contents in writes:
                 self._check_copyable(write.holder, contents)
             raise
-        self.python.writes = writes
-        self.python.own = {w.holder.label(key) for w in writes for key in w.holder.changes()}
-        self.python.own |= {keys_name(write.holder) for write in writes}
+        self.python.writes = [write for write, _ in writes]
+        holders = {write.holder for write, _ in writes if not write.holder.is_made}
+        self.python.own = {holder.label(key) for holder in holders for key in holder.changes()}
+        self.python.own |= set(map(keys_name, holders))
 
     def _check_write(self, holder: Holder, contents: dict[Any, Any]) -> None:
         name, module = self.sandbox.tables.get(holder, ("", None))
@@ -138,7 +137,10 @@ class Findings:
                     self.numbers.add(holder.label(key))
         known = [holder for holder in watch.holders.values() if holder.is_guarded]
         self.python.guards = Guards(expected, known, [*pinned, *self.escapes.pinned])
-        self.python.watched = [s for s in watch.forward.originals if not _is_code(expected[s])]
+        reads = watch.forward.reads.items()
+        self.python.watched = [s for s, value in reads if s[0].is_guarded and not _is_code(value)]
+        used = {id(value.example) for node, value in self.tracer.roots.items() if node.users}
+        self.python.watched += [slot for key, slot in self.sandbox.weights.items() if key in used]
         self.python.shared = [s for s in shared if not _is_code(expected[s])]
         self.python.shared += [slot for slot in own if slot[0].kind is GENERATOR]
         self.python.turns_cache_off = any(s in watch.forward.reads for s in self.sandbox.caches)

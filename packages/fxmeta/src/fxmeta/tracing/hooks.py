@@ -9,14 +9,14 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxmeta import _torch
 from fxmeta._torch import pytree
@@ -36,10 +36,12 @@ from fxmeta.state import (
     replaces,
     source_of,
 )
-from fxmeta.tracing.escapes import Escapes
+from fxmeta.tracing.timeline import Timeline
 
 # A module's path, and the id of one of its hooks.
 HookKey = tuple[str, int]
+# The hooks that only look, each with whether its trial was stopped.
+Deferred = Mapping[HookKey, bool]
 # In the refusals that running after the graph would not avoid.
 ABOUT_GRADIENTS = ("backward hook", "retain_grad")
 
@@ -51,14 +53,10 @@ class _HookTrial:
     Attributes:
         acts: It changes the model's tensors, draws, or computes with weights.
         is_untraceable: It reads a value, prints or fails, and was stopped there.
-        seen: What it read of the values that were written in this call.
     """
 
-    hook: Any = None
-    place: Any = None
     actor: Actor = field(default_factory=Actor)
     written: set[StateSlot] = field(default_factory=set)
-    seen: list[tuple[StateSlot, Any]] = field(default_factory=list)
     acts: bool = False
     is_untraceable: bool = False
 
@@ -67,18 +65,20 @@ class HookRecorder:
     """Stands between the modules of one trace and their hooks.
 
     Args:
-        escapes: Packs the hooks' arguments.
+        timeline: Orders forward's writes with the hooks' calls.
         deferred: The hooks that only look, or `None` to try them all.
 
     Attributes:
         calls: The calls of those hooks, in order.
     """
 
-    def __init__(self, escapes: Escapes, deferred: Collection[HookKey] | None) -> None:
+    def __init__(self, timeline: Timeline, deferred: Deferred | None) -> None:
+        self.timeline, escapes = timeline, timeline.escapes
         self.escapes, self.sandbox, self.tracer = escapes, escapes.sandbox, escapes.tracer
         self.deferred = deferred
         self.calls: list[HookCall] = []
         self._shown: list[dict[int, Tensor]] = []
+        self._versions: list[dict[fx.Node, int]] = []
         self._trials: dict[HookKey, _HookTrial] = defaultdict(_HookTrial)
 
     def lend(self) -> None:
@@ -94,11 +94,21 @@ class HookRecorder:
                         watch.lend(holder, key, wrapper := partial(self._call, key, hook, is_pre))
                         self.escapes.stand_ins[id(wrapper)] = hook
 
-    def finish(self) -> None:
-        """Note which of the tensors that hooks saw were changed in place afterwards."""
-        for call, shown in zip(self.calls, self._shown, strict=True):
+    def finish(self, assigned: Sequence[Tensor]) -> None:
+        """Note the tensors that change after each call: in place, or as these buffers do."""
+        tracer, updated = self.tracer, {}
+        for node, value in tracer.roots.items():
+            writes = value.writes or -any(value.example is old for old in assigned)
+            if writes and node.op == "get_attr":
+                slot = self.sandbox.weights.get(id(value.example))
+                updated[node] = (
+                    writes,
+                    slot or self.escapes.source_of(tracer.attributes[str(node.target)]),
+                )
+        for call, shown, then in zip(self.calls, self._shown, self._versions, strict=True):
             last = {first: self.escapes.output(tensor) for first, tensor in shown.items()}
             call.overwritten.update((a, b) for a, b in last.items() if a != b)
+            call.ahead += [s for node, (n, s) in updated.items() if s and then.get(node, 0) != n]
 
     def _call(self, key: int, hook: Any, is_pre: bool, module: nn.Module, *arguments: Any) -> Any:
         path = self.sandbox.modules.get(module)
@@ -110,6 +120,10 @@ class HookRecorder:
             return self._run(hook, module, arguments)
         shown: dict[int, Tensor] = {}
         self._shown.append(shown)
+        self._versions.append({node: x.writes for node, x in self.tracer.roots.items() if x.writes})
+        if self.deferred[path, key]:
+            with self.tracer.paused():
+                self.timeline.cut(len(self.calls))
         kind = self.tracer.device.type
         modes = torch.is_grad_enabled(), kind, autocast_state(kind)
         try:
@@ -117,7 +131,7 @@ class HookRecorder:
         except Exception as error:
             at = self.tracer.place(), source_of(hook)
             self.tracer.refuse(f"gives its hook what can't be copied ({error})", at=at)
-        self.calls.append(HookCall(hook, module, path, packed, is_pre, modes, {}))
+        self.calls.append(HookCall(hook, module, path, packed, is_pre, modes))
         return None
 
     def _run(self, hook: Any, module: nn.Module, arguments: tuple[Any, ...]) -> Any:
@@ -130,7 +144,7 @@ class HookRecorder:
         self, trial: _HookTrial, hook: Any, is_pre: bool, module: nn.Module, arguments: Any
     ) -> Any:
         tracer, watch, recorder = self.tracer, self.tracer.watch, self.tracer.recorder
-        trial.hook, trial.place, actor = hook, tracer.place(), Actor()
+        actor = Actor()
         last, writes = next(reversed(recorder.graph.nodes)), recorder.write_count
         given, refusal, result = pytree.tree_leaves(arguments), tracer.refusal, None
         tables = [self.sandbox.table(module, name) for name in _torch.FORWARD_HOOK_TABLES]
@@ -158,16 +172,15 @@ class HookRecorder:
                 or any(tracer.is_weight(source) for n in new for source in n.all_input_nodes)
             )
         trial.written |= changes.keys() | actor.stored
-        trial.seen += [(s, x) for s, x in actor.reads.items() if s not in changes]
         trial.actor.touched |= actor.touched
         trial.actor.originals |= actor.originals
         trial.actor.reads |= actor.reads
         return result
 
-    def decide(self) -> frozenset[HookKey]:
+    def decide(self) -> Deferred:
         """After a trace: the hooks that only look. What the others read, forward has read."""
         if self.deferred is not None:
-            return frozenset(self.deferred)
+            return self.deferred
         forward, waiting = self.tracer.watch.forward, dict(self._trials)
         while True:
             touched = _Touched(forward.touched)
@@ -182,23 +195,7 @@ class HookRecorder:
                 forward.touched |= actor.touched
                 forward.originals |= actor.originals
                 forward.reads |= actor.reads
-        for trial in waiting.values():
-            self._check_late(trial, touched)
-        return frozenset(waiting)
-
-    def _check_late(self, trial: _HookTrial, touched: _Touched) -> None:
-        """After forward, a hook must find what it would have found in the middle of it."""
-        for (holder, key), value in trial.seen:
-            if key is KEYS or holder.kind.by_value or (holder, key) in trial.written:
-                continue
-            if (holder, key) in touched and holder.get(key) is not value:
-                self.tracer.refuse(
-                    f"has a hook that reads both a tensor's value and {holder.label(key)}, "
-                    "which forward goes on to change",
-                    "keep the tensor in the hook, and read it after the call",
-                    (trial.place, source_of(trial.hook)),
-                    leaf=False,
-                )
+        return {key: trial.is_untraceable for key, trial in waiting.items()}
 
 
 class _Touched:

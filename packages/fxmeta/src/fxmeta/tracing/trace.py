@@ -42,7 +42,7 @@ from fxmeta.tracing.attention import restore_attention_kernels
 from fxmeta.tracing.digests import plan_digest
 from fxmeta.tracing.escapes import Escapes
 from fxmeta.tracing.findings import Findings
-from fxmeta.tracing.hooks import HookKey, HookRecorder
+from fxmeta.tracing.hooks import Deferred, HookRecorder
 from fxmeta.tracing.leaks import Leaks
 from fxmeta.tracing.opaque import OpaqueRecorder
 from fxmeta.tracing.ordering import in_fixed_order
@@ -51,6 +51,7 @@ from fxmeta.tracing.python_watch import PythonWatch
 from fxmeta.tracing.sandbox import Leaves, Sandbox
 from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.tracing.symbols import Symbols
+from fxmeta.tracing.timeline import Timeline
 from fxmeta.tracing.tracer import Tracer
 from fxmeta.tracing.updates import write_updates_back
 
@@ -76,7 +77,7 @@ class Traced:
         doubts: The names of things that forward used, and whose state can't be seen.
     """
 
-    deferred: frozenset[HookKey]
+    deferred: Deferred
     graph: fx.GraphModule = field(init=False)
     numbers: Collection[str] = ()
     doubts: Collection[str] = ()
@@ -87,7 +88,7 @@ def trace(
     call: CallArguments,
     options: TraceOptions,
     *,
-    deferred: Collection[HookKey] | None,
+    deferred: Deferred | None,
     changing: Collection[str],
     scheduled: Collection[str] = (),
 ) -> Traced:
@@ -117,7 +118,7 @@ class _Tracing:
         self,
         model: nn.Module,
         options: TraceOptions,
-        deferred: Collection[HookKey] | None,
+        deferred: Deferred | None,
         changing: Collection[str],
         scheduled: Collection[str],
     ) -> None:
@@ -128,8 +129,9 @@ class _Tracing:
         self.scheduler = Scheduler(tracer, self.symbols, scheduled)
         self.sandbox = Sandbox(model, tracer, options.leaves)
         self.escapes = Escapes(self.sandbox, self.scheduler)
-        self.hooks = HookRecorder(self.escapes, deferred)
-        self.findings = Findings(self.escapes, self.opaque.trials, changing)
+        self.timeline = Timeline(self.escapes)
+        self.hooks = HookRecorder(self.timeline, deferred)
+        self.findings = Findings(self.timeline, self.opaque.trials, changing)
         self.python = self.findings.python
         self.python.structure = Structure(model)
         if scheduled:
@@ -142,11 +144,12 @@ class _Tracing:
         finally:
             watch.undo()
             watch.forget()
-            for holder in self.escapes.containers:
+            for holder in (*self.escapes.containers, *self.escapes.made.values()):
                 holder.owner = None
             leaks.note(self.tracer)
             # These refer to each other, and would leave the fakes to the cycle collector.
-            for part in (self.hooks, self.escapes, self.opaque, self.sandbox, watch, self):
+            parts = self.hooks, self.timeline, self.escapes, self.opaque, self.sandbox
+            for part in (*parts, watch, self):
                 vars(part).clear()
 
     def _run(self, call: CallArguments) -> Traced:
@@ -243,8 +246,8 @@ class _Tracing:
             results = [tracer.adopt(r) if isinstance(r, Tensor) else r for r in results]
             returned = tuple(recorder.argument(value) for value in results)
             assigned = findings.assigned_buffers()
-            findings.find_writes()
-            self.hooks.finish()
+            findings.find_writes(len(self.hooks.calls))
+            self.hooks.finish([old for old, _ in assigned])
             findings.find_guards([*template.leaves, *inputs])
             write_updates_back(tracer, assigned)
         further = [node for node in self.escapes.nodes if node not in returned]
