@@ -121,6 +121,17 @@ def test_the_least_budget_holds_to_the_byte():
     assert real_peak(ckptsolve.fit(*example, budget=budget, **options), example) - others <= budget
 
 
+def test_tensors_that_hooks_keep_count():
+    others = fxmeta.measure_peak(lambda: None)
+    example, options = BUILDERS["gpt2"](layers=4, length=64), {"solver": "rotor", "measure": False}
+    without, found = least_budget(example, **options), {}
+    for block in example.model.transformer.h:
+        block.mlp.c_fc.register_forward_hook(lambda module, _, out: found.update({module: out}))
+    budget = least_budget(example, **options)
+    peak = real_peak(ckptsolve.fit(*example, budget=budget, **options), example) - others
+    assert without < peak <= budget
+
+
 @pytest.mark.filterwarnings("ignore:the scratch folder")
 @pytest.mark.parametrize("solver", ["rotor", "pofo"])
 @pytest.mark.parametrize(

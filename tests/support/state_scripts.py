@@ -104,6 +104,37 @@ def hook_sees_a_tensor_that_changes_in_place(plan):
 
 
 @script
+def hooks_that_read_values_take_turns_with_forward(plan):
+    def middle(net, h):
+        net.made = {"log": []}
+        for net.phase in range(3):
+            log.append(net.phase)
+            net.made["log"].append(h.mean())
+            h = net.c(h)
+        return h
+
+    def hook(module, args, out):
+        value = out.max().item()
+        log.append([net.phase, value])
+        net.made["log"].append(value)
+
+    net, log = Net(middle, c=nn.Linear(8, 8)), []
+    net.c.register_forward_hook(hook)
+    model = plan(net)
+    for _ in range(2):
+        yield step(model), log, net.made
+
+
+@script
+def types_of_sizes_and_tensors(plan):
+    def middle(net, h):
+        facts = isinstance(h.shape[0], int), type(h.shape[0] / 2) is float, type(h) is torch.Tensor
+        return h * sum(facts)
+
+    yield step(plan(Net(middle)))
+
+
+@script
 def hook_feeds_forward(plan):
     net = Net(lambda net, h: h + net.skips.pop(), skips=[])
     net.a.register_forward_hook(lambda module, args, out: net.skips.append(out))

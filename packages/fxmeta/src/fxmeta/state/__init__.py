@@ -18,6 +18,7 @@ from fxmeta.state.deferred import (
 from fxmeta.state.guards import Change, Form, Guards, is_same, keys_name, shown
 from fxmeta.state.holders import (
     ATTRIBUTES,
+    CELL,
     ENTRIES,
     GENERATOR,
     ITEMS,
@@ -40,6 +41,7 @@ from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_
 __all__ = [
     "ANY",
     "ATTRIBUTES",
+    "CELL",
     "ENTRIES",
     "GENERATOR",
     "ITEMS",

@@ -13,6 +13,7 @@ from fxmeta import _torch
 from fxmeta.graph import SYMBOLIC, is_dynamic
 from fxmeta.state import (
     ATTRIBUTES,
+    CELL,
     Holder,
     Packed,
     Path,
@@ -104,6 +105,8 @@ class Escapes:
             return Reference("slot", self.sandbox.weights[id(part)])
         if isinstance(part, _torch.FakeTensor):
             return Reference("output", self.output(part))
+        if type(part) is FunctionType and id(part) not in self.stand_ins and _is_tied(part):
+            raise TypeError("a function over the values of one call")
         if isinstance(part, UNCOPIED) or id(part) in self.stand_ins:
             return Reference("object", self.stand_ins.get(id(part), part))
         if is_atom(part) and type(part) is not tuple:
@@ -118,3 +121,10 @@ class Escapes:
             self.pinned.append(part)
             return Reference("object", part)
         return None
+
+
+def _is_tied(function: FunctionType) -> bool:
+    """Whether a function holds a stand-in, as one that forward has made may."""
+    cells = (CELL.get(cell, "cell_contents") for cell in function.__closure__ or ())
+    held = (*cells, *(function.__defaults__ or ()))
+    return any(is_scheduled(x) or isinstance(x, (_torch.FakeTensor, *SYMBOLIC)) for x in held)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -115,6 +116,12 @@ class Tracer(_torch.TorchDispatchMode):
         if self.in_hook_trial or not is_console:
             what = f"uses the file or iterator {name}" if stream is not None else "opens a file"
             self.refuse(what, "do that outside the model, or in a hook that only looks", leaf=False)
+        if self.watch.actor.is_traced:
+            warnings.warn(
+                f"The model prints in forward, which only happens while it is captured.\n  at "
+                f"{self.locate()['source']}\nTo see real values, print in a forward hook.",
+                stacklevel=1,
+            )
 
     @contextmanager
     def paused(self) -> Iterator[None]:

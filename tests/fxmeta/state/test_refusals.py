@@ -1,0 +1,166 @@
+"""What can't be reproduced is refused by name, and leaves the user's objects as they were."""
+
+import copy
+import io
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fxmeta
+from support.state import Net, batch, roomy, step
+
+
+def leaves_a_closure(net, h):
+    net.later = lambda: h
+    return h
+
+
+def seeds(net, h):
+    torch.manual_seed(3)
+    return h + torch.rand(8)
+
+
+def freezes(net, h):
+    net.b.weight.requires_grad_(False)
+    return h
+
+
+def adds_a_layer(net, h):
+    net.extra = nn.ReLU()
+    return h
+
+
+def leaves_a_lock(net, h):
+    net.lock = threading.Lock()
+    return h
+
+
+@pytest.mark.parametrize(
+    ("middle", "message"),
+    [
+        (lambda net, h: h * net.python.random(), r"random numbers from python"),
+        (lambda net, h: h * net.numpy.random(), r"random numbers from numpy"),
+        (lambda net, h: h * random.random(), "Python's generator"),
+        (lambda net, h: h * np.random.rand(), "NumPy's generator"),
+        (lambda net, h: h + torch.rand(8, generator=net.torch), "a generator of its own"),
+        (lambda net, h: h * next(net.iterator), "file or iterator iterator"),
+        (lambda net, h: h * net.file.write("x"), "file or iterator file"),
+        (seeds, "seeds torch's random numbers"),
+        (freezes, "freezes or unfreezes"),
+        (adds_a_layer, "changes its layer or parameter 'extra'"),
+        (leaves_a_closure, "can't be copied .* in later"),
+        (leaves_a_lock, "can't be copied .* in lock"),
+    ],
+)
+def test_a_write_that_cannot_be_done_again(middle, message):
+    def state():
+        own = net.python.getstate(), net.numpy.bit_generator.state, net.torch.get_state().tolist()
+        shared = (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            torch.get_rng_state().tolist(),
+        )
+        layers = list(net.modules()), [p.requires_grad for p in net.parameters()]
+        streams = net.file.getvalue(), list(copy.copy(net.iterator))
+        return own, shared, layers, streams, list(vars(net))
+
+    sources = dict(python=random.Random(0), numpy=np.random.default_rng(0), torch=torch.Generator())
+    net, x = Net(middle, iterator=iter([1, 2]), file=io.StringIO(), **sources), batch()
+    before = state()
+    with pytest.raises(fxmeta.CaptureError, match=message) as caught:
+        fxmeta.capture(net, (x,))
+    assert "The model (Net)" in str(caught.value) and f"at {__file__}:" in str(caught.value)
+    assert state() == before
+
+
+def test_a_clock_in_forward():
+    with pytest.raises(fxmeta.CaptureError, match=r"Two captures .* differ. It uses time\."):
+        fxmeta.capture(Net(lambda net, h: h * time.perf_counter()), (batch(),))
+
+
+def test_a_capture_that_fails_halfway_undoes_its_writes():
+    class Frozen(dict):
+        def __setitem__(self, key, value):
+            raise TypeError("frozen")
+
+    def middle(net, h):
+        net.calls += net.config["step"]
+        net.log.append(h)
+        net.table.pop("old")
+        net.last = h
+        raise KeyError("the model's own")
+
+    net = Net(middle, calls=0, log=[1], table={"old": 1, "new": 2}, config=Frozen(step=1))
+    members, weight = dict(vars(Net)), net.a.weight
+    with pytest.raises(KeyError, match="the model's own"):
+        fxmeta.capture(net, (batch(),))
+    assert (net.calls, net.log, net.config) == (0, [1], {"step": 1})
+    assert list(net.table) == ["old", "new"] and not hasattr(net, "last")
+    assert dict(vars(Net)) == members and net.a.weight is weight
+
+
+def test_a_hook_that_reads_a_value_and_then_changes_the_output():
+    net = Net()
+    net.a.register_forward_hook(lambda module, args, out: out / out.max().item())
+    with pytest.raises(fxmeta.CaptureError, match=r"A hook of a changes (?s:.*)leaves=\['a'\]"):
+        step(roomy(net))
+    torch.testing.assert_close(step(roomy(net, leaves=["a"])), step(net))
+
+
+@pytest.mark.parametrize("name", ["gain", "scale", "set_in_forward"])
+def test_a_hook_that_reads_a_value_and_then_changes_what_forward_reads(name):
+    def middle(net, h):
+        net.set_in_forward = 1.0
+        return net.c(h) * net.gain * net.scale * net.set_in_forward
+
+    def hook(module, args, out):
+        value = out.max().item()
+        net.scale.fill_(value) if name == "scale" else setattr(net, name, value)
+
+    net = Net(middle, c=nn.Linear(8, 8), gain=1.0, scale=nn.Buffer(torch.ones(())))
+    net.c.register_forward_hook(hook)
+    with pytest.raises(fxmeta.CaptureError, match=f"A hook changed .*{name}"):
+        step(roomy(net))
+
+
+def test_a_hook_that_reads_a_buffers_value_before_its_update():
+    net, log = Net(lambda net, h: net.norm(h), norm=nn.BatchNorm1d(8)), []
+    net.norm.register_forward_hook(lambda m, *_: log.append(m.running_mean.sum().item()))
+    step(roomy(net))
+    assert log == [net.norm.running_mean.sum().item()]
+    net.norm.register_forward_pre_hook(lambda m, _: log.append(m.running_mean.sum().item()))
+    with pytest.raises(fxmeta.CaptureError, match=r"norm.*running_mean.*goes on to update"):
+        step(roomy(net))
+
+
+def test_the_gradient_of_a_tensor_from_the_middle():
+    net, found = Net(), []
+    net.a.register_forward_hook(lambda module, args, out: found.append(out))
+    loss = roomy(net)(batch())
+    found[0].retain_grad()
+    with pytest.raises(fxmeta.CaptureError, match="retains its gradient"):
+        loss.backward()
+
+
+def test_a_leaf_that_shares_a_counter_with_forward():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, h):
+            self.calls += 1
+            return h
+
+    net = Net(lambda net, h: net.c(h) * net.c.calls, c=Counting())
+    with pytest.raises(fxmeta.CaptureError, match=r"shares c\.calls between the leaf"):
+        fxmeta.capture(net, (batch(),), leaves=["c"])
+    assert net.c.calls == 0
+
+
+def test_printing_in_forward_warns_that_it_stops():
+    with pytest.warns(UserWarning, match=f"prints(?s:.*){__file__}"):
+        fxmeta.capture(Net(lambda net, h: print("here") or h), (batch(),))
