@@ -17,9 +17,10 @@ from fxmeta.graph import ancestors, node_meta, signature_of
 
 def position_inputs(model: nn.Module, graph: fx.GraphModule) -> list[int]:
     """The places of the input tensors by which the graph tells packed documents apart."""
-    is_off_anyway = model.training and getattr(model, "is_gradient_checkpointing", False)
-    if is_off_anyway or not signature_of(graph).surroundings.turns_cache_off:
+    if not signature_of(graph).surroundings.turns_cache_off:
         return []
+    if model.training and any(vars(m).get("gradient_checkpointing") for m in model.modules()):
+        return []  # transformers turns the cache off itself.
     steps = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.diff.default)
     tests = [node for node in steps if "masking_utils" in node_meta(node).get("source", "")]
     sources = {source for node in tests for source in ancestors(node)}
