@@ -61,6 +61,7 @@ nav:
       - shardruntime: start/shardruntime.md
   - Guides:
       - Moving from DDP or FSDP2: guides/moving.md
+      - Hooks, attributes and settings: guides/python.md
       - Running on GPUs: guides/gpus.md
       - Composing the passes: guides/passes.md
       - Adding a rule or a cost: guides/extending.md
