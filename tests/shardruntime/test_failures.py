@@ -43,7 +43,7 @@ def test_mistakes_on_one_rank_raise_on_all():
     rank, x = dist.get_rank(), torch.randn(4, 4)
     with pytest.raises(ValueError, match="disagree on the model's weights"):
         shardruntime.parallelize(nn.Linear(4, 4 + rank), (x,))
-    with pytest.raises(ValueError, match="disagree on the ops"):
+    with pytest.raises(ValueError, match=r"disagree on 1\.p: it is 0\.1"):
         shardruntime.parallelize(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1 + 0.1 * rank)), (x,))
     with pytest.raises(ValueError, match="disagree on the shapes of the batch"):
         shardruntime.parallelize(nn.Linear(4, 4), (x[rank:],))

@@ -116,7 +116,7 @@ def test_the_public_passes_give_what_parallelize_does():
     assert_same_step(module, plain, example)
     with pytest.raises(ValueError, match=r"use shardruntime\.assemble"):
         ckptsolve.assemble(plain, found.schedule)
-    with pytest.warns(UserWarning, match="training was True when the graph was captured"):
+    with pytest.warns(UserWarning, match="training changed from True to False"):
         shardruntime.assemble(example.model.eval(), mesh, found.schedule)
 
 

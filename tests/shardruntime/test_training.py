@@ -268,10 +268,8 @@ def test_dropout(strategy):
 
 
 class Failing(nn.Module):
-    fails = False
-
     def forward(self, x):
-        if Failing.fails:
+        if x.isnan().any():
             raise OverflowError
         return x.tanh()
 
@@ -281,10 +279,8 @@ def test_an_exception_in_a_step_leaves_the_module_usable():
     example, plain = pair("mlp")
     example.model.blocks[1][1], plain.blocks[1][1] = Failing(), Failing()
     module = parallel(example, leaves=[Failing])
-    Failing.fails = True
     with pytest.raises(OverflowError):
-        example.loss(module)
-    Failing.fails = False
+        module(example.args[0] * torch.nan, *example.args[1:], **example.kwargs)
     torch.autograd.grad(example.loss(module), module.blocks[2][2].weight)
     assert_same_step(module, plain, example)
 

@@ -57,10 +57,10 @@ def test_a_model_that_the_plan_is_not_for_is_refused():
         ckptsolve.assemble(BUILDERS["mlp"](width=16).model, plan)
     with pytest.raises(ValueError, match="captured from another model"):
         ckptsolve.assemble(copy.deepcopy(example.model), plan)
-    with pytest.raises(ValueError, match=r"training was True .* is False"):
+    with pytest.raises(ValueError, match="training changed from True to False"):
         ckptsolve.assemble(example.model.eval(), plan)
     example.model.train().blocks[2][1].approximate = "tanh"
-    with pytest.raises(ValueError, match=r"blocks\.2\.1\.approximate was 'none'"):
+    with pytest.raises(ValueError, match=r"blocks\.2\.1\.approximate changed from 'none'"):
         ckptsolve.assemble(example.model, plan)
     with pytest.raises(ValueError, match=r"blocks\.1\.0\.weight .* not trained in the graph"):
         ckptsolve.assemble(example.model.train().requires_grad_(), plan)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -168,6 +170,10 @@ def written_tensors(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
     return [t for t in pytree.tree_leaves(list(found)) if isinstance(t, Tensor)]
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -198,6 +204,7 @@ HOOK_OPTIONS = (
     "_forward_hooks_always_called",
 )
 COMPILED_CALL = "_compiled_call_impl"
+UNHASHABLE_SIZE = "unhashable type: non-nested SymInt"
 # What every module has, but its mode.
 MODULE_INTERNALS = frozenset({*vars(nn.Module()), COMPILED_CALL, "_call_impl"} - {"training"})
 RNN_INTERNALS = frozenset(
@@ -343,6 +350,16 @@ SHARED_TABLES = (
 
 # Methods that a model may override to change its state dict or how it moves between devices.
 DELEGATED_METHODS = ("_save_to_state_dict", "_load_from_state_dict")
+
+
+def differentiated_inputs() -> list[Any]:
+    """The inputs of the calls of `torch.autograd.grad` that are running.
+
+    Only their frames tell. A GPU's backward runs in another thread than its caller.
+    """
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    frames = (f for stack in stacks for f, _ in stack if f.f_code is torch.autograd.grad.__code__)
+    return pytree.tree_leaves([frame.f_locals["inputs"] for frame in frames])
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -182,7 +182,7 @@ class Dispatcher(Generic[R]):
         with visiting({}):
             outputs = forward(weights)
         watch_held_gradients(outputs, runner.plan.peak_bytes, runner.plan.budget)
-        watch_inner_outputs(outputs, variant.inner_outputs)
+        outputs = watch_inner_outputs(outputs, variant.inner_outputs)
         finish(outputs)
         return variant.signature.restore(outputs)
 

@@ -102,8 +102,8 @@ class Variant(Generic[R]):
         return "runner" in vars(self)
 
     @cached_property
-    def inner_outputs(self) -> dict[int, str]:
-        """Where each output is made that others are computed from."""
+    def inner_outputs(self) -> dict[int, str | None]:
+        """Where each output is made, if others are computed from it."""
         return inner_outputs(self.graph)
 
     def changes(self, modes: dict[str, Any], structure: Structure) -> list[Change]:

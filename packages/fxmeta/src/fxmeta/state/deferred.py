@@ -18,8 +18,11 @@ from torch import Tensor, nn
 from fxmeta import _torch
 from fxmeta._torch import pytree
 from fxmeta.errors import CaptureError
-from fxmeta.state.holders import KEYS, StateSlot
+from fxmeta.state.holders import StateSlot
+from fxmeta.state.onlooking import Onlooking
 from fxmeta.state.writes import Packed, Reference
+
+NOT_SEEN = "it only looked while the model was captured."
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class HookCall:
         arguments: Those after the module.
         is_pre: Whether it runs before the module.
         modes: Whether gradients were on there, and autocast's device type and dtype.
+        obstacle: What keeps it out of the graph, if anything does.
         overwritten: For outputs that the model later changes in place, those with the last values.
         ahead: The slots of the buffers and other tensors that forward updates after this call.
     """
@@ -41,11 +45,12 @@ class HookCall:
     arguments: Packed
     is_pre: bool
     modes: tuple[bool, str, torch.dtype | None]
+    obstacle: str = ""
     overwritten: dict[int, int] = field(default_factory=dict)
     ahead: list[StateSlot] = field(default_factory=list)
 
     def run(
-        self, resolve: Callable[[Reference], Any], outputs: Sequence[Any], may_draw: bool
+        self, resolve: Callable[[Reference], Any], outputs: Sequence[Any], onlooking: Onlooking
     ) -> None:
         """Call the hook as the module would have."""
         copies = {first: outputs[first].clone() for first in self.overwritten}
@@ -59,61 +64,30 @@ class HookCall:
         tensors = [t for t in given if isinstance(t, Tensor)]
         watched = [wants_gradient(t) for t in tensors]
         grad, device, dtype = self.modes
-        ahead = {holder.label(key): holder.get(key) for holder, key in self.ahead}
-        spy = _Looking([*tensors, *self.module.parameters(), *self.module.buffers()], ahead)
-        with torch.set_grad_enabled(grad), torch.autocast(device, dtype, dtype is not None), spy:
+        with (
+            torch.set_grad_enabled(grad),
+            torch.autocast(device, dtype, dtype is not None),
+            onlooking.hook(tensors, self.ahead, self.refuse),
+        ):
             result = self.hook(self.module, *arguments)
-        if replaces(result, arguments, self.is_pre) or spy.has_written:
-            self.refuse("changes what the module takes, gives or holds")
-        if spy.read_early:
-            raise CaptureError(
-                f"A hook of {self.path or 'the model'} reads the value of {spy.read_early}, which "
-                f"forward goes on to update.\n  at {source_of(self.hook)}\nTo go on, keep a clone "
-                "of it in the hook, and read that after the call."
-            )
+        if replaces(result, arguments, self.is_pre):
+            self.refuse("changes what the module takes or gives", "")
         if not are_identical(given, pytree.tree_leaves(arguments)):
-            self.refuse("changes its arguments")
-        if spy.has_drawn and not may_draw:
-            self.refuse("draws random numbers, and so does the model")
+            self.refuse("changes its arguments", "")
         if watched != [wants_gradient(t) for t in tensors]:
-            self.refuse("asks for a tensor's gradient")
+            self.refuse("asks for a tensor's gradient", "")
         for first, last in self.overwritten.items():
             copies[first].copy_(outputs[last])
 
-    def refuse(self, problem: str) -> NoReturn:
-        """Say that the hook did more than look."""
-        remedy = f"pass leaves=[{self.path!r}]" if self.path else "put it on the planned module"
+    def refuse(self, problem: str, remedy: str) -> NoReturn:
+        """Say that the hook did more than look. Without a remedy, a leaf is one."""
+        place = f"pass leaves=[{self.path!r}]" if self.path else "put it on the planned module"
+        why = f"it can't be captured: {self.obstacle}" if self.obstacle else NOT_SEEN
         raise CaptureError(
-            f"A hook of {self.path or 'the model'} {problem}, which it didn't do while it was "
-            f"captured, or only after reading a tensor's value.\n  at {source_of(self.hook)}\n"
-            f"To go on, {remedy}, where it runs as it is."
+            f"A hook of {self.path or 'the model'} {problem}. It runs after forward, too late for "
+            f"that, because {why}\n  at {source_of(self.hook)}\n"
+            f"To go on, {remedy or f'{place}, where it runs as it is'}."
         )
-
-
-class _Looking(_torch.TorchDispatchMode):
-    """Notes whether code draws, writes to some tensors, or reads others that are `ahead` of it."""
-
-    has_written = has_drawn = False
-    read_early = ""
-
-    def __init__(self, tensors: list[Tensor], ahead: dict[str, Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tensors = tensors
-        self.ahead = {
-            _torch.local_storage_id(t): name for name, t in ahead.items() if isinstance(t, Tensor)
-        }
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_seeded = torch.Tag.nondeterministic_seeded in op.tags
-        self.has_drawn |= is_seeded and kwargs.get("generator") is None
-        if written := _torch.written_tensors(op, args, kwargs):
-            theirs = set(map(_torch.local_storage_id, self.tensors))
-            self.has_written |= not theirs.isdisjoint(map(_torch.local_storage_id, written))
-        for given in pytree.tree_leaves((args, kwargs)) if self.ahead else ():
-            if isinstance(given, Tensor):
-                self.read_early = self.ahead.get(_torch.local_storage_id(given), self.read_early)
-        return op(*args, **kwargs)
 
 
 def replaces(result: Any, arguments: Sequence[Any], is_pre: bool) -> bool:
@@ -154,27 +128,3 @@ def source_of(hook: Any) -> str:
     """The file and line of a hook's code."""
     code = code_of(hook)[0]
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(hook)
-
-
-class Glance:
-    """What some slots have now, so as to see whether a hook changes them."""
-
-    def __init__(self, slots: Sequence[StateSlot]) -> None:
-        self.slots = slots
-        self.values = [holder.get(key) for holder, key in slots]
-        self.marks = list(map(_mark, self.values))
-
-    def changed(self) -> str | None:
-        """The name of the first slot that has changed since."""
-        for (holder, key), old, mark in zip(self.slots, self.values, self.marks, strict=True):
-            new = holder.get(key)
-            is_copy = key is KEYS or holder.kind.by_value
-            if not (new is old or (is_copy and new == old)) or _mark(new) != mark:
-                return holder.label(key)
-        return None
-
-
-def _mark(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return 0 if value.is_inference() else _torch.version(value)
-    return 0

@@ -101,8 +101,10 @@ class _Cell(Kind):
 
 
 class _Defaults(Kind):
+    """A function's defaults, and its code, which a notebook's autoreload replaces."""
+
     def keys(self, owner: Any) -> tuple[Any, ...]:
-        return "__defaults__", "__kwdefaults__"
+        return "__defaults__", "__kwdefaults__", "__code__"
 
 
 class _Variable(_Cell):

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxmeta.errors import CaptureError
-from fxmeta.state.deferred import Glance, HookCall, source_of
+from fxmeta.state.deferred import HookCall
 from fxmeta.state.guards import Change, Guards
 from fxmeta.state.holders import StateSlot
 from fxmeta.state.numbers import Tape
+from fxmeta.state.onlooking import Onlooking
 from fxmeta.state.structure import Structure
 from fxmeta.state.writes import Packed, Reference, Write, part_at
 
@@ -161,20 +161,9 @@ class Surroundings:
     def _run_hooks(
         self, hooks: Sequence[HookCall], resolve: Callable[[Reference], Any], outputs: Sequence[Any]
     ) -> None:
-        if not hooks:
-            return
-        before = Glance(self.watched)
+        onlooking = Onlooking(self.watched if hooks else (), may_draw=not self.draws)
         for hook in hooks:
-            hook.run(resolve, outputs, not self.draws)
-        if name := before.changed():
-            places = dict.fromkeys(
-                f"{hook.path or 'the model'} ({source_of(hook.hook)})" for hook in hooks
-            )
-            raise CaptureError(
-                f"A hook changed {name}, which forward reads. A hook that reads a tensor's value "
-                f"runs after forward, too late for that. The hooks are on {', '.join(places):.400}."
-                "\nTo go on, keep it a tensor, or change it between steps."
-            )
+            hook.run(resolve, outputs, onlooking)
 
 
 def _source(sizes: Mapping[str, int], call: Any, key: Any) -> Any:

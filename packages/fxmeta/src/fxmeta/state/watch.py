@@ -103,9 +103,8 @@ class Watch(Ledger):
         for function, name in list(self._functions.get(code, {}).values()):
             if function.__code__ is code:
                 defaults = self.holder(holders.DEFAULTS, function, name)
-                for key, value in defaults.before.items():
-                    if not is_atom(value):
-                        self.read(defaults, key)
+                for key in defaults.before:
+                    self.read(defaults, key)
 
     def on_instruction(self, frame: FrameType, instruction: Instruction) -> None:
         self._unshadow()

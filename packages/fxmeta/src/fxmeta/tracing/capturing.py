@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,13 @@ def capture(
 
 def _capture(model: nn.Module, call: CallArguments, options: TraceOptions) -> fx.GraphModule:
     with _torch.no_dispatch_modes(), rare_full_collections(), visiting(None):
-        graph = _settled(partial(trace, model, call, options))
+        try:
+            graph = _settled(partial(trace, model, call, options))
+        except TypeError as error:
+            if _torch.UNHASHABLE_SIZE not in str(error):
+                raise
+            # A size is a key, as of a cache of masks, and only a plain number can be.
+            graph = _settled(partial(trace, model, call, replace(options, has_fixed_sizes=True)))
     signature, grad = signature_of(graph), torch.is_grad_enabled()
     example, modes = signature.covering(*call), {each: each.training for each in model.modules()}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
-from fxmeta.graph import is_constant, node_meta
+from fxmeta.graph import is_constant, node_meta, origin
 from fxmeta.state import (
     ANY,
     GENERATOR,
@@ -24,15 +25,16 @@ from fxmeta.state import (
     is_atom,
     keys_name,
 )
+from fxmeta.tracing.hooks import Deferred
+from fxmeta.tracing.journal import Journal
 from fxmeta.tracing.opaque_state import StateTrial
-from fxmeta.tracing.timeline import Timeline
 
 
 class Findings:
     """What forward did in Python, worked out before the watch undoes it.
 
     Args:
-        timeline: Has what forward wrote.
+        journal: Has what forward wrote.
         trials: Those of the leaves and custom functions.
         changing: The names of the numbers that are known to change between calls.
 
@@ -42,10 +44,10 @@ class Findings:
     """
 
     def __init__(
-        self, timeline: Timeline, trials: Sequence[StateTrial], changing: Collection[str]
+        self, journal: Journal, trials: Sequence[StateTrial], changing: Collection[str]
     ) -> None:
-        self.timeline, self.trials, self.changing = timeline, trials, changing
-        self.escapes = escapes = timeline.escapes
+        self.journal, self.trials, self.changing = journal, trials, changing
+        self.escapes = escapes = journal.escapes
         self.tracer, self.sandbox = escapes.tracer, escapes.sandbox
         self.watch, self.python = self.tracer.watch, Surroundings()
         self.numbers: set[str] = set()
@@ -67,8 +69,8 @@ class Findings:
         """Pack all that forward changed, given how many calls of hooks it left for later."""
         for trial in self.trials:
             trial.check_apart(self.watch.forward)
-        self.timeline.cut(hooks, is_last=True)
-        writes = self.timeline.writes
+        self.journal.cut(hooks, is_last=True)
+        writes = self.journal.writes
         for write, contents in writes:
             self._check_write(write.holder, contents)
         values = [(w.holder.owner if w.holder.is_made else None, new) for w, new in writes]
@@ -107,7 +109,7 @@ class Findings:
     def _place(self, holder: Holder, key: Any) -> Any:
         return holder.touched.get(key) or next(reversed(holder.touched.values()), None)
 
-    def find_guards(self, pinned: Sequence[Any]) -> None:
+    def find_guards(self, pinned: Sequence[Any], hooks: Deferred) -> None:
         """Guard all that forward read. `pinned` are objects that the graph itself refers to."""
         watch, scheduled = self.watch, self.escapes.scheduler.slots
         weights = {id(t) for name, t in self.tracer.attributes.items() if not is_constant(name)}
@@ -135,6 +137,8 @@ class Findings:
                 is_counter = not holder.is_original(key, holder.get(key))
                 if is_counter or holder.label(key) in self.changing:
                     self.numbers.add(holder.label(key))
+        for hook in hooks.values():
+            expected |= hook.switches
         known = [holder for holder in watch.holders.values() if holder.is_guarded]
         self.python.guards = Guards(expected, known, [*pinned, *self.escapes.pinned])
         reads = watch.forward.reads.items()
@@ -168,6 +172,19 @@ class Findings:
                     "detach it, or register it as a parameter",
                     ((meta.get("module", ""), "module"), meta.get("source")),
                     leaf=False,
+                )
+
+    def check_outputs(self, outputs: Sequence[Any]) -> None:
+        """A tensor that forward makes a leaf of autograd is no leaf outside the graph."""
+        for value in self.tracer.recorder.values.values():
+            fake, node = value.example, value.node
+            is_made_leaf = fake.requires_grad and fake.is_leaf and not _torch.is_view(fake)
+            if is_made_leaf and node.op == "call_function" and node in outputs:
+                warnings.warn(
+                    f"A tensor from {origin(node)} is made to need a gradient during forward, and "
+                    "is kept or returned. Its .grad stays None.\nTo get it, make that tensor an "
+                    "input of the model.",
+                    stacklevel=1,
                 )
 
 

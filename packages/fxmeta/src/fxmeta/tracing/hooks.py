@@ -6,14 +6,12 @@ forward, is a part of forward. The others only look: the next trace packs their 
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -26,6 +24,7 @@ from fxmeta.state import (
     ANY,
     ENTRIES,
     KEYS,
+    MISSING,
     Actor,
     Holder,
     HookCall,
@@ -36,14 +35,27 @@ from fxmeta.state import (
     replaces,
     source_of,
 )
-from fxmeta.tracing.timeline import Timeline
+from fxmeta.tracing.journal import Journal
 
 # A module's path, and the id of one of its hooks.
 HookKey = tuple[str, int]
-# The hooks that only look, each with whether its trial was stopped.
-Deferred = Mapping[HookKey, bool]
 # In the refusals that running after the graph would not avoid.
 ABOUT_GRADIENTS = ("backward hook", "retain_grad")
+
+
+class Onlooker(NamedTuple):
+    """What the trial of a hook that only looks has shown.
+
+    Attributes:
+        switches: The flags and `None`s that it read. With other values it may do more than look.
+        obstacle: What stopped it, if anything.
+    """
+
+    switches: dict[StateSlot, bool | None]
+    obstacle: str
+
+
+Deferred = Mapping[HookKey, Onlooker]
 
 
 @dataclass
@@ -52,28 +64,28 @@ class _HookTrial:
 
     Attributes:
         acts: It changes the model's tensors, draws, or computes with weights.
-        is_untraceable: It reads a value, prints or fails, and was stopped there.
+        obstacle: Why it was stopped, as when it reads a value, prints or fails.
     """
 
     actor: Actor = field(default_factory=Actor)
     written: set[StateSlot] = field(default_factory=set)
     acts: bool = False
-    is_untraceable: bool = False
+    obstacle: str = ""
 
 
 class HookRecorder:
     """Stands between the modules of one trace and their hooks.
 
     Args:
-        timeline: Orders forward's writes with the hooks' calls.
+        journal: Orders forward's writes with the hooks' calls.
         deferred: The hooks that only look, or `None` to try them all.
 
     Attributes:
         calls: The calls of those hooks, in order.
     """
 
-    def __init__(self, timeline: Timeline, deferred: Deferred | None) -> None:
-        self.timeline, escapes = timeline, timeline.escapes
+    def __init__(self, journal: Journal, deferred: Deferred | None) -> None:
+        self.journal, escapes = journal, journal.escapes
         self.escapes, self.sandbox, self.tracer = escapes, escapes.sandbox, escapes.tracer
         self.deferred = deferred
         self.calls: list[HookCall] = []
@@ -121,9 +133,8 @@ class HookRecorder:
         shown: dict[int, Tensor] = {}
         self._shown.append(shown)
         self._versions.append({node: x.writes for node, x in self.tracer.roots.items() if x.writes})
-        if self.deferred[path, key]:
-            with self.tracer.paused():
-                self.timeline.cut(len(self.calls))
+        with self.tracer.paused():
+            self.journal.cut(len(self.calls))
         kind = self.tracer.device.type
         modes = torch.is_grad_enabled(), kind, autocast_state(kind)
         try:
@@ -131,7 +142,8 @@ class HookRecorder:
         except Exception as error:
             at = self.tracer.place(), source_of(hook)
             self.tracer.refuse(f"gives its hook what can't be copied ({error})", at=at)
-        self.calls.append(HookCall(hook, module, path, packed, is_pre, modes))
+        obstacle = self.deferred[path, key].obstacle
+        self.calls.append(HookCall(hook, module, path, packed, is_pre, modes, obstacle))
         return None
 
     def _run(self, hook: Any, module: nn.Module, arguments: tuple[Any, ...]) -> Any:
@@ -152,17 +164,17 @@ class HookRecorder:
         actor.enter(tables)
         tracer.refusal, tracer.in_hook_trial = None, True
         try:
-            with _muted(), watch.acting(actor):
+            with warnings.catch_warnings(action="ignore"), watch.acting(actor):
                 result = self._run(hook, module, arguments)
-        except Exception:
-            trial.is_untraceable = True
+        except Exception as error:
+            trial.obstacle = f"It raises {type(error).__name__} on tensors without values."
         finally:
             stopped, tracer.refusal, tracer.in_hook_trial = tracer.refusal, refusal, False
         if stopped and any(words in stopped for words in ABOUT_GRADIENTS):
             raise CaptureError(stopped)
         with tracer.paused():
             new, changes = recorder.nodes_after(last), actor.changes()
-            trial.is_untraceable |= stopped is not None
+            trial.obstacle = stopped.partition("\n")[0] if stopped else trial.obstacle
             trial.acts |= (
                 replaces(result, arguments, is_pre)
                 or recorder.write_count != writes
@@ -187,7 +199,7 @@ class HookRecorder:
             joining = [
                 key
                 for key, trial in waiting.items()
-                if not trial.is_untraceable and (trial.acts or _shares_state(trial, touched))
+                if not trial.obstacle and (trial.acts or _shares_state(trial, touched))
             ]
             if not joining:
                 break
@@ -195,7 +207,12 @@ class HookRecorder:
                 forward.touched |= actor.touched
                 forward.originals |= actor.originals
                 forward.reads |= actor.reads
-        return {key: trial.is_untraceable for key, trial in waiting.items()}
+        return {key: Onlooker(_switches(x.actor), x.obstacle) for key, x in waiting.items()}
+
+
+def _switches(actor: Actor) -> dict[StateSlot, bool | None]:
+    found = {(holder, key): holder.before.get(key, MISSING) for holder, key in actor.originals}
+    return {slot: value for slot, value in found.items() if value is None or type(value) is bool}
 
 
 class _Touched:
@@ -228,14 +245,3 @@ def _mentioned(hook: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     names = code.co_varnames[skipped + 1 : code.co_argcount] if code else ()
     unused = {i for i, name in enumerate(names) if code and not mentions(code, name)}
     return tuple(None if i in unused else value for i, value in enumerate(arguments))
-
-
-@contextmanager
-def _muted() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -50,7 +50,10 @@ class StateTrial(KeptState):
     def running(self) -> Iterator[list[Any]]:
         watch, actor = self.tracer.watch, self.actor
         for module in self.code.modules() if self.is_leaf else ():
-            tables = [(ATTRIBUTES, vars(module)), (ENTRIES, _torch.buffers_of(module))]
+            # Recomputation runs the hooks that forward ran, even if they are gone by then.
+            names = (_torch.BUFFERS, *_torch.HOOK_TABLES, *_torch.HOOK_OPTIONS)
+            tables = [(ATTRIBUTES, vars(module)), *((ENTRIES, vars(module)[n]) for n in names)]
+            tables += [(ENTRIES, _torch.global_hook_table(n)) for n in _torch.FORWARD_HOOK_TABLES]
             actor.enter(watch.holder(kind, owner, "") for kind, owner in tables)
         try:
             with watch.acting(actor):

@@ -83,6 +83,10 @@ class Sandbox:
             for name, value in fields.items():
                 watch.lend(watch.holder(ATTRIBUTES, vars(module), path), name, value)
             self._turn_cache_off(vars(module).get("config"), f"{path}.config".lstrip("."))
+        # Torch's own layers call these, in code that the watch doesn't follow.
+        functions = watch.holder(ATTRIBUTES, vars(nn.functional), "F", is_shared=True)
+        for name in filter(lambda key: inspect.isroutine(functions.get(key)), functions.before):
+            watch.read(functions, name)
         for kind in {type(module) for module in self.modules if module not in self.inside}:
             names = getattr(inspect.unwrap(kind.forward), "__globals__", None)
             if names is not None and "len" not in names:

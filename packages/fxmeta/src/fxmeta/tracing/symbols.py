@@ -19,14 +19,14 @@ from fxmeta.tracing.tracer import Tracer
 class Symbols:
     """Makes the inputs' batch and length symbolic, and at the end names the symbols that remain."""
 
-    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer) -> None:
-        self.env, self.tracer = env, tracer
+    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer, are_fixed: bool) -> None:
+        self.env, self.tracer, self.are_fixed = env, tracer, are_fixed
         self.made: dict[Any, torch.SymInt] = {}
         self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}
         self._settled = cache(self._settle)
 
     def _size(self, key: Any, example: int) -> Any:
-        if example < 2:
+        if example < 2 or self.are_fixed:
             return example
         if (key, example) not in self.made:
             size = _torch.new_size(self.env, f"n{len(self.made)}", example)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,7 +44,9 @@ from fxmeta.tracing.digests import plan_digest
 from fxmeta.tracing.escapes import Escapes
 from fxmeta.tracing.findings import Findings
 from fxmeta.tracing.hooks import Deferred, HookRecorder
+from fxmeta.tracing.journal import Journal
 from fxmeta.tracing.leaks import Leaks
+from fxmeta.tracing.logs import log_handler
 from fxmeta.tracing.opaque import OpaqueRecorder
 from fxmeta.tracing.ordering import in_fixed_order
 from fxmeta.tracing.precision import insert_cast, narrowed_parameters
@@ -51,19 +54,19 @@ from fxmeta.tracing.python_watch import PythonWatch
 from fxmeta.tracing.sandbox import Leaves, Sandbox
 from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.tracing.symbols import Symbols
-from fxmeta.tracing.timeline import Timeline
 from fxmeta.tracing.tracer import Tracer
 from fxmeta.tracing.updates import write_updates_back
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """As for `capture`."""
+    """As for `capture`. With `has_fixed_sizes`, batch and length are plain numbers."""
 
     leaves: Leaves
     output: Callable[[Any], Any] | None
     device: torch.device
     dtype: torch.dtype | None
+    has_fixed_sizes: bool = False
 
 
 @dataclass
@@ -125,13 +128,14 @@ class _Tracing:
         self.model, self.options, env = model, options, _torch.shape_environment()
         fake_mode = _torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.tracer = tracer = Tracer(fake_mode, options.device)
-        self.symbols, self.opaque = Symbols(env, tracer), OpaqueRecorder(tracer)
+        self.symbols = Symbols(env, tracer, options.has_fixed_sizes)
+        self.opaque = OpaqueRecorder(tracer)
         self.scheduler = Scheduler(tracer, self.symbols, scheduled)
         self.sandbox = Sandbox(model, tracer, options.leaves)
         self.escapes = Escapes(self.sandbox, self.scheduler)
-        self.timeline = Timeline(self.escapes)
-        self.hooks = HookRecorder(self.timeline, deferred)
-        self.findings = Findings(self.timeline, self.opaque.trials, changing)
+        self.journal = Journal(self.escapes)
+        self.hooks = HookRecorder(self.journal, deferred)
+        self.findings = Findings(self.journal, self.opaque.trials, changing)
         self.python = self.findings.python
         self.python.structure = Structure(model)
         if scheduled:
@@ -148,7 +152,7 @@ class _Tracing:
                 holder.owner = None
             leaks.note(self.tracer)
             # These refer to each other, and would leave the fakes to the cycle collector.
-            parts = self.hooks, self.timeline, self.escapes, self.opaque, self.sandbox
+            parts = self.hooks, self.journal, self.escapes, self.opaque, self.sandbox
             for part in (*parts, watch, self):
                 vars(part).clear()
 
@@ -216,6 +220,7 @@ class _Tracing:
         watch.lend_to_class(*_torch.intercept_functions(self.opaque.function))
         watch.lend_to_class(*_torch.watch_branches(tracer.note_branch))
         watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)
+        watch.lend_to_class(logging.Logger, "handle", log_handler(tracer))
         try:
             with (
                 _torch.enable_python_dispatcher(),
@@ -248,7 +253,7 @@ class _Tracing:
             assigned = findings.assigned_buffers()
             findings.find_writes(len(self.hooks.calls))
             self.hooks.finish([old for old, _ in assigned])
-            findings.find_guards([*template.leaves, *inputs])
+            findings.find_guards([*template.leaves, *inputs], self.hooks.deferred or {})
             write_updates_back(tracer, assigned)
         further = [node for node in self.escapes.nodes if node not in returned]
         outputs = [*returned, *further]
@@ -257,6 +262,7 @@ class _Tracing:
         self.python.hooks, self.python.tape = self.hooks.calls, self.scheduler.tape
         recorder.graph.output(tuple(outputs))
         findings.check_buffers()
+        findings.check_outputs(outputs)
         return template
 
     def _tidied(self, graph: fx.Graph, signature: Signature) -> fx.GraphModule:

@@ -116,10 +116,14 @@ class Tracer(_torch.TorchDispatchMode):
         if self.in_hook_trial or not is_console:
             what = f"uses the file or iterator {name}" if stream is not None else "opens a file"
             self.refuse(what, "do that outside the model, or in a hook that only looks", leaf=False)
+        self.warn_of_output("prints", self.locate()["source"])
+
+    def warn_of_output(self, action: str, line: str) -> None:
+        """Say that later calls won't print or log as forward just did."""
         if self.watch.actor.is_traced:
             warnings.warn(
-                f"The model prints in forward, which only happens while it is captured.\n  at "
-                f"{self.locate()['source']}\nTo see real values, print in a forward hook.",
+                f"The model {action} in forward, which only happens while it is captured.\n  at "
+                f"{line}\nTo see real values, do that in a forward hook.",
                 stacklevel=1,
             )
 
@@ -194,6 +198,9 @@ class Tracer(_torch.TorchDispatchMode):
             return op(*args, **kwargs)
         if _torch.inside_custom_function():
             self.refuse("calls a custom function by an alias of its apply", "call Function.apply")
+        if "c10d" in op.namespace:
+            remedy = "remove it: the graph of parallelize is one process's on the whole batch"
+            self.refuse(f"calls the collective {op_name(op)}", remedy, leaf=False)
         if is_random(op):
             self._check_source(op, args, kwargs)
         with _torch.no_function_modes(), _torch.autograd_dispatch(True):

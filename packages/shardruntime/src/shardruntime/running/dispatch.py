@@ -185,9 +185,10 @@ def _averaged(output: Any, share: float) -> Any:
 class _ScaledGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, share: float) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.share = share
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.share, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if gradient is None else gradient * ctx.share, None

@@ -1,8 +1,8 @@
 """Puts forward's writes in order with the hooks that run after the graph.
 
-What such a hook does once it has read a value isn't known. So before each of its calls the writes
-so far are cut off, and a real call does those first. The hook then finds what it would have found
-in the middle of forward, and its entries in a shared log land between forward's.
+What such a hook does on real values, or in a later call, isn't known. So before each of its calls
+the writes so far are cut off, and a real call does those first. The hook then finds what it would
+have found in the middle of forward, and its entries in a shared log land between forward's.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from fxmeta.state import ENTRIES, GENERATOR, ITEMS, Holder, Write, write_of, wri
 from fxmeta.tracing.escapes import Escapes
 
 
-class Timeline:
+class Journal:
     """The writes of one trace, in order.
 
     Attributes:
