@@ -25,6 +25,7 @@ from support.parity import (
     assert_same_gradients,
     assert_same_state,
     assert_same_step,
+    count_plans,
     pair,
     sliced,
     train,
@@ -79,7 +80,7 @@ def test_the_least_budget_gives_the_same_numbers(name, solver):
     assert not module.plan.keeps_everything
     assert_same_seeded_step(module, plain, example)
     assert_same_seeded_step(module, plain, sliced(example, slice(3), 9))
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
 
 
 @pytest.mark.parametrize(

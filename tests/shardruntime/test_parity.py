@@ -20,7 +20,7 @@ from shardruntime.running.transport import GroupTransport
 from shardsolve.search.goals import Goal
 from shardsolve.search.search import ShardingSearch
 from support.models import BUILDERS
-from support.parity import assert_same_step, pair, sliced
+from support.parity import assert_same_step, count_plans, pair, sliced
 from support.ranks import on_ranks
 
 
@@ -43,7 +43,7 @@ def test_presets(name, strategy):
     assert_same_step(module, plain, example)
     assert_same_step(module, plain, sliced(example, slice(3), 9))
     assert held_share(module) == 1 if strategy == "data" else held_share(module) < 0.6
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,10 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def count_plans(module):
+    return len({variant.runner for variant in module._dispatcher.variants})
+
+
 def in_float64(example):
     def widened(value):
         is_real = isinstance(value, torch.Tensor) and value.is_floating_point()

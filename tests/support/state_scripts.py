@@ -5,9 +5,11 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import logging.handlers
 import math
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -123,6 +125,86 @@ def hooks_that_read_values_take_turns_with_forward(plan):
     model = plan(net)
     for _ in range(2):
         yield step(model), log, net.made
+
+
+@script
+def hooks_that_a_flag_turns_on(plan):
+    net, flags = Net(lambda net, h: net.c(h), c=nn.LeakyReLU(0.5)), {"on": False}
+
+    def set_slope(slope, module, *_):
+        if flags["on"]:
+            module.negative_slope = slope
+
+    net.a.register_forward_hook(lambda module, args, out: out * 2 if flags["on"] else None)
+    net.c.register_forward_pre_hook(functools.partial(set_slope, 0.1))
+    net.c.register_forward_hook(functools.partial(set_slope, 0.5))
+    model = plan(net)
+    for flags["on"] in (False, True, False):
+        yield step(model)
+
+
+@script
+def hook_that_starts_late_reads_what_forward_left(plan):
+    def middle(net, h):
+        for _ in range(2):
+            net.last = h.softmax(-1)
+            h = net.c(h * net.last)
+        return h
+
+    net, log = Net(middle, c=nn.Linear(8, 8), step=0), []
+    net.c.register_forward_hook(lambda *_: log.append(net.last.max().item()) if net.step else None)
+    model = plan(net)
+    for net.step in range(2):
+        yield step(model), list(log)
+
+
+@script
+def hook_logs_once_a_call(plan):
+    net, logger, handler = Net(), logging.Logger("own"), logging.handlers.BufferingHandler(9)
+    logger.addHandler(handler)
+    net.a.register_forward_hook(lambda module, args, out: logger.info("%d", out.shape[0]))
+    model = plan(net)
+    for _ in range(2):
+        yield step(model), [int(record.getMessage()) for record in handler.buffer]
+
+
+@script
+def leaf_whose_hook_is_gone_by_backward(plan):
+    net = Net(lambda net, h: net.c(h).sin().cos(), c=nn.Linear(8, 8))
+    model, x = plan(net, leaves=["a", "c"]), batch()
+    with (
+        net.a.register_forward_hook(lambda module, args, out: out * 3),
+        net.c.register_forward_hook(lambda module, args, out: out * 3),
+    ):
+        loss = model(x)
+    loss.backward()
+    yield [parameter.grad for parameter in model.parameters()]
+
+
+@script
+def cache_keyed_by_a_size(plan):
+    def middle(net, h):
+        if len(h) not in net.ramps:
+            net.ramps[len(h)] = torch.linspace(0, 1, len(h))[:, None]
+        return h + net.ramps[len(h)]
+
+    model = plan(Net(middle, ramps={}))
+    for rows in (256, 256, 64):
+        yield step(model, batch(rows)), list(model.ramps)
+
+
+@script
+def functions_changed_in_place(plan):
+    def middle(net, h, gain=1.0):
+        return net.c(h) * gain
+
+    model = plan(Net(middle, c=nn.GELU()))
+    middle.__defaults__ = (2.0,)
+    yield step(model)
+    middle.__code__ = (lambda net, h, gain: net.c(h) + gain).__code__
+    yield step(model)
+    with mock.patch("torch.nn.functional.gelu", lambda h, approximate: h * 3):
+        yield step(model)
 
 
 @script

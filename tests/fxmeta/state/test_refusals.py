@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging
 import random
 import threading
 import time
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 import fxmeta
-from support.state import Net, batch, roomy, step
+from support.state import Net, batch, roomy, step, tight
 
 
 def leaves_a_closure(net, h):
@@ -124,8 +125,59 @@ def test_a_hook_that_reads_a_value_and_then_changes_what_forward_reads(name):
 
     net = Net(middle, c=nn.Linear(8, 8), gain=1.0, scale=nn.Buffer(torch.ones(())))
     net.c.register_forward_hook(hook)
-    with pytest.raises(fxmeta.CaptureError, match=f"A hook changed .*{name}"):
+    with pytest.raises(fxmeta.CaptureError, match=f"A hook of c changes .*{name}"):
         step(roomy(net))
+
+
+def rounds_its_output(module, args, out):
+    out.data = out.data.round()
+
+
+def clears_a_column(module, args, out):
+    out.detach().numpy()[:, 0] = 0
+
+
+@pytest.mark.parametrize("hook", [rounds_its_output, clears_a_column])
+def test_a_hook_that_writes_where_no_op_shows_it(hook):
+    net = Net()
+    net.a.register_forward_hook(hook)
+    with pytest.raises(fxmeta.CaptureError, match=r"A hook of a changes (?s:.*)leaves=\['a'\]"):
+        step(roomy(net))
+    torch.testing.assert_close(step(tight(net, leaves=["a"])), step(net))
+
+
+@pytest.mark.parametrize("leaves", [[], ["a"]])
+@pytest.mark.parametrize("is_assigned", [True, False])
+def test_a_hook_that_writes_to_a_weights_data(is_assigned, leaves):
+    def hook(module, args):
+        if is_assigned:
+            module.weight.data = module.weight.data.sign()
+        else:
+            module.weight.data.mul_(args[0].max().item())
+
+    net = Net()
+    net.a.register_forward_pre_hook(hook)
+    before = net.a.weight.detach().clone()
+    with pytest.raises(fxmeta.CaptureError, match=r"(changes|writes in place to) .*weight"):
+        step(roomy(net, leaves=leaves))
+    assert torch.equal(net.a.weight, before)
+
+
+def test_hooks_that_set_a_value_and_put_it_back():
+    net = Net(lambda net, h: net.c(h), c=nn.LeakyReLU(0.5))
+    net.c.register_forward_pre_hook(lambda m, a: setattr(m, "negative_slope", a[0].max().item()))
+    net.c.register_forward_hook(lambda m, *_: setattr(m, "negative_slope", 0.5))
+    with pytest.raises(fxmeta.CaptureError, match=r"changes c\.negative_slope"):
+        step(roomy(net))
+
+
+def test_a_weights_data_that_changes_before_recomputation():
+    net = Net(lambda net, h: h * net.c(h).sin().cos(), c=nn.Linear(8, 8).requires_grad_(False))
+    loss = tight(net)(batch())
+    for parameter in net.parameters():
+        parameter.data.mul_(0.5)
+    with pytest.raises(RuntimeError, match=r"(weight|bias) has been modified .* recomputes"):
+        loss.backward()
 
 
 def test_a_hook_that_reads_a_buffers_value_before_its_update():
@@ -147,6 +199,27 @@ def test_the_gradient_of_a_tensor_from_the_middle():
         loss.backward()
 
 
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_autograd_grad_of_a_tensor_from_the_middle(with_weights):
+    net, found = Net(), []
+    net.a.register_forward_hook(lambda module, args, out: found.append(out))
+    model, x, weights = roomy(net), batch(), list(net.parameters())
+    loss = model(x) + found[-1].mean()
+    with pytest.raises(fxmeta.CaptureError, match=r"is given to autograd\.grad"):
+        torch.autograd.grad(loss, [found[-1], *weights * with_weights])
+    got, want = (torch.autograd.grad(m(x) + found[-1].mean(), weights) for m in (model, net))
+    torch.testing.assert_close(got, want)
+
+
+def test_a_kept_tensor_that_forward_makes_need_a_gradient_warns():
+    net, found = Net(), []
+    net.a.requires_grad_(False).register_forward_hook(
+        lambda module, args, out: found.append(out.requires_grad_())
+    )
+    with pytest.warns(UserWarning, match=r"A tensor from a .* Its \.grad stays None"):
+        fxmeta.capture(net, (batch(),))
+
+
 def test_a_leaf_that_shares_a_counter_with_forward():
     class Counting(nn.Module):
         calls = 0
@@ -164,3 +237,10 @@ def test_a_leaf_that_shares_a_counter_with_forward():
 def test_printing_in_forward_warns_that_it_stops():
     with pytest.warns(UserWarning, match=f"prints(?s:.*){__file__}"):
         fxmeta.capture(Net(lambda net, h: print("here") or h), (batch(),))
+
+
+def test_logging_a_tensor_in_forward_warns_and_shows_no_fake(caplog):
+    logger = logging.getLogger("training")
+    with pytest.warns(UserWarning, match=f"logs a tensor(?s:.*){__file__}"):
+        fxmeta.capture(Net(lambda net, h: logger.warning("%s", h.mean()) or h), (batch(),))
+    assert not [record for record in caplog.records if record.name == "training"]

@@ -16,6 +16,7 @@ from support.parity import (
     assert_same_gradients,
     assert_same_state,
     assert_same_step,
+    count_plans,
     pair,
     sliced,
 )
@@ -35,7 +36,7 @@ def test_local_batches_of_any_number_of_rows(name, strategy):
     for counts in ((3, 3), (2, 2), (1, 3), (2, 0), (0, 2), (1, 1)):
         whole = sliced(example, slice(sum(counts)))
         assert_same_step(module, plain, whole, own_rows(example, counts))
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
 
 
 @on_ranks(2)
@@ -64,7 +65,7 @@ def test_local_batches_may_differ_in_length(name, strategy):
     for length in (11, 14):
         own = own_rows(example, (2, 2), length if dist.get_rank() else None)
         assert_same_step(module, plain, example, own)
-    assert len(module._dispatcher.variants) == (1 if strategy == "fsdp" else 2)
+    assert count_plans(module) == (1 if strategy == "fsdp" else 2)
 
 
 @on_ranks(2)
@@ -74,7 +75,7 @@ def test_the_example_itself_may_differ_in_length():
     module = parallel(own, batch="local", strategy="auto")
     assert_same_step(module, plain, example, own)
     assert_same_step(module, plain, example, own_rows(example, (2, 2)))
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
 
 
 class MixesRows(nn.Linear):
@@ -114,9 +115,9 @@ def test_smaller_inputs_share_the_plan_and_a_larger_one_gets_its_own():
     module = parallel(sliced(example, slice(4), 12), strategy="data")
     for rows, length in ((4, 12), (3, 5), (1, 9), (2, 2)):
         assert_same_step(module, plain, sliced(example, slice(rows), length))
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
     assert_same_step(module, plain, example)
-    assert len(module._dispatcher.variants) == 2
+    assert count_plans(module) == 2
 
 
 @on_ranks(2)
@@ -143,7 +144,7 @@ def test_accumulation_weighted_by_tokens(count):
     example.loss(plain).backward()
     assert_same_gradients(module, plain)
     module(**parts[1], num_items_in_batch=count(tokens - 5))
-    assert len(module._dispatcher.variants) == 1
+    assert count_plans(module) == 1
     with pytest.raises(ValueError, match="disagree on num_items_in_batch"):
         module(**parts[1], num_items_in_batch=count(tokens + dist.get_rank()))
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import fxmeta
 import shardruntime
 from support.random_state import random_script
 from support.ranks import on_ranks
@@ -48,6 +49,42 @@ def test_with_local_batches_a_hook_gets_this_ranks_rows():
     rows, own = found["h"].chunk(2)[dist.get_rank()], x.chunk(2)[dist.get_rank()]
     got = step(sharded(build(), own, batch="local"), own, extra=lambda: found["h"].abs().mean())[1]
     torch.testing.assert_close((got, found["h"]), (want, rows))
+
+
+@on_ranks(2)
+def test_with_local_batches_carried_rows_and_collectives_are_refused():
+    def carries(net, h):
+        h = h + net.hidden
+        net.hidden = h.detach()
+        return h
+
+    torch.manual_seed(0)
+    model = sharded(Net(carries, hidden=0.0), batch="local")
+    step(model)
+    with pytest.raises(fxmeta.CaptureError, match=f"hidden is carried .* the model .{__file__}:"):
+        step(model)
+    with pytest.raises(fxmeta.CaptureError, match="calls the collective allreduce"):
+        sharded(Net(lambda net, h: dist.all_reduce(h.detach()) or h), batch="local")
+
+
+@on_ranks(2)
+def test_with_local_batches_the_gradient_of_a_hooks_tensor_is_refused():
+    torch.manual_seed(0)
+    net, found = Net(), []
+    net.a.register_forward_hook(lambda module, args, out: found.append(out))
+    loss = sharded(net, batch="local")(batch())
+    with pytest.raises(fxmeta.CaptureError, match=r"is given to autograd\.grad"):
+        torch.autograd.grad(loss, found, allow_unused=True)
+
+
+@on_ranks(2)
+def test_a_buffer_that_one_rank_changes_through_data():
+    torch.manual_seed(0)
+    model = sharded(Net(lambda net, h: h * net.scale, scale=nn.Buffer(torch.ones(8))))
+    step(model)
+    model.scale.data.add_(dist.get_rank())
+    with pytest.raises(ValueError, match="disagree on scale"):
+        step(model)
 
 
 def fail(h):

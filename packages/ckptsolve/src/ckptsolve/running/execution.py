@@ -58,6 +58,7 @@ class Execution:
         self.stages, self.position, self.swaps = prepared.plan.stages, 0, swaps
         self.draw: Any = Draws(prepared.device) if trains else nullcontext
         self.visits = current_visits()
+        self.check: Callable[[], None] = lambda: None
         numbers = prepared.numbers
         sizes = self._run(numbers, [given[node] for node in numbers.inputs])
         self.values = {node: _held(value) for node, value in given.items()}

@@ -62,6 +62,7 @@ class Executor(PreparedPlan):
         results = {n: outer(n) if n in given else call.result(n) for n in flow.outputs}
         call.forget_outputs()
         if roots := [n for n in flow.outputs if trains and n in flow.differentiated - given.keys()]:
+            call.check = self.spot_checks.after_forward(weights)
             outputs = _Outputs.apply(call, roots, [results[node] for node in roots], token)
             results.update(zip(roots, outputs, strict=True))
         return tuple(fx.node.map_arg(self.returned, results.__getitem__))
@@ -107,6 +108,7 @@ class _Outputs(torch.autograd.Function):
                 "backward once, or run forward again."
             )
         ctx.has_run = True
+        ctx.call.check()
         for node, gradient in zip(ctx.nodes, gradients, strict=True):
             add_gradient(ctx.call.gradients, node, gradient)
         return None, None, None, torch.empty(0, device=ctx.call.prepared.device)

@@ -22,8 +22,6 @@ from fxmeta.state.holders import StateSlot
 from fxmeta.state.onlooking import Onlooking
 from fxmeta.state.writes import Packed, Reference
 
-NOT_SEEN = "it only looked while the model was captured."
-
 
 @dataclass(eq=False)
 class HookCall:
@@ -82,10 +80,10 @@ class HookCall:
     def refuse(self, problem: str, remedy: str) -> NoReturn:
         """Say that the hook did more than look. Without a remedy, a leaf is one."""
         place = f"pass leaves=[{self.path!r}]" if self.path else "put it on the planned module"
-        why = f"it can't be captured: {self.obstacle}" if self.obstacle else NOT_SEEN
+        why = self.obstacle or "only looked while the model was captured"
         raise CaptureError(
             f"A hook of {self.path or 'the model'} {problem}. It runs after forward, too late for "
-            f"that, because {why}\n  at {source_of(self.hook)}\n"
+            f"that, because it {why}.\n  at {source_of(self.hook)}\n"
             f"To go on, {remedy or f'{place}, where it runs as it is'}."
         )
 

@@ -19,6 +19,7 @@ from fxmeta.state.holders import ATTRIBUTES, ENTRIES, KEYS, MISSING, StateSlot
 
 # Takes a problem and its remedy, which is a leaf if it is empty.
 Refuse = Callable[[str, str], NoReturn]
+OnWrite = Callable[[Tensor], None]
 BETWEEN_STEPS = "change it between steps"
 SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -28,11 +29,13 @@ class Onlooking:
 
     Args:
         slots: What forward read.
+        outputs: The graph's, which an earlier hook may have handed to a later one.
         may_draw: Whether the graph leaves the random numbers to the hooks.
     """
 
-    def __init__(self, slots: Sequence[StateSlot], may_draw: bool) -> None:
+    def __init__(self, slots: Sequence[StateSlot], outputs: Sequence[Any], may_draw: bool) -> None:
         self.may_draw = may_draw
+        self._outputs = {local_storage_id(x) for x in outputs if isinstance(x, Tensor)}
         # They are compared after every hook, and most can be in one pass of C code.
         plain = [slot for slot in slots if _is_plain(slot)]
         self._others = [slot for slot in slots if not _is_plain(slot)]
@@ -65,7 +68,7 @@ class Onlooking:
                 (holder, key), old = found
                 is_weight = isinstance(old, nn.Parameter)
                 stop(f"changes {holder.label(key)}", BETWEEN_STEPS * is_weight)
-            if local_storage_id(tensor) in storages:
+            if local_storage_id(tensor) in storages | self._outputs:
                 stop("changes what the module takes or gives", "")
 
         with _Ops(before_writing, early, self.may_draw, stop), _Methods(before_writing) as methods:
@@ -99,13 +102,7 @@ def _is_plain(slot: StateSlot) -> bool:
 class _Ops(_torch.TorchDispatchMode):
     """Sees draws, writes, and reads of the tensors that are updated too `early`."""
 
-    def __init__(
-        self,
-        on_write: Callable[[Tensor], None],
-        early: dict[int, str],
-        may_draw: bool,
-        stop: Refuse,
-    ) -> None:
+    def __init__(self, on_write: OnWrite, early: dict[int, str], may_draw: bool, stop: Refuse):
         super().__init__()  # type: ignore[no-untyped-call]
         self.on_write, self.early, self.may_draw, self.stop = on_write, early, may_draw, stop
 
@@ -126,7 +123,7 @@ class _Ops(_torch.TorchDispatchMode):
 class _Methods(TorchFunctionMode):
     """Sees the writes that are no ops: `.data = ...`, and those through NumPy."""
 
-    def __init__(self, on_write: Callable[[Tensor], None]) -> None:
+    def __init__(self, on_write: OnWrite) -> None:
         super().__init__()
         self.on_write = on_write
         self.arrays: list[tuple[Tensor, Any, int]] = []

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from fxmeta._torch import pytree
 from fxmeta.state.deferred import HookCall
 from fxmeta.state.guards import Change, Guards
 from fxmeta.state.holders import StateSlot
@@ -83,6 +84,15 @@ class Surroundings:
     def carried(self) -> list[str]:
         """The graph's constants that forward replaces."""
         return [name for name, (h, key) in self.constants.items() if h.label(key) in self.own]
+
+    def carried_tensors(self) -> Iterator[tuple[str, str]]:
+        """Where the last call left tensors for the next to read: names, and modules with lines."""
+        for holder, key in self.guards.slots:
+            if holder.label(key) in self.own and key in holder.touched:
+                (path, _), line = holder.touched[key]
+                leaves = pytree.tree_leaves(holder.get(key))
+                if any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
+                    yield holder.label(key), f"{path or 'the model'} ({line})"
 
     def __reduce__(self) -> Any:
         """A pickled graph is on its own, without its model's objects."""
@@ -161,7 +171,9 @@ class Surroundings:
     def _run_hooks(
         self, hooks: Sequence[HookCall], resolve: Callable[[Reference], Any], outputs: Sequence[Any]
     ) -> None:
-        onlooking = Onlooking(self.watched if hooks else (), may_draw=not self.draws)
+        if not hooks:
+            return
+        onlooking = Onlooking(self.watched, outputs, may_draw=not self.draws)
         for hook in hooks:
             hook.run(resolve, outputs, onlooking)
 

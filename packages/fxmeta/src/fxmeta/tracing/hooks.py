@@ -167,14 +167,14 @@ class HookRecorder:
             with warnings.catch_warnings(action="ignore"), watch.acting(actor):
                 result = self._run(hook, module, arguments)
         except Exception as error:
-            trial.obstacle = f"It raises {type(error).__name__} on tensors without values."
+            trial.obstacle = f"raises {type(error).__name__} on tensors without values"
         finally:
             stopped, tracer.refusal, tracer.in_hook_trial = tracer.refusal, refusal, False
         if stopped and any(words in stopped for words in ABOUT_GRADIENTS):
             raise CaptureError(stopped)
         with tracer.paused():
             new, changes = recorder.nodes_after(last), actor.changes()
-            trial.obstacle = stopped.partition("\n")[0] if stopped else trial.obstacle
+            trial.obstacle = tracer.problem if stopped else trial.obstacle
             trial.acts |= (
                 replaces(result, arguments, is_pre)
                 or recorder.write_count != writes

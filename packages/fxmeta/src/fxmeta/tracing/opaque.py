@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -28,7 +27,6 @@ from fxmeta.graph import (
     op_name,
     preserved_random_state,
     sample,
-    write_back,
 )
 from fxmeta.state import (
     KeptState,
@@ -38,6 +36,7 @@ from fxmeta.state import (
     is_same,
     is_scheduled,
 )
+from fxmeta.tracing.lending import holding
 from fxmeta.tracing.opaque_state import StateTrial
 from fxmeta.tracing.tracer import Tracer
 
@@ -72,7 +71,8 @@ class Opaque:
         given = flatten((args, kwargs))[0]
         with self.kept.running() as exported:
             if isinstance(self.wrapped, nn.Module):
-                with _holding(self.wrapped, dict(zip(self.state, values, strict=False))):
+                state = dict(zip(self.state, values, strict=False))
+                with holding(self.wrapped, state, self.kept.name):
                     result = self.wrapped(*args, **kwargs)
             else:
                 result = self.wrapped.apply(*args, **kwargs)
@@ -103,27 +103,6 @@ def _agree(one: Template, two: Template) -> bool:
         for a, b in zip(one.leaves, two.leaves, strict=True)
         if a is HOLE or is_atom(a) or b is HOLE
     )
-
-
-@contextmanager
-def _holding(module: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
-    """Put other tensors in a module's slots; a buffer it assigns anew is written to its tensor."""
-    slots = []
-    for path, tensor in state.items():
-        prefix, _, name = path.rpartition(".")
-        owner = module.get_submodule(prefix)
-        parameters = _torch.parameters_of(owner)
-        table = parameters if name in parameters else _torch.buffers_of(owner)
-        slots.append((table, name, table[name], tensor))
-        table[name] = tensor
-    try:
-        yield
-        for table, name, _, tensor in slots:
-            if table[name] is not tensor:
-                write_back(tensor, table[name])
-    finally:
-        for table, name, before, _ in reversed(slots):
-            table[name] = before
 
 
 class OpaqueRecorder:

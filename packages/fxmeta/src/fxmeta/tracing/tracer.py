@@ -79,6 +79,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.seeds = SeedWatch(device)
         # The first refusal, which stands even if the model catches it.
         self.refusal: str | None = None
+        self.problem = ""  # The latest one's cause.
         self.in_hook_trial = False
         self.kernels: dict[fx.Node, tuple[str, ...]] = {}
         self._outer_kernels = _torch.attention_backends()
@@ -107,7 +108,7 @@ class Tracer(_torch.TorchDispatchMode):
             way = "compute that part (a loss, say) outside the model, or in one of leaves=[...]"
         ways = ", or ".join(filter(None, [remedy, f"{way}, which then runs as it is" * leaf]))
         message = f"{who} {problem}, which a graph can't reproduce.\n  at {line}\nTo go on, {ways}."
-        self.refusal = self.refusal or message
+        self.refusal, self.problem = self.refusal or message, problem
         raise CaptureError(message) from None
 
     def _on_stream(self, name: str, stream: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from torch import fx
@@ -32,13 +32,23 @@ def capture_joined(
     joined: CallArguments,
     finder: BatchFinder,
     ranks: int,
+    carried: Iterable[tuple[str, str]] = (),
 ) -> fx.GraphModule:
-    """Capture the ranks' joined batches. If only joining them makes the model fail, say so."""
+    """Capture the ranks' joined batches. If only joining them makes the model fail, say so.
+
+    `carried` has the names and places of the tensors that the last call left for this one.
+    """
     try:
         return capture(joined)
     except Exception as error:
         if ranks == 1 or not _takes_one_rank(capture, joined, finder, ranks):
             raise
+        for name, place in carried:
+            raise CaptureError(
+                f"{name} is carried from call to call by {place}. With batch='local' it has only "
+                "this rank's rows, and the graph is that of the whole batch.\nTo go on, return it "
+                "and pass it to the next call as an argument, or use batch='global'."
+            ) from error
         dims = ", ".join(f"{name}: {dim}" for name, dim in finder.dims.items())
         kind = CaptureError if isinstance(error, CaptureError) else ValueError
         raise kind(

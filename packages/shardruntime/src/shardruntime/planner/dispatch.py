@@ -48,7 +48,10 @@ class PlanningDispatcher(RankDispatcher):
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         ranks = self._request.devices if self._request.batch == "local" else 1
-        return capture_joined(lambda c: self._capture(self.model, *c), call, self.finder, ranks)
+        carried = (x for v in self.variants for x in v.signature.surroundings.carried_tensors())
+        return capture_joined(
+            lambda c: self._capture(self.model, *c), call, self.finder, ranks, carried
+        )
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
         batch, ranks = self._request.batch, self._request.devices

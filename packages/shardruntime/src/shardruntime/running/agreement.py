@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fxmeta import TensorSpec
 from fxmeta.calls import Binding, Variant
-from fxmeta.graph import CallArguments, fetch, is_constant, is_parameter, write_back
+from fxmeta.graph import CallArguments, fetch, is_constant, is_parameter, storage_of, write_back
 from fxmeta.state import is_atom, shown
 from shardruntime import _torch
 from shardruntime.running.peers import Peers, checksum, number_for
@@ -36,8 +36,15 @@ class Agreement:
 
     def __init__(self, model: nn.Module, is_local: bool) -> None:
         self.model, self.is_local = model, is_local
+        self._calls = 0
         self._checksums = WeakTensorKeyDictionary()
         self._buffers: WeakKeyDictionary[Variant[Any], list[str]] = WeakKeyDictionary()
+
+    def start_call(self) -> None:
+        """No version counts a write through `.data`, so calls 1, 2, 4 and so on look afresh."""
+        self._calls += 1
+        if self._calls.bit_count() == 1:
+            self._checksums.clear()
 
     def numbers(self, variant: Variant[Any], inputs: Binding) -> tuple[int, int]:
         """One for the graph, and one for the values."""
@@ -93,7 +100,7 @@ class Agreement:
 
     def _text(self, value: Any) -> str:
         if isinstance(value, Tensor) and type(value) is Tensor and not value.is_meta:
-            version = _torch.version(value)
+            version = _torch.version(value), id(storage_of(value))
             if self._checksums.get(value, (None,))[0] != version:
                 self._checksums[value] = version, checksum(value)
             return str(self._checksums[value][1])

@@ -108,6 +108,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return self.lookup(demand)[0]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._agreement.start_call()
         run = self._call_with_own_rows if self._is_local else self._call_with_whole_batch
         return run((args, kwargs))
 
