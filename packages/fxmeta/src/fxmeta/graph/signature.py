@@ -97,7 +97,7 @@ class Signature:
         """
         leaves = self.leaves(args, kwargs)
         found = self.dimensions(leaves)
-        sizes = Sizes({str(dim): size for _, dim, size in found if isinstance(dim, sympy.Symbol)})
+        sizes = Sizes({dim.name: size for _, dim, size in found if isinstance(dim, sympy.Symbol)})
         for name, dim, size in found:
             if size < 1 and not isinstance(dim, int):
                 raise SignatureError(f"{name} is {size}, and the graph needs at least 1")

@@ -19,7 +19,9 @@ from typing import Any, Protocol
 from fxmeta.state.bytecode import ATTRIBUTE_LOADS, Instruction, instruction_at
 from fxmeta.state.holders import CLASS_ATTRIBUTES
 
-LIBRARIES = ("torch", "sympy", "numpy", "fxmeta", "ckptsolve", "shardsolve", "shardruntime")
+LIBRARIES = (
+    "torch", "sympy", "mpmath", "numpy", "fxmeta", "ckptsolve", "shardsolve", "shardruntime",
+)  # fmt: skip
 WRAPPED = ("__getattribute__", "__setattr__")
 
 

@@ -8,7 +8,6 @@ guards then follow the new one.
 
 from __future__ import annotations
 
-import itertools
 import operator
 import reprlib
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -19,7 +18,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fxmeta.state.holders import ATTRIBUTES, ENTRIES, KEYS, MISSING, Holder, StateSlot, is_atom
+from fxmeta.state.glance import Glance
+from fxmeta.state.holders import KEYS, MISSING, Holder, StateSlot, is_atom
 from fxmeta.state.numbers import can_be_scheduled
 from fxmeta.state.objects import python_classes
 
@@ -107,15 +107,8 @@ class Guards:
         holders: Iterable[Holder],
         pinned: Iterable[Any] = (),
     ) -> None:
-        def is_plain(slot: StateSlot) -> bool:
-            is_dict = slot[0].kind is ENTRIES or slot[0].kind is ATTRIBUTES
-            return is_dict and slot[1] is not KEYS and type(expected[slot]) is not Form
-
-        plain = list(filter(is_plain, expected))
-        self.slots = plain + [slot for slot in expected if not is_plain(slot)]
-        self.expected = [expected[slot] for slot in self.slots]
-        self._dicts = [holder.owner for holder, _ in plain]
-        self._keys = [key for _, key in plain]
+        self.slots, self.expected = list(expected), list(expected.values())
+        self._glance: Glance | None = None
         self._indices: dict[Holder, list[int]] = defaultdict(list)
         for index, (holder, _) in enumerate(self.slots):
             self._indices[holder].append(index)
@@ -132,11 +125,8 @@ class Guards:
 
     def changes(self) -> list[Change]:
         """The slots that fail, if any."""
-        count = len(self._dicts)
-        pending = list(range(count, len(self.slots)))
-        if not all(map(operator.is_, self._plain_values(), self.expected)):
-            differs = map(operator.is_not, self._plain_values(), self.expected)
-            pending[:0] = itertools.compress(range(count), differs)
+        self._glance = self._glance or Glance(self.slots, self.expected)
+        pending = self._glance.suspects()
         failed: dict[int, Any] = {}
         for index in pending:  # It grows when an object is replaced.
             holder, key = self.slots[index]
@@ -156,15 +146,12 @@ class Guards:
         for index, (holder, key) in enumerate(self.slots):
             old, new = self.expected[index], holder.get(key)
             if isinstance(old, Tensor) and isinstance(new, Tensor):
-                self.expected[index] = new
+                self.expected[index], self._glance = new, None
 
     def settings(self) -> dict[str, str]:
         """What each slot has now, by name, as text."""
         named = ((holder.label(key), holder.get(key)) for holder, key in self.slots)
         return {name: shown(value) for name, value in named}
-
-    def _plain_values(self) -> Iterable[Any]:
-        return map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
 
     def _present_ties(self) -> list[int]:
         first: dict[int, int] = {}
@@ -217,8 +204,6 @@ class Guards:
             for holder in self._owned.pop(id(one), []):
                 holder.owner = two
                 self._owned[id(two)].append(holder)
-                for index in self._indices.get(holder, ()):
-                    if index < len(self._dicts):
-                        self._dicts[index] = two
-                    pending.append(index)
+                pending += self._indices.get(holder, ())
+        self._glance = None
         return True

@@ -12,7 +12,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, Token
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -110,15 +110,22 @@ class _Defaults(Kind):
 class _Variable(_Cell):
     """A `ContextVar`."""
 
+    def __init__(self) -> None:
+        self._tokens: dict[Any, Token[Any]] = {}
+
     def get(self, owner: Any, key: Any) -> Any:
         return owner.get(MISSING)
 
     def put(self, owner: Any, key: Any, value: Any) -> None:
-        if value is MISSING:
-            with suppress(LookupError):  # Only its token could unset it, so give it its default.
-                owner.set(Context().run(owner.get))
-        else:
-            owner.set(value)
+        if value is not MISSING:
+            if (token := owner.set(value)).old_value is Token.MISSING:
+                self._tokens[owner] = token
+        elif self.get(owner, key) is not MISSING:
+            try:
+                owner.reset(self._tokens.pop(owner))
+            except (KeyError, ValueError):  # Only its token could unset it, so give it its default.
+                with suppress(LookupError):
+                    owner.set(Context().run(owner.get))
 
 
 class _Entries(Kind):

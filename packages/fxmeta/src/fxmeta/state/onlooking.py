@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import repeat
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from fxmeta import _torch
 from fxmeta._torch import local_storage_id, pytree
-from fxmeta.state.holders import ATTRIBUTES, ENTRIES, KEYS, MISSING, StateSlot
+from fxmeta.state.glance import Glance
+from fxmeta.state.holders import KEYS, StateSlot
 
 # Takes a problem and its remedy, which is a leaf if it is empty.
 Refuse = Callable[[str, str], NoReturn]
@@ -36,12 +35,8 @@ class Onlooking:
     def __init__(self, slots: Sequence[StateSlot], outputs: Sequence[Any], may_draw: bool) -> None:
         self.may_draw = may_draw
         self._outputs = {local_storage_id(x) for x in outputs if isinstance(x, Tensor)}
-        # They are compared after every hook, and most can be in one pass of C code.
-        plain = [slot for slot in slots if _is_plain(slot)]
-        self._others = [slot for slot in slots if not _is_plain(slot)]
-        self._slots = plain + self._others
-        self._dicts, self._keys = [holder.owner for holder, _ in plain], [key for _, key in plain]
-        self._values = self._present()
+        self._slots, self._values = slots, [holder.get(key) for holder, key in slots]
+        self._glance = Glance(slots, self._values)
 
     @cached_property
     def storages(self) -> dict[int, tuple[StateSlot, Tensor]]:
@@ -81,22 +76,13 @@ class Onlooking:
         if name := self._changed():
             refuse(f"changes {name}, which forward reads", f"keep it a tensor, or {BETWEEN_STEPS}")
 
-    def _present(self) -> list[Any]:
-        plain = map(dict.get, self._dicts, self._keys, repeat(MISSING))
-        return [*plain, *(holder.get(key) for holder, key in self._others)]
-
     def _changed(self) -> str | None:
-        now = self._present()
-        is_same = all(map(operator.is_, now[: len(self._dicts)], self._values))
-        for index in range(len(self._dicts) if is_same else 0, len(now)):
-            (holder, key), old, new = self._slots[index], self._values[index], now[index]
+        for index in self._glance.suspects():
+            (holder, key), old = self._slots[index], self._values[index]
+            new = holder.get(key)
             if new is not old and not ((key is KEYS or holder.kind.by_value) and new == old):
                 return holder.label(key)
         return None
-
-
-def _is_plain(slot: StateSlot) -> bool:
-    return (slot[0].kind is ATTRIBUTES or slot[0].kind is ENTRIES) and slot[1] is not KEYS
 
 
 class _Ops(_torch.TorchDispatchMode):

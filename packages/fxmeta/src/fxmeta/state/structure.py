@@ -6,11 +6,11 @@ import operator
 from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxmeta import _torch
 
-_LINKS = operator.itemgetter(_torch.CHILDREN, *_torch.HOOK_TABLES)
+_TABLES = operator.itemgetter(_torch.CHILDREN, *_torch.HOOK_TABLES, *_torch.WEIGHT_TABLES)
 _WEIGHTS = operator.itemgetter(*_torch.WEIGHT_TABLES)
 _FORM = operator.attrgetter("requires_grad", "dtype", "shape", "device")
 
@@ -27,7 +27,11 @@ class Structure:
         named = dict(model.named_modules(remove_duplicate=False))
         self._modules = list(dict.fromkeys(named.values()))
         self._dicts = list(map(vars, self._modules))
-        self._links, self._tensors = self._present_links(), self._present_tensors()
+        self._types = list(map(type, self._modules))
+        tables = list(chain.from_iterable(map(_TABLES, self._dicts)))
+        self._lengths, self._keys = list(map(len, tables)), list(chain.from_iterable(tables))
+        self._values = list(chain.from_iterable(map(dict.values, tables)))
+        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._forms = list(map(_FORM, self._tensors))
         self.layers: dict[str, Any] = {"the global hooks": _torch.global_hooks()}
         self.weights: dict[str, Any] = {}
@@ -44,13 +48,14 @@ class Structure:
 
     def is_current(self) -> bool:
         """Whether the model is as it was, down to its tensors' identities. This is quick."""
-        links, tensors = self._present_links(), self._present_tensors()
+        tables = list(chain.from_iterable(map(_TABLES, self._dicts)))
+        filled = list(filter(None, tables))
         return (
-            len(links) == len(self._links)
-            and len(tensors) == len(self._tensors)
-            and all(map(operator.is_, links, self._links))
-            and all(map(operator.is_, tensors, self._tensors))
-            and list(map(_FORM, tensors)) == self._forms
+            list(map(len, tables)) == self._lengths
+            and all(map(operator.is_, chain.from_iterable(map(dict.values, filled)), self._values))
+            and list(chain.from_iterable(filled)) == self._keys
+            and list(map(type, self._modules)) == self._types
+            and list(map(_FORM, self._tensors)) == self._forms
             and _torch.global_hooks() == self.layers["the global hooks"]
         )
 
@@ -69,15 +74,6 @@ class Structure:
     def hooks(self) -> dict[str, int]:
         """How many hooks each module has."""
         return {name: len(x) for name, x in self.layers.items() if "hooks" in name.split()}
-
-    def _present_links(self) -> list[Any]:
-        tables = list(filter(None, chain.from_iterable(map(_LINKS, self._dicts))))
-        keys, values = map(dict.keys, tables), map(dict.values, tables)
-        return [*map(type, self._modules), *chain(*keys, *values)]
-
-    def _present_tensors(self) -> list[Any]:
-        tables = filter(None, chain.from_iterable(map(_WEIGHTS, self._dicts)))
-        return [t for t in chain.from_iterable(map(dict.values, tables)) if t is not None]
 
 
 def _first_difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
