@@ -155,7 +155,7 @@ class Signature:
     def shape_symbols(self) -> set[str]:
         """The symbols that are sizes of input tensors."""
         specs = (spec for spec in self.inputs if isinstance(spec, TensorSpec))
-        return {str(d) for spec in specs for d in spec.sizes if isinstance(d, sympy.Symbol)}
+        return {d.name for spec in specs for d in spec.sizes if isinstance(d, sympy.Symbol)}
 
     def covering(self, args: Any, kwargs: Mapping[str, Any] | None) -> CallArguments:
         """A stand-in for a call, on `meta`, with its symbolic sizes raised to the example's.

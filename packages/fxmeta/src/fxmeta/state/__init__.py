@@ -3,8 +3,9 @@
 While forward is captured, `events.py` reports its loads and stores, and `watch.py` follows them
 through the user's objects (`holders.py`) into a `ledger.py`. The result is a `surroundings.py`:
 `guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it.
-`onlooking.py` checks the hooks that run then. `numbers.py` has numbers on a schedule, `shadows.py`
-hides stand-ins from the built-in functions, and `kept.py` has the state of code that isn't traced.
+`onlooking.py` checks the hooks that run then, and `glance.py` makes both checks quick. `numbers.py`
+has numbers on a schedule, `shadows.py` hides stand-ins from the built-in functions, and `kept.py`
+has the state of code that isn't traced.
 """
 
 from fxmeta.state.bytecode import ANY, mentions

@@ -47,7 +47,7 @@ def _getter(slot: StateSlot, value: Any) -> tuple[Callable[..., Any], Any] | Non
     """A built-in function that reads a slot, and what to apply it to."""
     kind, owner, key = slot[0].kind, slot[0].owner, slot[1]
     if key is KEYS:
-        is_plain = type(owner) in (dict, OrderedDict) and all(type(x) is str for x in value)
+        is_plain = type(owner) in (dict, OrderedDict) and {str, bytes}.issuperset(map(type, value))
         return (tuple, owner) if is_plain else None
     if kind is holders.ENTRIES or kind is holders.ATTRIBUTES:
         return dict.get, owner

@@ -28,7 +28,7 @@ class Structure:
         self._modules = list(dict.fromkeys(named.values()))
         self._dicts = list(map(vars, self._modules))
         self._types = list(map(type, self._modules))
-        tables = list(chain.from_iterable(map(_TABLES, self._dicts)))
+        tables = self._filled = self._filled_tables()
         self._lengths, self._keys = list(map(len, tables)), list(chain.from_iterable(tables))
         self._values = list(chain.from_iterable(map(dict.values, tables)))
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
@@ -48,16 +48,19 @@ class Structure:
 
     def is_current(self) -> bool:
         """Whether the model is as it was, down to its tensors' identities. This is quick."""
-        tables = list(chain.from_iterable(map(_TABLES, self._dicts)))
-        filled = list(filter(None, tables))
+        filled = self._filled_tables()
         return (
-            list(map(len, tables)) == self._lengths
+            list(map(len, filled)) == self._lengths
+            and all(map(operator.is_, filled, self._filled))
             and all(map(operator.is_, chain.from_iterable(map(dict.values, filled)), self._values))
             and list(chain.from_iterable(filled)) == self._keys
             and list(map(type, self._modules)) == self._types
             and list(map(_FORM, self._tensors)) == self._forms
             and _torch.global_hooks() == self.layers["the global hooks"]
         )
+
+    def _filled_tables(self) -> list[dict[Any, Any]]:
+        return list(filter(None, chain.from_iterable(map(_TABLES, self._dicts))))
 
     def changed_layer(self, now: Structure) -> str | None:
         """The first module or hook table that differs in a later snapshot."""
