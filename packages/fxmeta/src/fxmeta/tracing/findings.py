@@ -178,7 +178,8 @@ class Findings:
         """A tensor that forward makes a leaf of autograd is no leaf outside the graph."""
         for value in self.tracer.recorder.values.values():
             fake, node = value.example, value.node
-            is_made_leaf = fake.requires_grad and fake.is_leaf and not _torch.is_view(fake)
+            # Views first: `is_leaf` raises for one made under no_grad whose base has changed since.
+            is_made_leaf = not _torch.is_view(fake) and fake.requires_grad and fake.is_leaf
             if is_made_leaf and node.op == "call_function" and node in outputs:
                 warnings.warn(
                     f"A tensor from {origin(node)} is made to need a gradient during forward, and "
