@@ -244,3 +244,18 @@ def test_logging_a_tensor_in_forward_warns_and_shows_no_fake(caplog):
     with pytest.warns(UserWarning, match=f"logs a tensor(?s:.*){__file__}"):
         fxmeta.capture(Net(lambda net, h: logger.warning("%s", h.mean()) or h), (batch(),))
     assert not [record for record in caplog.records if record.name == "training"]
+
+
+def test_a_layer_that_the_first_call_replaces_is_planned_after_that_call():
+    def settles(net, h):
+        if isinstance(net.activation, nn.ReLU):
+            net.activation = nn.Tanh()
+        return net.activation(h)
+
+    net, x = Net(settles), batch()
+    net.activation = nn.ReLU()
+    plain = copy.deepcopy(net)
+    with pytest.raises(fxmeta.CaptureError, match="call the model before planning"):
+        roomy(net, x)
+    net(x)
+    torch.testing.assert_close(step(roomy(net, x), x), step(plain, x))

@@ -96,7 +96,8 @@ class Findings:
         if module is not None and name in (_torch.CHILDREN, _torch.WEIGHT_TABLES[0]):
             at = self._place(self.watch.holders[id(vars(module)), False], key)
             problem = f"changes its layer or parameter {key!r} in forward"
-            self.tracer.refuse(problem, "do that before planning, or between calls", at, False)
+            advice = "do that between calls; if it happens once, call the model before planning"
+            self.tracer.refuse(problem, advice, at, False)
 
     def _check_copyable(self, holder: Holder, contents: dict[Any, Any]) -> None:
         for key, value in contents.items():
