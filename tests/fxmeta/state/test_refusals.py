@@ -259,3 +259,20 @@ def test_a_layer_that_the_first_call_replaces_is_planned_after_that_call():
         roomy(net, x)
     net(x)
     torch.testing.assert_close(step(roomy(net, x), x), step(plain, x))
+
+
+@pytest.mark.parametrize("victim", ["c.weight", "args"])
+def test_one_value_that_changes_unversioned_at_a_late_step(victim):
+    class Scaled(Net):
+        def forward(self, x):
+            return super().forward((x * 2).sin().cos())
+
+    net = Scaled(lambda net, h: h * net.c(h).sin().cos(), c=nn.Linear(8, 8).requires_grad_(False))
+    model, x = tight(net), batch()
+    for _ in range(2):
+        step(model)
+    loss = model(x)
+    (x if victim == "args" else net.c.weight).numpy()[-1, -1] += 1
+    with pytest.raises(RuntimeError, match=f"{victim}.* has been modified .* recomputes"):
+        loss.backward()
+    assert all(p.grad is None for p in net.parameters())

@@ -132,3 +132,21 @@ def test_a_new_layer_or_tie_is_refused(is_tie):
         model.b = nn.Linear(8, 8)
     with pytest.raises(ValueError, match=r"b\.weight has been added, removed, replaced or tied"):
         step(model)
+
+
+@pytest.mark.parametrize("batches", ["global", "local"])
+@on_ranks(2)
+def test_one_value_that_differs_between_ranks_at_a_late_step(batches):
+    torch.manual_seed(0)
+    net = Net(lambda net, h, table: h * net.scale + table.mean(0), scale=nn.Buffer(torch.ones(8)))
+    x, table = batch(), torch.randn(10_000, 8)
+    model = sharded(net, x, table, batch=batches, batch_dims=(0, None))
+    step(model, x, table)
+    # Strides are no difference.
+    step(model, x, table.t().contiguous().t() if dist.get_rank() else table)
+    for name, tensor in {"scale": model.scale, r"args\[1\]": table}.items():
+        before = tensor.clone()
+        tensor.data.view(-1)[-1] += dist.get_rank()
+        with pytest.raises(ValueError, match=f"disagree on {name}"):
+            step(model, x, table)
+        tensor.data.copy_(before)

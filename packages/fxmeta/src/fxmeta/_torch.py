@@ -174,6 +174,14 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """What holds the values of a sparse tensor or a wrapper subclass; nothing for any other."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

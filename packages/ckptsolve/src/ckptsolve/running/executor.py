@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from ckptsolve.running.execution import Execution, Hooks, Swaps
 from ckptsolve.running.prepared import PreparedPlan
 from ckptsolve.running.record import add_gradient
+from ckptsolve.running.rereads import watch_values
 from fxmeta.graph import Sizes
 
 
@@ -62,7 +63,7 @@ class Executor(PreparedPlan):
         results = {n: outer(n) if n in given else call.result(n) for n in flow.outputs}
         call.forget_outputs()
         if roots := [n for n in flow.outputs if trains and n in flow.differentiated - given.keys()]:
-            call.check = self.spot_checks.after_forward(weights)
+            call.check = watch_values(self.rereads, call.values)
             outputs = _Outputs.apply(call, roots, [results[node] for node in roots], token)
             results.update(zip(roots, outputs, strict=True))
         return tuple(fx.node.map_arg(self.returned, results.__getitem__))

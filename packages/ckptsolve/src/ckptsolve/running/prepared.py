@@ -13,7 +13,7 @@ from ckptsolve.chains import Action
 from ckptsolve.running.codegen import StageFunction, stage_function
 from ckptsolve.running.functions import watched_functions
 from ckptsolve.running.opening import open_link
-from ckptsolve.running.spot_checks import SpotChecks
+from ckptsolve.running.rereads import reread_nodes
 from ckptsolve.staging import NodeSequence, Plan
 from fxmeta.graph import signature_of
 
@@ -49,7 +49,7 @@ class PreparedPlan:
         self.offload_link = open_link(self.device, scratch_dir) if self.offloaded else None
         self.deliveries = self._deliveries(late or {})
         self.swaps = watched_functions(self.graph)
-        self.spot_checks = SpotChecks(plan)
+        self.rereads = reread_nodes(plan)
         steps = enumerate(plan.schedule)
         self.turn = plan.turn
         self.ends = {step.stage: i + 1 for i, step in steps if step.action is Action.BACKWARD}

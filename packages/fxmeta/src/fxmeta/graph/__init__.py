@@ -15,6 +15,7 @@ from fxmeta.graph.batch_dims import (
     is_batch_marked,
     mark_batch_dims,
 )
+from fxmeta.graph.checksums import checksums
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
 from fxmeta.graph.meta import (
@@ -119,6 +120,7 @@ __all__ = [
     "batch_sizes",
     "bind_arguments",
     "check_model",
+    "checksums",
     "copy_graph",
     "cost_of",
     "evaluate",

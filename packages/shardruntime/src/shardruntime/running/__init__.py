@@ -11,7 +11,7 @@ from shardruntime.running.exchange import Bucket
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
 from shardruntime.running.ops import Convert, Seeded
-from shardruntime.running.peers import Peers, checksum, portable
+from shardruntime.running.peers import Peers, portable
 from shardruntime.running.rank_graph import cluster_of, example_frame, messages_of, sharding_of
 from shardruntime.running.redistributing import Redistributor
 from shardruntime.running.transport import workspace_bytes
@@ -26,7 +26,6 @@ __all__ = [
     "Redistributor",
     "Seeded",
     "WholeBatch",
-    "checksum",
     "cluster_of",
     "example_frame",
     "join_world",

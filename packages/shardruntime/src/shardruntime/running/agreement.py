@@ -10,14 +10,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from fxmeta import TensorSpec
 from fxmeta.calls import Binding, Variant
-from fxmeta.graph import CallArguments, fetch, is_constant, is_parameter, storage_of, write_back
+from fxmeta.graph import CallArguments, fetch, is_constant, is_parameter, write_back
 from fxmeta.state import is_atom, shown
-from shardruntime import _torch
-from shardruntime.running.peers import Peers, checksum, number_for
+from shardruntime.running.peers import Peers, number_for, summaries
 
 ADVICE = (
     "All ranks need the same model, in the same mode and with the same settings, and unless "
@@ -36,15 +34,7 @@ class Agreement:
 
     def __init__(self, model: nn.Module, is_local: bool) -> None:
         self.model, self.is_local = model, is_local
-        self._calls = 0
-        self._checksums = WeakTensorKeyDictionary()
         self._buffers: WeakKeyDictionary[Variant[Any], list[str]] = WeakKeyDictionary()
-
-    def start_call(self) -> None:
-        """No version counts a write through `.data`, so calls 1, 2, 4 and so on look afresh."""
-        self._calls += 1
-        if self._calls.bit_count() == 1:
-            self._checksums.clear()
 
     def numbers(self, variant: Variant[Any], inputs: Binding) -> tuple[int, int]:
         """One for the graph, and one for the values."""
@@ -83,7 +73,8 @@ class Agreement:
         slots = (*python.constants.values(), *python.shared)
         found = {holder.label(key): holder.get(key) for holder, key in slots}
         found |= {name: fetch(self.model, name) for name in self._read_buffers(variant)}
-        return {name: self._text(value) for name, value in found.items()}
+        texts = summaries({name: x for name, x in found.items() if type(x) is Tensor})
+        return {name: texts.get(name) or _text(value) for name, value in found.items()}
 
     def _read_buffers(self, variant: Variant[Any]) -> list[str]:
         graph = variant.graph
@@ -98,11 +89,7 @@ class Agreement:
             ]
         return self._buffers[variant]
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, Tensor) and type(value) is Tensor and not value.is_meta:
-            version = _torch.version(value), id(storage_of(value))
-            if self._checksums.get(value, (None,))[0] != version:
-                self._checksums[value] = version, checksum(value)
-            return str(self._checksums[value][1])
-        is_long = is_atom(value) and not isinstance(value, frozenset) and "..." in shown(value)
-        return f"a value with checksum {number_for(value):x}" if is_long else shown(value)
+
+def _text(value: Any) -> str:
+    is_long = is_atom(value) and not isinstance(value, frozenset) and "..." in shown(value)
+    return f"a value with checksum {number_for(value):x}" if is_long else shown(value)

@@ -22,7 +22,7 @@ from fxmeta.graph import (
     symbols_in,
     unflatten,
 )
-from shardruntime.running.peers import Peers, checksum, number_for
+from shardruntime.running.peers import Peers, number_for, summaries
 from shardruntime.running.rank_graph import private_symbols
 from shardsolve.spmd import RankBatches
 
@@ -32,8 +32,6 @@ ADVICE = (
     "differ. batch_dims says which those are, and on which dimension. A count such as "
     "num_items_in_batch is that of all ranks."
 )
-# Larger tensors without rows are compared only at a plan's first step.
-MOST_COMPARED = 2**16
 FAILED = -1
 
 
@@ -107,15 +105,16 @@ class WholeBatch:
                 facts[name] = type(leaf).__name__
         return facts
 
-    def checksums(self, most: float = MOST_COMPARED) -> dict[str, str]:
-        """Of the tensors without rows that have up to so many elements, and one shape."""
+    def checksums(self) -> dict[str, str]:
+        """Of the tensors without rows that have one shape on all ranks."""
         named = zip(leaf_names(self.structure), self.leaves, self.dims, *self.shapes, strict=True)
-        return {
-            name: checksum(leaf)
+        rowless = {
+            name: leaf
             for name, leaf, dim, *shapes in named
             if isinstance(leaf, Tensor) and dim is None and len(set(shapes)) == 1
-            if leaf.ndim and leaf.numel() <= most and not leaf.is_meta
+            if leaf.ndim and not leaf.is_meta
         }
+        return summaries(rowless)
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
@@ -14,10 +13,10 @@ from fxmeta.calls import Binding, Demand, Dispatcher, Variant
 from fxmeta.graph import BatchDims, BatchFinder, CallArguments
 from fxmeta.state import Structure
 from shardruntime.running.agreement import Agreement
-from shardruntime.running.batches import ADVICE, FAILED, LocalDemand, WholeBatch
+from shardruntime.running.batches import FAILED, LocalDemand, WholeBatch
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
-from shardruntime.running.peers import Peers, checksum
+from shardruntime.running.peers import Peers, summaries
 
 UNPLANNED = -1
 
@@ -108,24 +107,21 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return self.lookup(demand)[0]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._agreement.start_call()
         run = self._call_with_own_rows if self._is_local else self._call_with_whole_batch
         return run((args, kwargs))
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
         variant, inputs = self.lookup(Demand([call]))
-        if not variant.runner.is_checked:
-            names = variant.signature.tensor_names
-            facts = dict(zip(names, map(checksum, inputs.tensors), strict=True))
+        if self.peers.mesh.size() > 1:
+            batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
             advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
-            self.peers.agree(facts | {"the sizes and counts": dict(inputs.sizes)}, advice)
+            sizes = {"the sizes and counts": dict(inputs.sizes)}
+            self.peers.agree(summaries(batch) | sizes, advice)
         return self._run_on_rank(variant, inputs, call, None)
 
     def _call_with_own_rows(self, call: CallArguments) -> Any:
         batch = self._whole_batch(call)
         variant, inputs = self.lookup(LocalDemand(batch))
-        if not variant.runner.is_checked:
-            self.peers.agree(batch.checksums(math.inf), ADVICE)
         rows = batch.differences(variant, self.peers.mesh.shape)
         return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, rows)
 
@@ -136,7 +132,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
     def _run_on_rank(
         self, variant: Variant[RankExecutor], inputs: Binding, call: CallArguments, rows: Any
     ) -> Any:
-        peers, variant.runner.is_checked = self.peers, True
+        peers = self.peers
         mesh = tuple(peers.mesh.shape)
         if variant.runner.draws:
             _draw_seed()

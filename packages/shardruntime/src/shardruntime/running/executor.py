@@ -31,7 +31,6 @@ class RankExecutor:
     Attributes:
         plan: What the module shows as its plan.
         draws: Whether it needs a seed.
-        is_checked: Whether the ranks have compared the inputs of a call.
     """
 
     def __init__(
@@ -44,7 +43,6 @@ class RankExecutor:
         self.plan, self.graph = plan, schedule.stages.graph
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         self.draws = any(isinstance(node.target, Seeded) for node in self.graph.graph.nodes)
-        self.is_checked = False
         self.skippable: dict[Strategy, list[fx.Node]] = {}
         for node in self.graph.graph.nodes:
             strategy = strategy_of(self.graph, node)

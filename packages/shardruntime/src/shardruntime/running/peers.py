@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fxmeta.graph import checksums
 from shardruntime.running.meshes import device_of
 from shardruntime.running.transport import open_transport
 
@@ -150,10 +151,12 @@ def number_for(value: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
 
 
-def checksum(tensor: Tensor) -> str:
-    """A short text for a tensor's shape and values."""
-    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{list(tensor.shape)} with checksum {hashlib.sha256(data.data).hexdigest()[:12]}"
+def summaries(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A short text for each tensor's shape and values, whatever its strides."""
+    sums = checksums({name: x for name, x in tensors.items() if x.is_sparse or x.is_contiguous()})
+    for name in tensors.keys() - sums.keys():  # One copy at a time.
+        sums |= checksums({name: tensors[name].contiguous()})
+    return {name: f"{list(x.shape)} with checksum {sums[name]:x}" for name, x in tensors.items()}
 
 
 def portable(error: Exception) -> Exception:

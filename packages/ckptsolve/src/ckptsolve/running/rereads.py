@@ -1,0 +1,47 @@
+"""Notices a tensor that is changed between forward and the recomputation that reads it again.
+
+A `Slot` sees in-place writes by their version. One through `.data` or NumPy leaves the version as
+it was, so the values are compared too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from ckptsolve import _torch
+from ckptsolve.running.slots import Slot
+from ckptsolve.staging import Plan
+from fxmeta.graph import checksums, input_names
+
+
+def reread_nodes(plan: Plan) -> dict[fx.Node, str]:
+    """The weights, inputs and outputs that backward recomputes from, with their names."""
+    forwards, graph = plan.forwards.values(), plan.stages.graph
+    again = [f.sequence for f in forwards if not f.is_first]
+    again += [f.redo.sequence for f in forwards if f.redo]
+    names = dict.fromkeys(plan.stages.flow.outputs, "An output of the model") | input_names(graph)
+    names |= {node: str(node.target) for node in graph.graph.find_nodes(op="get_attr")}
+    return {node: names[node] for sequence in again for node in sequence.inputs if node in names}
+
+
+def watch_values(names: Mapping[fx.Node, str], values: Mapping[fx.Node, Any]) -> Callable[[], None]:
+    """Note these nodes' values now, and give a function that raises if any has changed since."""
+    slots = {node: slot for node in names if isinstance(slot := values.get(node), Slot)}
+    tensors = {node: slot.tensor for node, slot in slots.items() if slot.tensor is not None}
+    versions = {node: _torch.version(tensor) for node, tensor in tensors.items()}
+    before = checksums(tensors)
+
+    def check() -> None:
+        now = checksums({n: t for n, t in tensors.items() if _torch.version(t) == versions[n]})
+        tensors.clear()
+        for node, checksum in now.items():
+            if checksum != before[node]:
+                raise RuntimeError(
+                    f"{names[node]} has been modified by an inplace operation since forward, and "
+                    "backward recomputes from it. Change it after backward, or change a clone."
+                )
+
+    return check

@@ -1,0 +1,69 @@
+"""Checksums of tensors' values, cheap enough for every step.
+
+A tensor's bits are read as integers and dealt into buckets in turn, and each bucket is summed. That
+takes one pass on the tensor's own device. A change to one element always shows.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fxmeta import _torch
+
+K = TypeVar("K")
+# Numbers of buckets. With a prime that doesn't divide the length, swapped rows and flipped
+# signs show too.
+PRIMES = (61, 59, 53, 47, 43, 41, 37, 31)
+# A view with gaps is copied in pieces of at most this many elements, to keep within the budget.
+PIECE = 2**16
+WORDS = {1: torch.uint8, 2: torch.int16}
+
+
+def checksums(tensors: Mapping[K, Tensor]) -> dict[K, int]:
+    """A number for each tensor, which depends on its values and their order in memory.
+
+    This waits once for each device.
+    """
+    found = dict.fromkeys(tensors, 0)
+    rows = defaultdict(list)
+    for key, tensor in tensors.items():
+        rows[tensor.device] += [(key, _bucket_sums(piece)) for piece in _pieces(tensor.detach())]
+    for keys, sums in (zip(*group, strict=True) for group in rows.values() if group):
+        for key, row in zip(keys, torch.stack(sums).tolist(), strict=True):
+            found[key] = zlib.crc32(repr(row).encode(), found[key])
+    return found
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Contiguous tensors that together hold all values."""
+    if tensor.is_meta or not tensor.numel():
+        return
+    if inner := _torch.inner_tensors(tensor):
+        for part in inner:
+            yield from _pieces(part)
+        return
+    tensor = tensor.as_subclass(Tensor).squeeze()
+    tensor = tensor.permute(tensor.dim_order())
+    if tensor.is_contiguous() or tensor.numel() <= PIECE:
+        yield tensor.contiguous().resolve_conj().resolve_neg()
+    else:
+        for half in tensor.chunk(2):
+            yield from _pieces(half)
+
+
+def _bucket_sums(piece: Tensor) -> Tensor:
+    word = WORDS.get(piece.element_size(), torch.int32)
+    words = piece.view(-1).view(word)
+    width = next(prime for prime in PRIMES if len(words) % prime)
+    rows, rest = divmod(len(words), width)
+    sums = words.new_zeros(PRIMES[0])
+    # Sums wrap around: a wider type would make a CPU copy the whole tensor.
+    torch.sum(words[:-rest].view(rows, width), 0, dtype=word, out=sums[:width])
+    sums[:rest].add_(words[-rest:])
+    return sums.int()
