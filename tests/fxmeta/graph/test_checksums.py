@@ -28,7 +28,7 @@ def checksum(tensor):
 @pytest.mark.parametrize("view", VIEWS)
 def test_changes_show(view, dtype):
     torch.manual_seed(0)
-    start = (torch.randn(61 * 8, 1024) * 20).to(dtype)
+    start = (torch.randn(257 * 2, 1024) * 20).to(dtype)
     for name, change in CHANGES.items():
         x = VIEWS[view](start.clone())
         assert checksum(x) == checksum(VIEWS[view](start))

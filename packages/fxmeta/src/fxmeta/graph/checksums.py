@@ -7,7 +7,6 @@ takes one pass on the tensor's own device. A change to one element always shows.
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -18,8 +17,8 @@ from fxmeta import _torch
 
 K = TypeVar("K")
 # Numbers of buckets. With a prime that doesn't divide the length, swapped rows and flipped
-# signs show too.
-PRIMES = (61, 59, 53, 47, 43, 41, 37, 31)
+# signs show too. Below 256, a CPU sums several times slower.
+PRIMES = (257, 263, 269, 271, 277)
 # A view with gaps is copied in pieces of at most this many elements, to keep within the budget.
 PIECE = 2**16
 WORDS = {1: torch.uint8, 2: torch.int16}
@@ -31,25 +30,31 @@ def checksums(tensors: Mapping[K, Tensor]) -> dict[K, int]:
     This waits once for each device.
     """
     found = dict.fromkeys(tensors, 0)
-    rows = defaultdict(list)
-    for key, tensor in tensors.items():
-        rows[tensor.device] += [(key, _bucket_sums(piece)) for piece in _pieces(tensor.detach())]
-    for keys, sums in (zip(*group, strict=True) for group in rows.values() if group):
-        for key, row in zip(keys, torch.stack(sums).tolist(), strict=True):
-            found[key] = zlib.crc32(repr(row).encode(), found[key])
+    for device in {tensor.device for tensor in tensors.values() if not tensor.is_meta}:
+        # Odd factors lose no change, and large ones keep two buckets' changes from cancelling.
+        factors = torch.arange(1, 2 * PRIMES[-1], 2, device=device).pow_(7)
+        keys, totals = [], []
+        for key, tensor in tensors.items():
+            for piece in _pieces(tensor.detach()) if tensor.device == device else ():
+                sums = _bucket_sums(piece)
+                keys.append(key)
+                totals.append((sums * factors[: len(sums)]).sum())
+        for key, total in zip(keys, torch.stack(totals).tolist() if keys else (), strict=True):
+            found[key] = zlib.crc32(str(total).encode(), found[key])
     return found
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Contiguous tensors that together hold all values."""
-    if tensor.is_meta or not tensor.numel():
+    if not tensor.numel():
         return
     if inner := _torch.inner_tensors(tensor):
         for part in inner:
             yield from _pieces(part)
         return
     tensor = tensor.as_subclass(Tensor).squeeze()
-    tensor = tensor.permute(tensor.dim_order())
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(tensor.dim_order())
     if tensor.is_contiguous() or tensor.numel() <= PIECE:
         yield tensor.contiguous().resolve_conj().resolve_neg()
     else:
@@ -62,8 +67,7 @@ def _bucket_sums(piece: Tensor) -> Tensor:
     words = piece.view(-1).view(word)
     width = next(prime for prime in PRIMES if len(words) % prime)
     rows, rest = divmod(len(words), width)
-    sums = words.new_zeros(PRIMES[0])
     # Sums wrap around: a wider type would make a CPU copy the whole tensor.
-    torch.sum(words[:-rest].view(rows, width), 0, dtype=word, out=sums[:width])
+    sums = words[:-rest].view(rows, width).sum(0, dtype=word)
     sums[:rest].add_(words[-rest:])
-    return sums.int()
+    return sums
