@@ -1,4 +1,7 @@
-"""Tells in a few passes of C code that many slots still hold the very same objects."""
+"""Finds which attributes and dict entries may have changed, quickly enough for every call.
+
+A large model has thousands, so they are read with `map` over built-in functions, not a Python loop.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from fxmeta.state.holders import KEYS, MISSING, StateSlot
 
 
 class Glance:
-    """Some slots, each with the value that it should have."""
+    """Compares `slots`, by identity, with the `values` that they held."""
 
     def __init__(self, slots: Sequence[StateSlot], values: Sequence[Any]) -> None:
         self._slow: list[int] = []
@@ -27,7 +30,7 @@ class Glance:
         self._groups = {get: list(zip(*group, strict=True)) for get, group in rows.items()}
 
     def suspects(self) -> list[int]:
-        """The places of the slots that differ, and of those that only a closer look can tell."""
+        """The indices of the slots that differ, and of those that the caller must compare."""
         found = list(self._slow)
         for get, (indices, owners, keys, values) in self._groups.items():
             try:

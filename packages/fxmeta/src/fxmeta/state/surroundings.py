@@ -86,7 +86,7 @@ class Surroundings:
         return [name for name, (h, key) in self.constants.items() if h.label(key) in self.own]
 
     def carried_tensors(self) -> Iterator[tuple[str, str]]:
-        """Where the last call left tensors for the next to read: names, and modules with lines."""
+        """Each tensor that one call leaves for the next: its name, and where it is written."""
         for holder, key in self.guards.slots:
             if holder.label(key) in self.own and key in holder.touched:
                 (path, _), line = holder.touched[key]
