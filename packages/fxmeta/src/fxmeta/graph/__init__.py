@@ -15,7 +15,7 @@ from fxmeta.graph.batch_dims import (
     is_batch_marked,
     mark_batch_dims,
 )
-from fxmeta.graph.checksums import checksums
+from fxmeta.graph.checksumming import checksums
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
 from fxmeta.graph.meta import (
