@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ from fxmeta.costing import (
     lasting_bytes,
     measuring_within,
     trained_weights,
+    value_facts,
+    warn_of_leaves,
     weight_bytes,
 )
 from fxmeta.graph import (
@@ -136,6 +139,18 @@ class _Fitter(DeviceDispatcher):
     def capture(self, call: CallArguments) -> fx.GraphModule:
         return self._capture(self.model, *call)
 
+    def spare_bytes(self) -> float:
+        budget, on = self._settings.budget, next((p.device for p in self.model.parameters()), None)
+        room = 0 if budget is None or on is None else self._room(budget, on)
+        return room if room > 0 else math.inf
+
+    def _room(self, budget: int, on: torch.device) -> int:
+        """What the budget leaves beside the model and its optimizer."""
+        device, optimizer = describe_device(on), self._settings.optimizer
+        held = weight_bytes(self.model, on)
+        held += lasting_bytes(optimizer, self._specs(self._trained), device)
+        return budget - device.reserve_bytes(budget) - held
+
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Executor:
         given, on = self._settings, signature_of(graph).device
         if given.budget is None:
@@ -148,10 +163,9 @@ class _Fitter(DeviceDispatcher):
             given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
         )
         device = describe_device(on)
-        held = weight_bytes(self.model, on) + given_bytes(graph)
-        held += lasting_bytes(given.optimizer, self._specs(self._trained), device)
-        with measuring_within(given.budget - device.reserve_bytes(given.budget) - held):
+        with measuring_within(self._room(given.budget, on) - given_bytes(graph)):
             forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
+            warn_of_leaves(value_facts(graph, device))
             trained = frozenset(trained_weights(graph))
             resting = self._specs(self._trained - trained)
             idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)

@@ -24,14 +24,13 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     unset_fake_temporarily,
 )
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -55,6 +54,13 @@ _AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCU
 
 aten = torch.ops.aten
 SCALAR_READS = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
+LOCAL_SCALAR, IS_ALL_TRUE = aten._local_scalar_dense.default, aten._is_all_true.default
+UNIQUE, ASSERT_ASYNC = aten._unique2.default, aten._assert_async
+NEEDS_VALUES = (
+    DynamicOutputShapeException,
+    DataDependentOutputException,
+    GuardOnDataDependentSymNode,
+)
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
@@ -249,6 +255,16 @@ def new_size(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
     return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
 
 
+def new_count(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
+    """The same for one that may be 0, so that Python's tests of that aren't simplified away."""
+    from torch._dynamo.source import LocalSource
+
+    source = LocalSource(name)
+    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
+    env.var_to_range[symbol] = env._default_value_range()
+    return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
+
+
 def expression(value: Any) -> Any:
     """The sympy expression of a symbolic number, with what is known by now substituted."""
     return value.node.expr
@@ -331,16 +347,21 @@ def count_on_every_thread() -> Iterator[None]:
             flag.value = value
 
 
-def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> Patch:
-    """Reports each test of a symbolic size in Python, and its outcome."""
-    original = torch.SymBool.__bool__
+def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> list[Patch]:
+    """Reports each test of a symbolic size in Python or by `torch._check`, and its outcome."""
+    original, expect_true = torch.SymBool.__bool__, SymNode.expect_true
 
     def decide(condition: torch.SymBool) -> bool:
         taken = original(condition)
         handler(expression(condition), taken)
         return bool(taken)
 
-    return torch.SymBool, "__bool__", decide
+    def expect(node: SymNode, *where: Any) -> bool:
+        taken = expect_true(node, *where)
+        handler(node.expr, taken)
+        return bool(taken)
+
+    return [(torch.SymBool, "__bool__", decide), (SymNode, "expect_true", expect)]
 
 
 # What a wrapper shares with a module so that both have the same weights and state dict.

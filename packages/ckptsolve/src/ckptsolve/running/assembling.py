@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from ckptsolve.running.executor import Executor
 from ckptsolve.staging import Plan
 from fxmeta import PlannedModule, TensorSpec
-from fxmeta.calls import Demand, Dispatcher
+from fxmeta.calls import Binding, Demand, Dispatcher, Variant
 from fxmeta.graph import (
     attributes_of,
     graph_meta,
@@ -57,9 +57,11 @@ class DeviceDispatcher(Dispatcher[Executor]):
     """Runs a model's calls on one device."""
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        variant, inputs = self.lookup(Demand([(args, kwargs)]))
-        forward = partial(variant.runner.run, inputs.numbers, inputs.tensors)
-        return self.run(variant, inputs, (args, kwargs), forward)
+        def run(variant: Variant[Executor], inputs: Binding) -> Any:
+            forward = partial(variant.runner.run, inputs.numbers, inputs.tensors)
+            return self.run(variant, inputs, (args, kwargs), forward)
+
+        return self.serve(Demand([(args, kwargs)]), run)
 
 
 def _check_model(model: nn.Module, graph: fx.GraphModule) -> None:

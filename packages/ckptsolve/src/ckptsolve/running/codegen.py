@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 from torch import fx
 
 from ckptsolve.staging import NodeSequence
-from fxmeta.graph import node_meta, tensor_inputs
+from fxmeta.graph import is_read_size, node_meta, tensor_inputs
 
 # Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
 StageFunction = Callable[[list[Any], Any, Any, Any], list[Any]]
@@ -23,6 +23,7 @@ def stage_function(
 
     A random node runs inside `with draw(node)`. If `watched`, after each node comes a call of
     `watch(node, tensor_arguments, result)`. If `swapping`, a node in `swaps` calls what that has.
+    A size that a read finds is held as a function, as numbers are worked out before any stage.
     """
     names = {node: f"v{i}" for i, node in enumerate((*sequence.inputs, *sequence.nodes))}
     scope: dict[str, Any] = {}
@@ -33,7 +34,7 @@ def stage_function(
 
     def source(value: Any) -> str:
         if isinstance(value, fx.Node):
-            return names[value]
+            return f"{names[value]}()" if is_read_size(value) else names[value]
         if isinstance(value, list):
             return f"[{listed(value)}]"
         if isinstance(value, slice):
@@ -46,20 +47,25 @@ def stage_function(
     def listed(values: Any) -> str:
         return "".join(f"{source(value)}, " for value in values)
 
-    lines = [f"[{listed(sequence.inputs)}] = inputs", "inputs.clear()"]
+    def variables(nodes: Any) -> str:
+        return "".join(f"{names[node]}, " for node in nodes)
+
+    lines = [f"[{variables(sequence.inputs)}] = inputs", "inputs.clear()"]
     for node in sequence.nodes:
         keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
         op = constant(node.target)
         op = f"swaps.get({constant(node)}, {op})" if swapping else op
         call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
+        if is_read_size(node):
+            call = f"{names[node]} = {constant(partial)}({op}, {listed(node.args)})"
         lines.append(
             f"with draw({constant(node)}): {call}" if node_meta(node).get("random") else call
         )
         if watched:
             lines.append(f"watch({constant(node)}, [{listed(tensor_inputs(node))}], {names[node]})")
         if sequence.dying[node]:
-            lines.append(f"del {listed(sequence.dying[node])}")
-    lines.append(f"return [{listed(sequence.outputs)}]")
+            lines.append(f"del {variables(sequence.dying[node])}")
+    lines.append(f"return [{variables(sequence.outputs)}]")
     exec(_compiled("\n    ".join(["def stage(inputs, draw, watch, swaps):", *lines])), scope)
     return scope.pop("stage")  # type: ignore[no-any-return]
 

@@ -16,7 +16,7 @@ from ckptsolve.running.randomness import Draws
 from ckptsolve.running.record import Gradients, Record, add_gradient, discard, enter
 from ckptsolve.running.slots import OffloadedProduct, Slot
 from ckptsolve.staging import Forward, NodeSequence
-from fxmeta.graph import storage_of
+from fxmeta.graph import is_read_size, storage_of
 from fxmeta.state import current_visits, visiting
 
 Swaps = Mapping[fx.Node, Callable[..., Any]]
@@ -75,6 +75,8 @@ class Execution:
     def result(self, node: fx.Node) -> Any:
         """One of the graph's outputs."""
         held = self.values[node]
+        if is_read_size(node):
+            return held()
         return held.get().detach() if isinstance(held, Slot) else held
 
     def forget_outputs(self) -> None:

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxmeta.graph import default_generators
+
 
 class Draws:
     """The generators' states before each random node of one call."""
 
     def __init__(self, device: torch.device) -> None:
-        self._defaults = [torch.default_generator]
-        if device.type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            self._defaults.append(torch.cuda.default_generators[index])
+        self._defaults = default_generators(device)
         self._states: dict[fx.Node, list[tuple[torch.Generator, Tensor]]] = {}
 
     @contextmanager

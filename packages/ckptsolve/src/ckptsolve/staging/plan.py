@@ -11,6 +11,7 @@ from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
 from fxmeta import RestingMemory
+from fxmeta.costing import value_facts, value_lines
 from fxmeta.graph import cost_of
 from fxmeta.hardware import format_bytes, format_seconds
 
@@ -116,5 +117,6 @@ class Plan:
             "Fixed: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in parts.items()) + ".",
             f"{len(self.stages)} stages; recomputes for {format_seconds(self.recomputed_seconds)}"
             f" and offloads {format_bytes(self.offloaded_bytes)}.",
+            *value_lines(value_facts(self.stages.graph, self.stages.device)),
             f"Schedule: {self.schedule}",
         ])  # fmt: skip

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxmeta.calls.causes import Causes
+from fxmeta.calls.divergences import Divergences
 from fxmeta.calls.equivalence import computes_the_same
 from fxmeta.calls.held_gradients import watch_held_gradients
 from fxmeta.calls.inner_outputs import watch_inner_outputs
 from fxmeta.calls.packing import position_inputs, warn_if_packed
 from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.variants import Binding, Demand, Runner, Variant, present_modes
-from fxmeta.graph import CallArguments, TensorSpec, check_model, fetch, is_constant, signature_of
-from fxmeta.state import Change, Structure, visiting
-from fxmeta.tracing import numbers_as_inputs
+from fxmeta.graph import (
+    Answers,
+    CallArguments,
+    Diverged,
+    Sizes,
+    TensorSpec,
+    check_model,
+    default_generators,
+    fetch,
+    is_constant,
+    real_call,
+    signature_of,
+)
+from fxmeta.state import Change, Structure
+from fxmeta.tracing import hinting
 
 MOST_VARIANTS = 16
 R = TypeVar("R", bound=Runner)
@@ -50,6 +65,7 @@ class Dispatcher(Generic[R]):
         self.changing: set[str] = set()
         self._causes, self._cause = Causes(), list[Change]()
         self._has_told_of_packing = False
+        self._divergences = Divergences()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy plans again when it is first called."""
@@ -57,7 +73,7 @@ class Dispatcher(Generic[R]):
         self._start()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("variants", "plan", "structure", "changing", "_causes", "_cause")
+        own = ("variants", "plan", "structure", "changing", "_causes", "_cause", "_divergences")
         return {k: v for k, v in vars(self).items() if k not in own}
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
@@ -86,6 +102,37 @@ class Dispatcher(Generic[R]):
     def check_weights(self) -> None:
         """Refuse a model whose layers or weights have changed in a way that no plan can follow."""
 
+    def spare_bytes(self) -> float:
+        """What a capture may allocate to work out the values that the model reads."""
+        return math.inf
+
+    def serve(self, demand: Demand, run: Callable[[Variant[R], Binding], Any]) -> Any:
+        """Run the variant for a demand, or another if its values lead forward another way."""
+        while True:
+            variant, inputs = self.lookup(demand)
+            if not variant.may_diverge:
+                return self._run_after_diverging(variant, demand, partial(run, variant, inputs))
+            generators = default_generators(variant.signature.device)
+            states = [generator.get_state() for generator in generators]
+            try:
+                return self._run_after_diverging(variant, demand, partial(run, variant, inputs))
+            except Diverged as other:
+                self._divergences.note(other, demand)
+            demand.diverged.append(variant)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+    def _run_after_diverging(
+        self, variant: Variant[R], demand: Demand, run: Callable[[], Any]
+    ) -> Any:
+        """A variant that only a faulty batch has led to must not go on to serve the sound ones."""
+        try:
+            return run()
+        except Exception:
+            if demand.diverged:
+                self.variants.sort(key=lambda other: other is variant)
+            raise
+
     def lookup(self, demand: Demand) -> tuple[Variant[R], Binding]:
         """The variant for a demand, planned now if there is none, and this rank's inputs."""
         variant, inputs = self.find(demand) or self.draft(demand)
@@ -110,11 +157,13 @@ class Dispatcher(Generic[R]):
             self.changing.update(change.name for change in changes if change.is_of_number)
         pairs = zip(self.variants, causes, strict=True)
         self._cause = next((c for v, c in pairs if v.modes == modes), causes[0] if causes else [])
+        self._cause = self._divergences.cause(demand) or self._cause
         return None
 
     def draft(self, demand: Demand) -> tuple[Variant[R], Binding]:
         """A new variant. It has a runner already if another variant has the same graph."""
-        graph = self.capture_widely(demand.example())
+        with self._hinting(demand):
+            graph = self.capture_widely(demand.example(), demand.answers)
         variant: Variant[R] = Variant(present_modes(self.model), self._present_structure(), graph)
         found = self._bind(variant, demand, compare=True) if demand.accepts_graph(variant) else None
         if found is None:
@@ -145,17 +194,26 @@ class Dispatcher(Generic[R]):
         variant.runner = runner
         self._put_first(variant)
 
-    def capture_widely(self, call: CallArguments) -> fx.GraphModule:
+    def capture_widely(self, call: CallArguments, answers: Answers) -> fx.GraphModule:
         """A graph for the call that, if it can, also serves sizes up to the example's."""
-        with numbers_as_inputs(self.changing):
-            if self.variants:
-                widest = max(self.variants, key=lambda v: sum(v.signature.example.values()))
-                # The sizes are made up. A real fault shows again below.
-                with suppress(Exception):
-                    graph = self.capture(widest.signature.covering(*call))
-                    if Variant({}, widest.structure, graph).bind(call):
-                        return graph
-            return self.capture(call)
+        if self.variants:
+            widest = max(self.variants, key=lambda v: sum(v.signature.input_sizes))
+            # The sizes are made up. A real fault shows again below.
+            with suppress(Exception):
+                graph = self.capture(widest.signature.covering(*call))
+                variant: Variant[R] = Variant({}, widest.structure, graph)
+                if (found := variant.bind(call)) and variant.agrees(answers, found.sizes):
+                    return graph
+        return self.capture(call)
+
+    def _hinting(self, demand: Demand) -> AbstractContextManager[None]:
+        tensors, repeated = demand.values()
+        return hinting(
+            changing=frozenset(self.changing), answers=demand.answers, tensors=tensors,
+            repeated=repeated, guesses=self.variants[0].answers if self.variants else {},
+            room=self.spare_bytes(), switches_masks=demand.switches_masks,
+            **self._divergences.hints(demand),
+        )  # fmt: skip
 
     def run(
         self,
@@ -179,7 +237,7 @@ class Dispatcher(Generic[R]):
             else fetch(runner.graph if is_constant(name) else self.model, name)
             for name in runner.weight_names
         }
-        with visiting({}):
+        with real_call():
             outputs = forward(weights)
         watch_held_gradients(outputs, runner.plan.peak_bytes, runner.plan.budget)
         outputs = watch_inner_outputs(outputs, variant.inner_outputs)
@@ -193,12 +251,14 @@ class Dispatcher(Generic[R]):
         return self.structure
 
     def _bind(self, variant: Variant[R], demand: Demand, compare: bool) -> Binding | None:
+        if variant in demand.diverged:
+            return None
         bindings = []
         for call in demand.calls:
             found = variant.bind(call)
             if found is None and compare:
                 found = self._admit(variant, call)
-            if found is None:
+            if found is None or not variant.agrees(demand.answers, found.sizes):
                 return None
             bindings.append(found)
         return bindings[demand.own]
@@ -208,9 +268,18 @@ class Dispatcher(Generic[R]):
         found = variant.bind(call, guarded=False)
         if found is None:
             return None
-        with numbers_as_inputs(self.changing):
-            exact = self.capture(call)
-        if not computes_the_same(variant.graph, found.numbers, exact, found.tensors):
+        try:
+            with hinting(
+                changing=frozenset(self.changing), answers=variant.answers,
+                switches_masks=any(read.question.is_of_mask for read in variant.reads),
+            ):  # fmt: skip
+                exact = self.capture(call)
+        except Exception:
+            if variant.reads:  # Those answers needn't be this call's.
+                return None
+            raise
+        numbers = Sizes(signature_of(exact).example | found.numbers)  # With those from reads.
+        if not computes_the_same(variant.graph, numbers, exact, found.tensors):
             return None
         variant.admitted[found.sizes] = signature_of(exact).surroundings
         return found

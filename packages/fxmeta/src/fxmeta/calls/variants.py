@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
@@ -15,16 +16,23 @@ from fxmeta import _torch
 from fxmeta.calls.inner_outputs import inner_outputs
 from fxmeta.calls.plans import StepPlan
 from fxmeta.graph import (
+    Answers,
     CallArguments,
+    Diverged,
+    Read,
     Signature,
     SignatureError,
     Sizes,
     autocast_state,
     flatten,
+    layers,
+    leaf_names,
     normalize_call,
+    reads_of,
     signature_of,
 )
 from fxmeta.state import Change, Reading, Structure, Surroundings
+from fxmeta.tracing import Opaque
 
 
 class Runner(Protocol):
@@ -106,6 +114,32 @@ class Variant(Generic[R]):
         """Where each output is made, if others are computed from it."""
         return inner_outputs(self.graph)
 
+    @cached_property
+    def reads(self) -> list[Read]:
+        """The values that its graph checks."""
+        return reads_of(self.graph)
+
+    @cached_property
+    def may_diverge(self) -> bool:
+        """Whether a call can turn out to need another variant."""
+        ops = (op for node in self.graph.graph.nodes for op in layers(node.target))
+        return bool(self.reads) or any(isinstance(op, Opaque) and op.scope for op in ops)
+
+    @property
+    def answers(self) -> Answers:
+        """What its reads found at capture."""
+        return {read.question: read.answer for read in self.reads}
+
+    def agrees(self, answers: Answers, sizes: Sizes) -> bool:
+        """Whether its reads pass, as far as a call's answers are known."""
+        sizes = Sizes(sizes)
+        try:
+            for read in takewhile(lambda read: read.question in answers, self.reads):
+                read.check(sizes, answers[read.question])
+        except Diverged:
+            return False
+        return True
+
     def changes(self, modes: dict[str, Any], structure: Structure) -> list[Change]:
         """How the model now differs from the one that was captured."""
         if modes != self.modes:
@@ -164,10 +198,22 @@ class Demand:
     Attributes:
         calls: The calls that its graph must be right for, in the same order on every rank.
         own: Which of them is this rank's.
+        answers: What its values are known to give at the model's reads.
+        diverged: The variants that it has turned out not to suit.
+        switches_masks: Whether a new variant may rely on a mask that is all ones.
     """
 
     def __init__(self, calls: Sequence[CallArguments], own: int = 0) -> None:
         self.calls, self.own = calls, own
+        self.answers: Answers = {}
+        self.diverged: list[Variant[Any]] = []
+        self.switches_masks = True
+
+    def values(self) -> tuple[dict[str, Tensor], dict[str, int | None]]:
+        """This rank's tensors by name, and the batch dimension of those that lack others' rows."""
+        leaves, structure = flatten(normalize_call(*self.calls[self.own]))
+        named = zip(leaf_names(structure), leaves, strict=True)
+        return {name: leaf for name, leaf in named if isinstance(leaf, Tensor)}, {}
 
     def example(self) -> CallArguments:
         """The call to capture a new variant for."""

@@ -20,8 +20,12 @@ from fxmeta.costing.simulation import (
     timeline,
     trained_weights,
 )
+from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
 
 __all__ = [
+    "value_facts",
+    "value_lines",
+    "warn_of_leaves",
     "Input",
     "Lifetime",
     "Memory",

@@ -91,8 +91,9 @@ def _on_fakes(call: OpCall, device: Device, epoch: object) -> tuple[Cost, Any]:
 def _estimated(call: OpCall, device: Device, epoch: object) -> tuple[Cost, Any]:
     try:
         return _on_fakes(call, device, epoch)
-    except Exception:
-        if call.is_built_in:
+    except Exception as error:
+        # Only the backward of an op such as `index_fill` may need values.
+        if call.is_built_in and not isinstance(error, _torch.NEEDS_VALUES):
             raise
     with _torch.no_dispatch_modes():
         return observe_cost(call, device, call.device)

@@ -1,13 +1,66 @@
-"""What a leaf's one trial can't show of its cost."""
+"""What one trial of a leaf can't show of its cost."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import fx, nn
 
-from fxmeta.graph import Allocation, Cost, layers, spec_of, tensor_inputs
+from fxmeta import _torch
+from fxmeta.graph import Allocation, Cost, cycled, layers, spec_of, tensor_inputs
 from fxmeta.hardware import Device
+from fxmeta.tracing import Opaque
+
+
+def opaque_in(op: Any) -> Opaque | None:
+    """The leaf or custom function that a node's target runs, if any."""
+    return next((inner for inner in layers(op) if isinstance(inner, Opaque)), None)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Values to cost an op on, where made-up ones may not be the most costly, or even valid.
+
+    Attributes:
+        examples: Real integers and masks, by their places among the op's arguments.
+        coin: What each draw of a single number gives.
+    """
+
+    examples: Any = ()
+    coin: float | None = None
+
+    def fill(self, arguments: Sequence[Any]) -> None:
+        """Write the examples into made-up arguments."""
+        for place, real in self.examples:
+            if real.numel():
+                arguments[place].data.copy_(cycled(real, tuple(arguments[place].shape)))
+
+    def tossing(self) -> AbstractContextManager[Any]:
+        """The context in which to run the op."""
+        return nullcontext() if self.coin is None else _LoadedCoin(self.coin)
+
+
+def scenarios(op: Any) -> Iterator[Scenario]:
+    """Those to try an op on. Its cost is that of the one which takes the most memory."""
+    leaf = opaque_in(op)
+    for examples in ((), tuple(leaf.examples.items())) if leaf and leaf.examples else ((),):
+        for coin in (0.001, 0.999) if leaf and leaf.tosses_coins else (None,):
+            yield Scenario(examples, coin)
+
+
+class _LoadedCoin(_torch.TorchDispatchMode):
+    def __init__(self, value: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.value = value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_coin = op is torch.ops.aten.rand.default and result.numel() == 1
+        return result.fill_(self.value) if is_coin else result
 
 
 def with_untried_gradients(cost: Cost, node: fx.Node, device: Device) -> Cost:

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from fxmeta import _torch
 from fxmeta._torch import storage_id
 from fxmeta.costing.kernels import CudaKernels
+from fxmeta.costing.leaves import Scenario, opaque_in, scenarios
 from fxmeta.costing.watching import Watcher
 from fxmeta.graph import (
     Allocation,
@@ -144,8 +145,7 @@ def _undone(call: OpCall, first: Callable[[], Any] | None = None) -> Iterator[No
 
     Watching it is slow, so a block that is timed gives a `first` run to watch instead.
     """
-    op = next((op for op in layers(call.op) if isinstance(op, Opaque)), None)
-    if op is None:
+    if (op := opaque_in(call.op)) is None:
         yield
         return
     rehearsal = Rehearsal(op.wrapped, op.kept)
@@ -172,8 +172,12 @@ def unlogged() -> Iterator[None]:
 
 def observe_cost(call: OpCall, device: Device, on: torch.device) -> tuple[Cost, Any]:
     """As `estimate_cost`, on made-up values, for code that fake tensors can't run."""
-    with _undone(call), preserved_random_state(on):
-        return _probe(call, lambda spec: sample(spec, on), on, lambda: Watcher(device), device)
+
+    def observed(call: OpCall) -> tuple[Cost, Any]:
+        with _undone(call), preserved_random_state(on):
+            return _probe(call, lambda spec: sample(spec, on), on, lambda: Watcher(device), device)
+
+    return _heaviest(call, observed)
 
 
 def measure_cost(call: OpCall, device: Device, on: torch.device, reuse: bool = True) -> Cost:
@@ -182,10 +186,46 @@ def measure_cost(call: OpCall, device: Device, on: torch.device, reuse: bool = T
     To `reuse` tensors between the timed runs is quicker, but takes more than `probing_bytes`.
     """
     make = partial(sample, device=on)
-    with preserved_random_state(on), _undone(call, lambda: _time(call, make, on, runs=1)):
-        forward, backward = _time(call, cache(make) if reuse else make, on)
-        cost, _ = _probe(call, make, on, lambda: Rise(on), device)
-    return replace(cost, forward_seconds=forward, backward_seconds=backward)
+
+    def measured(call: OpCall) -> tuple[Cost, Any]:
+        with preserved_random_state(on), _undone(call, lambda: _time(call, make, on, runs=1)):
+            forward, backward = _time(call, cache(make) if reuse else make, on)
+            cost, spec = _probe(call, make, on, lambda: Rise(on), device)
+        return replace(cost, forward_seconds=forward, backward_seconds=backward), spec
+
+    return _heaviest(call, measured)[0]
+
+
+def _heaviest(call: OpCall, find: Callable[[OpCall], tuple[Cost, Any]]) -> tuple[Cost, Any]:
+    """What `find` gives in the scenario that takes the most memory, of those that the op takes."""
+    first, *others = scenarios(call.op)
+    if not others:
+        return find(call)
+    found, errors = [], []
+    for scenario in (first, *others):
+        try:
+            found.append(find(replace(call, op=_InScenario(call.op, scenario))))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            errors.append(error)
+    if not found:
+        raise errors[-1]
+    # The example's come last, and have the shapes that the graph goes on with.
+    alike = (pair for pair in found if pair[1] == found[-1][1])
+    return max(alike, key=lambda pair: (pair[0].saved_bytes, pair[0].forward_peak))
+
+
+@dataclass(frozen=True)
+class _InScenario:
+    wrapped: Callable[..., Any]
+    scenario: Scenario
+
+    def __call__(self, *args: Any) -> Any:
+        with _torch.no_dispatch_modes():
+            self.scenario.fill(args)
+        with self.scenario.tossing():
+            return self.wrapped(*args)
 
 
 def probing_bytes(call: OpCall, cost: Cost) -> int:

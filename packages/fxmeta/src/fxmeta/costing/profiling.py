@@ -14,9 +14,10 @@ from fxmeta.costing.annotating import annotate
 from fxmeta.costing.memory import Memory, differentiated
 from fxmeta.costing.optimizers import OptimizerFactory
 from fxmeta.costing.simulation import Timeline, output_nodes, timeline
+from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
 from fxmeta.graph import attributes_of, cost_of, graph_meta, node_meta
 from fxmeta.hardware import Device, describe_device, format_bytes, format_flops, format_seconds
-from fxmeta.tracing import Leaves, Precision, capture
+from fxmeta.tracing import Leaves, Precision, capture, hinting
 
 MAX_TABLE_ROWS = 40
 
@@ -75,6 +76,7 @@ class Profile:
             "peak_phase": self.timeline.peak_phase,
             "at_peak": self._by_kind(),
             "modules": {path: asdict(module) for path, module in self.modules.items()},
+            "values": value_facts(self.graph, self.device),
         }
 
     def _by_kind(self) -> dict[str, int]:
@@ -107,6 +109,7 @@ class Profile:
             f"of {format_bytes(self.peak_bytes)} in {self.timeline.peak_phase}, which {fits} its "
             f"{format_bytes(self.device.memory_bytes)}.",
             f"At the peak: {parts}.",
+            *value_lines(value_facts(self.graph, self.device)),
         ])  # fmt: skip
 
 
@@ -148,10 +151,12 @@ def profile(
     on = described.kind if measure and described else None
     if on == "cuda" and not torch.cuda.is_available():
         raise ValueError("measure=True needs the real device, and this machine has no CUDA GPU")
-    graph = capture(
-        model, args, kwargs, leaves=leaves, output=output, device=on, precision=precision
-    )
+    with hinting(switches_masks=True):
+        graph = capture(
+            model, args, kwargs, leaves=leaves, output=output, device=on, precision=precision
+        )
     annotate(graph, described, measure=measure)
+    warn_of_leaves(value_facts(graph, graph_meta(graph)["device"]))
     step = timeline(graph, optimizer=optimizer, accumulate=accumulate, measure=measure)
     costs = [cost_of(node) for node in graph.graph.nodes]
     return Profile(

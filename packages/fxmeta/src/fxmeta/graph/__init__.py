@@ -47,6 +47,7 @@ from fxmeta.graph.nodes import (
     bind_arguments,
     example_of,
     fetch,
+    is_read_size,
     operator_of,
     origin,
     picked_output,
@@ -67,7 +68,19 @@ from fxmeta.graph.ops import (
     snapshot,
     write_back,
 )
-from fxmeta.graph.samples import preserved_random_state, sample
+from fxmeta.graph.reads import (
+    Answers,
+    Diverged,
+    LeafShape,
+    Question,
+    Read,
+    as_answer,
+    reads_of,
+    real_call,
+    total,
+)
+from fxmeta.graph.samples import cycled, default_generators, preserved_random_state, sample
+from fxmeta.graph.selection import ctc_rows, place_rows, places_of, select_rows
 from fxmeta.graph.signature import (
     CallArguments,
     Number,
@@ -78,11 +91,44 @@ from fxmeta.graph.signature import (
     leaf_names,
     normalize_call,
 )
-from fxmeta.graph.sizes import Dim, ScheduledNumber, Size, Sizes, evaluate, symbols_in
+from fxmeta.graph.sizes import (
+    Dim,
+    RowCounts,
+    ScheduledNumber,
+    Size,
+    Sizes,
+    compile_expression,
+    evaluate,
+    is_by_rows,
+    read_symbols_in,
+    size_symbol,
+    symbols_in,
+)
 from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
+    "is_read_size",
+    "default_generators",
+    "real_call",
+    "LeafShape",
+    "cycled",
+    "RowCounts",
+    "compile_expression",
+    "is_by_rows",
+    "size_symbol",
+    "read_symbols_in",
+    "ctc_rows",
+    "place_rows",
+    "places_of",
+    "select_rows",
+    "Answers",
+    "Diverged",
+    "Question",
+    "Read",
+    "as_answer",
+    "reads_of",
+    "total",
     "Allocation",
     "AttentionKernels",
     "Autocast",

@@ -14,10 +14,11 @@ from fxmeta.errors import CaptureError
 from fxmeta.graph.meta import GraphMeta, graph_meta, node_meta, signature_of, spec_of
 from fxmeta.graph.nodes import arguments, fetch
 from fxmeta.graph.ops import expect_shape, op_name
-from fxmeta.graph.signature import SignatureError
+from fxmeta.graph.reads import Diverged, LeafShape, real_call
+from fxmeta.graph.signature import SignatureError, normalize_call
 from fxmeta.graph.sizes import Sizes
 from fxmeta.graph.specs import TensorSpec
-from fxmeta.state import Surroundings, visiting
+from fxmeta.state import Surroundings
 
 aten = torch.ops.aten
 CONSTANT = "_fxmeta_constant_"
@@ -42,11 +43,20 @@ class CapturedModule(fx.GraphModule):
         for name in python.carried:
             setattr(self, name, reading.tensors[name])
         finish = python.begin(reading, call)
-        # The casts are nodes.
-        with torch.autocast(signature.device.type, enabled=False), visiting({}):
-            outputs = run(Sizes(sizes | reading.numbers), *tensors)
-        finish(outputs)
-        return signature.restore(outputs)
+        numbers = Sizes(sizes | reading.numbers)
+        numbers.is_limited = False
+        try:
+            # The casts are nodes.
+            with torch.autocast(signature.device.type, enabled=False), real_call():
+                outputs = run(numbers, *tensors)
+        except Diverged as other:
+            text, answers = str(other), other.answers
+        else:
+            finish(outputs)
+            return signature.restore(outputs)
+        if python.again:
+            python.again(normalize_call(*call), answers)  # If it was a check, this raises.
+        raise SignatureError(f"Values lead forward another way: {text}. Use fit or parallelize.")
 
     def _surroundings(self) -> Surroundings:
         """A graph keeps the settings that it was captured with, but follows its own writes."""
@@ -161,7 +171,8 @@ def remove_dead_nodes(graph: fx.Graph) -> None:
 def remove_identities(graph: fx.Graph) -> None:
     """Drop ops that change nothing, such as `x[:, :]` or a dropout that is off."""
     for node in list(graph.nodes):
-        is_unread = node.target is expect_shape and all(n.op == "output" for n in node.users)
+        is_check = node.target is expect_shape or isinstance(node.target, LeafShape)
+        is_unread = is_check and all(n.op == "output" for n in node.users)
         if is_unread or (node.target in IDENTITIES and _changes_nothing(node)):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)

@@ -10,6 +10,7 @@ from torch import fx
 from fxmeta import _torch
 from fxmeta.graph.meta import node_meta
 from fxmeta.graph.ops import layers
+from fxmeta.graph.sizes import Size
 from fxmeta.graph.specs import TensorSpec
 
 
@@ -87,3 +88,8 @@ def fetch(root: Any, path: str) -> Any:
 def example_of(node: fx.Node) -> Any:
     """What stands for a node among an op's arguments when only shapes and numbers matter."""
     return node_meta(node)["spec"]
+
+
+def is_read_size(node: fx.Node) -> bool:
+    """Whether a node gives a number that is known only once a read has run."""
+    return isinstance(node.target, Size) and node.target.waits_for_reads

@@ -16,6 +16,14 @@ def preserved_random_state(device: torch.device) -> AbstractContextManager[Any]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])  # type: ignore[no-any-return]
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """Those of the CPU and of `device`."""
+    if device.type != "cuda":
+        return [torch.default_generator]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]
+
+
 def sample(
     spec: TensorSpec, device: torch.device, like: Tensor | None = None, fill: bool = True
 ) -> Tensor:
@@ -33,6 +41,15 @@ def sample(
         return tensor
     # Not a leaf, so that it may be written to in place.
     return _Computed.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-any-return]
+
+
+def cycled(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor cut or repeated to these leading sizes."""
+    for dim, size in enumerate(shape):
+        if tensor.shape[dim] != size:
+            places = torch.arange(size, device=tensor.device) % tensor.shape[dim]
+            tensor = tensor.index_select(dim, places)
+    return tensor
 
 
 class _Computed(torch.autograd.Function):

@@ -74,6 +74,7 @@ class Signature:
         device: The device that the graph computes on.
         autocast: The autocast dtype it was captured under.
         surroundings: What forward read and wrote in Python.
+        assumed: What capture took for granted where it had no values. Calls still check it.
     """
 
     structure: Any
@@ -85,6 +86,7 @@ class Signature:
     device: torch.device
     autocast: torch.dtype | None
     surroundings: Surroundings
+    assumed: tuple[str, ...] = ()
 
     def __deepcopy__(self, memo: Any) -> Signature:
         return self
@@ -156,6 +158,11 @@ class Signature:
         """The symbols that are sizes of input tensors."""
         specs = (spec for spec in self.inputs if isinstance(spec, TensorSpec))
         return {d.name for spec in specs for d in spec.sizes if isinstance(d, sympy.Symbol)}
+
+    @property
+    def input_sizes(self) -> list[int]:
+        """The example's values of the symbols that a call gives."""
+        return [size for name, size in self.example.items() if name[0] == "n"]
 
     def covering(self, args: Any, kwargs: Mapping[str, Any] | None) -> CallArguments:
         """A stand-in for a call, on `meta`, with its symbolic sizes raised to the example's.

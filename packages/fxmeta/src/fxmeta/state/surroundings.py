@@ -54,7 +54,7 @@ class Surroundings:
         shared: Slots that leaves read, which must be the same on all ranks.
         turns_cache_off: Capture turned off a `use_cache` that forward read.
         recapture: Captures `(model, args, kwargs)` with the same options.
-        again: Captures the same example once more, in the modes of that time.
+        again: Captures the example once more, or `(call, answers)`, in the modes of that time.
         own: The names, as a `Change` has them, of the slots that forward writes.
         digest: Stands for the graph as captured, and is the same in every process.
         is_reusable: A plan for one graph with that digest serves any other.
@@ -75,7 +75,7 @@ class Surroundings:
     shared: Sequence[StateSlot] = ()
     turns_cache_off: bool = False
     recapture: Callable[..., Any] | None = None
-    again: Callable[[], Any] | None = None
+    again: Callable[..., Any] | None = None
     own: Collection[str] = ()
     digest: str = ""
     is_reusable: bool = False

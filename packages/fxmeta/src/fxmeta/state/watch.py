@@ -61,6 +61,7 @@ class Watch(Ledger):
     Args:
         place: Says which module is running.
         on_stream: Called with the name of a file or iterator before forward uses it.
+        on_random: Called with a source of random numbers that forward has in hand.
 
     Attributes:
         instances: The objects whose attributes are reported, with their names.
@@ -69,9 +70,14 @@ class Watch(Ledger):
         doubts: The names of things that were used, and whose state can't be seen.
     """
 
-    def __init__(self, place: Callable[[], Any], on_stream: Callable[[str, Any], None]) -> None:
+    def __init__(
+        self,
+        place: Callable[[], Any],
+        on_stream: Callable[[str, Any], None],
+        on_random: Callable[[Holder], None] = lambda source: None,
+    ) -> None:
         super().__init__(place)
-        self.on_stream, self.events = on_stream, Events(self)
+        self.on_stream, self.on_random, self.events = on_stream, on_random, Events(self)
         self.instances: dict[int, tuple[Any, str]] = {}
         self.internals: dict[int, frozenset[str]] = {}
         self.caches: dict[Any, int] = {}
@@ -212,7 +218,8 @@ class Watch(Ledger):
             self.use(value(), f"{name}()")
         elif is_random_source(value):
             source = getattr(value, "bit_generator", value)
-            self.touch(self.holder(holders.GENERATOR, source, name), "cell_contents")
+            self.touch(holder := self.holder(holders.GENERATOR, source, name), "cell_contents")
+            self.on_random(holder)
             return
         elif issubclass(kind, io.IOBase) or hasattr(kind, "__next__"):
             self.on_stream(name, value)

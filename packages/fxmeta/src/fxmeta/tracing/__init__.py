@@ -7,7 +7,8 @@ other modules handle one kind of op each, or tidy the graph.
 """
 
 from fxmeta.tracing.activations import fuse_activations
-from fxmeta.tracing.capturing import capture, numbers_as_inputs
+from fxmeta.tracing.capturing import capture
+from fxmeta.tracing.hints import Scope, hinting
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
@@ -21,6 +22,7 @@ __all__ = [
     "capture",
     "fuse_activations",
     "parse_precision",
-    "numbers_as_inputs",
+    "hinting",
+    "Scope",
     "with_symbols",
 ]

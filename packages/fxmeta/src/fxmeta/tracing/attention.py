@@ -1,12 +1,13 @@
 """Gives attention back the kernel that eager execution would use.
 
 Models look at their masks to choose a kernel, and under a tracer fall back to a dense mask and
-repeated keys. A mask that depends on sizes alone can be computed here instead.
+repeated keys. A mask that depends on sizes alone can be computed here instead. So can one that
+depends on inputs which are all ones, if a read makes sure of that in each call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -20,10 +21,12 @@ from fxmeta.graph import (
     ancestors,
     arguments,
     evaluate,
+    is_read_size,
     node_meta,
     remove_dead_nodes,
     spec_of,
     symbols_in,
+    tensor_specs,
 )
 
 aten = torch.ops.aten
@@ -35,7 +38,10 @@ ELEMENTWISE = {aten.__and__, aten.__or__, aten.where, aten.to, aten.masked_fill}
 
 
 def restore_attention_kernels(
-    graph: fx.Graph, constants: Mapping[str, Tensor], sizes: Sizes
+    graph: fx.Graph,
+    constants: Mapping[str, Tensor],
+    sizes: Sizes,
+    are_ones: Callable[[list[fx.Node]], bool],
 ) -> list[sympy.Basic]:
     """Replace masks that are always causal, or hide nothing, by attention's own flags.
 
@@ -43,6 +49,7 @@ def restore_attention_kernels(
         graph: A graph, which is changed in place.
         constants: Those of its tensors that can never change.
         sizes: The example's.
+        are_ones: Whether the graph may rely on these inputs to be all ones.
 
     Returns:
         Guards against longer inputs, where a mask may have a window that the example didn't reach.
@@ -60,6 +67,8 @@ def restore_attention_kernels(
         causal = kinds[mask] == "causal"
         square = (spec_of(query).sizes[-2], spec_of(key).sizes[-2])
         if kinds[mask] is None or (causal and spec_of(mask).sizes[-2:] != square):
+            continue
+        if not are_ones(_inputs(ancestors(mask))):
             continue
         grouped = call["enable_gqa"]
         if (one := _before_repeat(key)) and (two := _before_repeat(value)):
@@ -95,12 +104,14 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
     """`"causal"`, `"open"` or neither, judged at the example's length and at a short one."""
     sources = ancestors(mask)
     for node in sources:
-        given = node.op == "placeholder" and node_meta(node)["spec"] is not example
         stored = node.op == "get_attr" and node.target not in constants
-        given |= isinstance(node.target, ScheduledNumber)
+        given = isinstance(node.target, ScheduledNumber)
+        given |= is_read_size(node)
         if given or stored or node_meta(node).get("random") or node_meta(node).get("opaque"):
             return None
     spec = spec_of(mask)
+    if any(len(spec_of(node).shape) != 2 for node in _inputs(sources)):
+        return None  # Only a mask of padding is usually all ones.
     if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
         return None
     lengths = symbols_in(spec.sizes[-2:])
@@ -115,6 +126,10 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
     return kinds.pop() if len(kinds) == 1 else None
 
 
+def _inputs(nodes: list[fx.Node]) -> list[fx.Node]:
+    return [node for node in nodes if node.op == "placeholder" and tensor_specs(node)]
+
+
 def _blocks(
     nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes
 ) -> Iterator[tuple[int, Tensor]]:
@@ -122,7 +137,11 @@ def _blocks(
     late = _by_rows(nodes)
     values: dict[fx.Node, Any] = {}
     for node in nodes:
-        if node.op != "call_function":
+        if _inputs([node]):
+            spec = spec_of(node)
+            shape = [evaluate(size, sizes) for size in spec.sizes]
+            values[node] = torch.ones(shape, dtype=spec.dtype, device=spec.device)
+        elif node.op != "call_function":
             values[node] = sizes if node.op == "placeholder" else constants[node.target]
         elif node not in late:
             values[node] = _call(node, values)

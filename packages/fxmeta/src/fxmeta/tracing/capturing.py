@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,20 +14,24 @@ from torch import Tensor, fx, nn
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.graph import (
+    Answers,
     CallArguments,
     check_model,
     flatten,
     normalize_call,
     rare_full_collections,
+    reads_of,
     signature_of,
 )
 from fxmeta.state import visiting
 from fxmeta.tracing.digests import example_digest
+from fxmeta.tracing.hints import Lessons, Retrace, current_hints, hinting
 from fxmeta.tracing.precision import Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.trace import Traced, TraceOptions, trace
 
-_scheduled: ContextVar[frozenset[str]] = ContextVar("scheduled", default=frozenset())
+# Kernels of transformers that are launched from Python, or compiled for each mask.
+FOREIGN_ATTENTION = ("flex_attention", "flash_attention", "flash-attn")
 
 
 def capture(
@@ -44,8 +47,9 @@ def capture(
     """Capture a model's forward as a graph of high-level ATen ops.
 
     The graph shares the model's parameters and buffers, is called like the model, and gives the
-    same results, gradients and buffer updates. Batch and length stay symbolic. Nothing is computed
-    or allocated, so the model and the example may be on `meta`.
+    same results, gradients and buffer updates. Batch, length and image sides stay symbolic. Nothing
+    is computed but the values that forward looks at, so the model and the example may be on `meta`.
+    A call whose values lead forward another way raises: the model's own error if it has one.
 
     Example:
         ```python
@@ -80,25 +84,21 @@ def capture(
 
 def _capture(model: nn.Module, call: CallArguments, options: TraceOptions) -> fx.GraphModule:
     with _torch.no_dispatch_modes(), rare_full_collections(), visiting(None):
-        try:
-            graph = _settled(partial(trace, model, call, options))
-        except TypeError as error:
-            if _torch.UNHASHABLE_SIZE not in str(error):
-                raise
-            # A size is a key, as of a cache of masks, and only a plain number can be.
-            graph = _settled(partial(trace, model, call, replace(options, has_fixed_sizes=True)))
+        graph = _most_general(model, call, options)
     signature, grad = signature_of(graph), torch.is_grad_enabled()
     example, modes = signature.covering(*call), {each: each.training for each in model.modules()}
+    found = {read.question: read.answer for read in reads_of(graph)}
 
-    def again() -> fx.GraphModule:
+    def again(call: CallArguments = example, answers: Answers | None = None) -> fx.GraphModule:
         now, cast = {each: each.training for each in modes}, signature.autocast
         try:
             _set_modes(modes)
             with (
                 torch.set_grad_enabled(grad),
                 torch.autocast(options.device.type, cast, bool(cast)),
+                hinting(answers=found if answers is None else answers),
             ):
-                return _capture(model, example, options)
+                return _capture(model, call, options)
         finally:
             _set_modes(now)
 
@@ -114,19 +114,47 @@ def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
         vars(module)["training"] = is_training
 
 
-@contextmanager
-def numbers_as_inputs(names: Collection[str]) -> Iterator[None]:
-    """Inside the block, capture makes the numbers with these names inputs of the graph."""
-    token = _scheduled.set(frozenset(names))
+def _most_general(model: nn.Module, call: CallArguments, options: TraceOptions) -> fx.GraphModule:
+    """The graph with as many symbols as the model's code takes."""
+    lessons = Lessons(current_hints())
+    options = replace(options, has_fixed_sides=lessons.hints.is_as_released)
+
+    def attempt(**fixed: bool) -> fx.GraphModule:
+        while True:
+            with suppress(Retrace):
+                return _settled(partial(trace, model, call, replace(options, **fixed), lessons))
+            if lessons.leaves:
+                _refuse_foreign_attention(model)
+
     try:
-        yield
-    finally:
-        _scheduled.reset(token)
+        return attempt()
+    except Exception as error:
+        _refuse_foreign_attention(model)
+        # A size may be a key, as of a cache of masks, and only a plain number can be.
+        if not (lessons.has_read or lessons.has_sides or _torch.UNHASHABLE_SIZE in str(error)):
+            raise
+    # If the fault is the model's own, it shows here as it does in PyTorch, numbers and all.
+    exact = attempt(has_fixed_sizes=True)
+    for name, has_symbols in (("sides", lessons.has_sides), ("reads", lessons.has_read)):
+        with suppress(Exception):
+            if has_symbols:
+                return attempt(**{f"has_fixed_{name}": True})
+    return exact
+
+
+def _refuse_foreign_attention(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        kernel = str(getattr(vars(module).get("config"), "_attn_implementation", ""))
+        if any(name in kernel for name in FOREIGN_ATTENTION):
+            raise CaptureError(
+                f"{path or 'The model'} ({type(module).__name__}) uses {kernel}, which a graph "
+                "can't reproduce.\nTo go on, load it with attn_implementation='sdpa', which also "
+                "has a flash kernel."
+            )
 
 
 def _settled(run: Callable[..., Traced]) -> fx.GraphModule:
     """Trace until it is known which hooks only look, and which numbers change."""
-    run = partial(run, changing=_scheduled.get())
     first = run(deferred=None)
     run = partial(run, deferred=first.deferred)
     plain = run() if first.deferred else first

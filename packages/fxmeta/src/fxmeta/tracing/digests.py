@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from fxmeta.graph import (
     HOLE,
     AttentionKernels,
+    Read,
     ScheduledNumber,
     Size,
     TensorSpec,
@@ -67,7 +68,7 @@ def _ops(graph: fx.GraphModule, describe: Callable[[ScheduledNumber], Any]) -> l
 def _name(op: Any) -> str:
     if isinstance(op, AttentionKernels):
         return str(op.backends)
-    if isinstance(op, str | Size) or hasattr(op, "overloadpacket"):
+    if isinstance(op, str | Size | Read) or hasattr(op, "overloadpacket"):
         return str(op)
     return f"{op_name(op)}{getattr(op, 'dtype', '') if hasattr(op, 'device_type') else ''}"
 

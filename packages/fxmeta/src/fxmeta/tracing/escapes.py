@@ -87,7 +87,12 @@ class Escapes:
 
         def refer(part: Any) -> Reference | None:
             reference = self._refer(part)
-            if reference and reference.source == "output" and seen is not None:
+            if (
+                reference
+                and reference.source == "output"
+                and seen is not None
+                and isinstance(part, Tensor)
+            ):
                 seen[reference.key] = part
             return reference
 
@@ -99,6 +104,9 @@ class Escapes:
         if is_scheduled(part):
             return Reference("number", part.position)
         if isinstance(part, SYMBOLIC):
+            if _torch.expression(part).free_symbols & self.tracer.read_symbols:
+                node = self.tracer.recorder.argument(part)
+                return Reference("output", self.nodes.setdefault(node, len(self.nodes)))
             operand: Any = self.scheduler.operand(part)
             return Reference("number", operand[0].position)
         if id(part) in self.sandbox.weights:

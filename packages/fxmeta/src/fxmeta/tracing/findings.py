@@ -68,7 +68,8 @@ class Findings:
     def find_writes(self, hooks: int) -> None:
         """Pack all that forward changed, given how many calls of hooks it left for later."""
         for trial in self.trials:
-            trial.check_apart(self.watch.forward)
+            with trial.as_a_leaf():
+                trial.check_apart(self.watch.forward)
         self.journal.cut(hooks, is_last=True)
         writes = self.journal.writes
         for write, contents in writes:
@@ -92,6 +93,8 @@ class Findings:
         key = next(iter(contents), None)
         if holder.kind is GENERATOR:
             problem = f"draws random numbers from {holder.name} in forward"
+            if holder in self.tracer.draws:
+                self.tracer.make_leaf(problem, *self.tracer.draws[holder])
             self.tracer.refuse(problem, "use torch.rand", self._place(holder, key))
         if module is not None and name in (_torch.CHILDREN, _torch.WEIGHT_TABLES[0]):
             at = self._place(self.watch.holders[id(vars(module)), False], key)

@@ -13,8 +13,11 @@ from torch.overrides import TorchFunctionMode
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.graph import write_back
+from fxmeta.tracing.scopes import Method
 
 GETS_DATA, SETS_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+DESCRIBING = [getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")]
+DESCRIBING += [Tensor.is_floating_point]
 
 
 @contextmanager
@@ -31,7 +34,8 @@ def holding(module: nn.Module, state: dict[str, Tensor], leaf: str) -> Iterator[
         if table is parameters and not tensor.is_inference():
             weights[path] = tensor
     try:
-        with _Unwritten(weights, leaf):
+        foreign = module.foreign_weights() if isinstance(module, Method) else []
+        with _Unwritten(weights, set(map(id, foreign)), leaf):
             yield
         for table, name, _, tensor in slots:
             if table[name] is not tensor:
@@ -42,11 +46,14 @@ def holding(module: nn.Module, state: dict[str, Tensor], leaf: str) -> Iterator[
 
 
 class _Unwritten(TorchFunctionMode):
-    """Refuses a write to a parameter, also through `.data`. It would be lost, or done twice."""
+    """Refuses a write to a parameter, also through `.data`. It would be lost, or done twice.
 
-    def __init__(self, weights: dict[str, Tensor], leaf: str) -> None:
+    It also refuses any use of the `foreign` weights, which the plan doesn't bring to this place.
+    """
+
+    def __init__(self, weights: dict[str, Tensor], foreign: set[int], leaf: str) -> None:
         super().__init__()
-        self.leaf, self.weights = leaf, weights
+        self.leaf, self.weights, self.foreign = leaf, weights, foreign
         self.names = {id(tensor): name for name, tensor in weights.items()}
         self.versions = {name: _torch.version(tensor) for name, tensor in weights.items()}
 
@@ -56,6 +63,9 @@ class _Unwritten(TorchFunctionMode):
                 self._refuse(self.names[id(args[0])])
             if func == GETS_DATA:
                 return args[0].detach()  # Writes to this are counted.
+        given = _torch.pytree.tree_leaves((args, kwargs)) if self.foreign else ()
+        if not self.foreign.isdisjoint(map(id, given)) and func not in DESCRIBING:
+            raise CaptureError(f"{self.leaf} uses the weights of a submodule.")
         return func(*args, **(kwargs or {}))
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:

@@ -16,17 +16,14 @@ from fxmeta._torch import pytree
 from fxmeta.errors import CaptureError
 from fxmeta.graph import (
     HOLE,
-    SYMBOLIC,
     Autocast,
+    Diverged,
+    LeafShape,
     Template,
-    TensorSpec,
     expect_shape,
     flatten,
-    is_random,
     node_meta,
     op_name,
-    preserved_random_state,
-    sample,
 )
 from fxmeta.state import (
     KeptState,
@@ -36,9 +33,16 @@ from fxmeta.state import (
     is_same,
     is_scheduled,
 )
+from fxmeta.tracing.evaluation import Evaluator
+from fxmeta.tracing.hints import Scope
 from fxmeta.tracing.lending import holding
 from fxmeta.tracing.opaque_state import StateTrial
+from fxmeta.tracing.opaque_trial import OpaqueTrial
+from fxmeta.tracing.scopes import Function
 from fxmeta.tracing.tracer import Tracer
+
+# Results of a leaf that are unlikely to depend on values. Each call checks that they don't.
+FIXED = (type(None), bool, str, type, torch.dtype, torch.device)
 
 
 @dataclass(eq=False)
@@ -51,6 +55,11 @@ class Opaque:
         state: For a module, the names of its parameters and buffers; their values come first.
         kept: The Python state that it reads and writes.
         results: How its results nest, and the tensors that it leaves in that state.
+        path: A leaf's path in the model, with the name of its method or op if it is one.
+        cause: For a leaf that capture has made by itself, why.
+        scope: What such a leaf stands for, if the code around it could take its place.
+        examples: The example's integers and masks, by their places, for costing it.
+        tosses_coins: It draws single numbers, which may decide how much work it does.
     """
 
     wrapped: Any
@@ -58,6 +67,11 @@ class Opaque:
     state: tuple[str, ...] = ()
     kept: KeptState = field(default_factory=KeptState)
     results: list[Template] = field(default_factory=list)
+    path: str = ""
+    cause: str = ""
+    scope: Scope | None = None
+    examples: dict[int, Tensor] = field(default_factory=dict)
+    tosses_coins: bool = False
 
     @property
     def __name__(self) -> str:
@@ -67,6 +81,14 @@ class Opaque:
         return self
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
+        try:
+            return self._call(values)
+        except CaptureError as error:
+            if self.scope is None or current_visits() is None:
+                raise
+            raise Diverged(str(error).partition("\n")[0], {}, leaf=self.scope) from error
+
+    def _call(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         args, kwargs = self.call.fill(values[len(self.state) :])
         given = flatten((args, kwargs))[0]
         with self.kept.running() as exported:
@@ -108,8 +130,8 @@ def _agree(one: Template, two: Template) -> bool:
 class OpaqueRecorder:
     """Records opaque calls, finding their results' shapes by a trial run."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, tracer: Tracer, evaluator: Evaluator) -> None:
+        self.tracer, self.evaluator = tracer, evaluator
         self.trials: list[StateTrial] = []
 
     def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -118,143 +140,82 @@ class OpaqueRecorder:
         if cls is CheckpointFunction:  # The planner decides what is recomputed.
             return args[0](*args[2:])
         call, values = Template.split((args, kwargs))
-        return self._record(Opaque(cls, call), values, on_fakes=True)
+        with self.tracer.paused():
+            state = StateTrial(self.tracer, cls, op_name(cls), None)
+        return self._record(Opaque(cls, call, kept=state), state, values)
 
-    def leaf(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Record an op that can't run without values, as the smallest of leaves."""
+        tracer, (path, kind) = self.tracer, self.tracer.place()
+        problem = f"calls {op_name(op)} in a way that depends on tensor values"
+        scope = Scope.of(path, kind, f"torch.{op_name(op)}")
+        if scope in tracer.lessons.unfit or tracer.in_hook_trial:
+            tracer.make_leaf(problem)
+        tracer.lessons.leaves[scope] = f"{problem} at {tracer.locate()['source']}"
+        name = f"{op_name(op)} in {path or 'the model'}"
+        return self.leaf(Function(op), name, scope, args, kwargs)
+
+    def leaf(
+        self, module: nn.Module, name: str, scope: Scope | None, args: Any, kwargs: Any
+    ) -> Any:
+        """Record a leaf's call. One that capture has made by itself has a `scope`."""
         call, values = Template.split((args, kwargs))
-        state = dict(module.named_parameters(remove_duplicate=False))
-        state |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
-        op = Opaque(module, call, tuple(state))
-        return self._record(op, [*state.values(), *values], on_fakes=False)
+        weights = dict(module.named_parameters(remove_duplicate=False))
+        weights |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+        with self.tracer.paused():
+            state = StateTrial(self.tracer, module, f"The leaf {name}", scope)
+        op = Opaque(module, call, tuple(weights), state, path=name)
+        if scope:
+            op.cause = self.tracer.lessons.leaves[scope]
+            op.scope = scope if scope.pattern or scope.method else None
+        with state.as_a_leaf():
+            return self._record(op, state, [*weights.values(), *values])
 
-    def _record(self, op: Opaque, values: list[Any], on_fakes: bool) -> Any:
+    def _record(self, op: Opaque, state: StateTrial, values: list[Any]) -> Any:
         tracer = self.tracer
         target = Autocast(op, tracer.device.type, tracer.autocast) if tracer.autocast else op
         with tracer.paused(), _torch.autograd_dispatch(True):
             values = pytree.tree_map_only(Tensor, tracer.adopt, values)
-            op.kept = state = StateTrial(tracer, op.wrapped)
-            trial = _Trial(tracer, state, [v.value if is_scheduled(v) else v for v in values])
+            trial = OpaqueTrial(tracer, state, [v.value if is_scheduled(v) else v for v in values])
             try:
-                if not on_fakes:
+                if state.is_leaf:
                     raise NotImplementedError
                 results, guessed = trial.on_fakes(target), False
             except CaptureError:
                 raise
             except Exception:
-                results, guessed = trial.on_samples(target), True
+                guessed = True
+            if guessed:
+                results = trial.on_values(target, self._real_value)
+                self._learn(op, trial)
             # A leaf may update a buffer on some calls only.
             buffers = dict(op.wrapped.named_buffers(remove_duplicate=False)) if op.state else {}
             written = trial.written | {i for i, name in enumerate(op.state) if name in buffers}
             # And it may draw on some calls only.
-            random = trial.random or not on_fakes
+            random = trial.random or state.is_leaf
             node = tracer.record_call(target, values, {}, results, random, tuple(sorted(written)))
             node_meta(node)["opaque"] = True
+            check = LeafShape(op.scope) if op.scope else expect_shape
             for result in results if guessed else ():
                 value = tracer.recorder.values[id(result)]
                 if result.ndim:
                     arguments = result, list(result.shape), op_name(op)
-                    value.node = tracer.recorder.emit(expect_shape, arguments, {}, result)
+                    value.node = tracer.recorder.emit(check, arguments, {}, result)
         result, exported = op.results[0].fill(results)
         op.kept = state.conclude(exported)
         self.trials.append(state)
         return result
 
+    def _real_value(self, tensor: Tensor) -> Tensor | None:
+        return self.evaluator.value(self.tracer.recorder.argument(tensor))
 
-class _Trial(_torch.TorchDispatchMode):
-    """One run of opaque code, noting whether it draws and which arguments it writes to."""
-
-    def __init__(self, tracer: Tracer, state: StateTrial, values: list[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tracer, self.state, self.values = tracer, state, values
-        self.random = False
-        self.written: set[int] = set()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.random |= is_random(op)
-        for tensor in pytree.tree_leaves((args, kwargs)):
-            traced = (
-                id(tensor) in self.tracer.recorder.values or id(tensor) in self.tracer.stand_ins
-            )
-            if traced and not any(tensor is value for value in self.values):
-                self.tracer.refuse(
-                    "has a custom function or leaf that uses a tensor it isn't given",
-                    "pass that tensor as an argument",
-                )
-        with self.tracer.watch.events.listening(False):
-            self.state.before_writing(_torch.written_tensors(op, args, kwargs or {}))
-            return op(*args, **(kwargs or {}))
-
-    def _run(self, op: Any, values: list[Any]) -> tuple[Any, ...]:
-        before = {i: _torch.version(t) for i, t in enumerate(values) if isinstance(t, Tensor)}
-        with self:
-            results: tuple[Any, ...] = op(*values)
-        self.written |= {i for i, seen in before.items() if _torch.version(values[i]) != seen}
-        return results
-
-    def on_fakes(self, op: Any) -> tuple[Any, ...]:
-        return self._run(op, self.values)
-
-    def on_samples(self, op: Any) -> tuple[Any, ...]:
-        """Run on made-up values at two sizes, to tell which input size each result size is."""
-        dims = [d for t in self.values if isinstance(t, Tensor) for d in t.shape]
-        symbolic = [d for d in [*dims, *self.values] if isinstance(d, torch.SymInt)]
-        symbols = sorted({s for d in symbolic for s in _torch.expression(d).free_symbols}, key=str)
-        example = {s: self.tracer.example_sizes[s] for s in symbols}
-        other = {s: size + 1 if size < 4 else size - 1 for s, size in example.items()}
-        try:
-            first = self._sample_run(op, example)
-        except CaptureError:
-            raise
-        except Exception as error:
-            raise CaptureError(
-                f"{op_name(op)} at {self.tracer.locate()['source']} fails on the made-up "
-                f"values that it is planned with (reals from 0 to 1, integers 0, masks true): "
-                f"{error}\nTo go on, make it take them, as with lengths.clamp(min=1)."
-            ) from error
-        try:
-            second = self._sample_run(op, other)
-        except CaptureError:
-            raise
-        except Exception:  # It only takes the example's sizes, so the graph does too.
-            for dim in symbolic:
-                int(dim)
-            second, symbolic = first, []
-        candidates = symbolic + [a * b for i, a in enumerate(symbolic) for b in symbolic[:i]]
-
-        def size(one: int, two: int) -> Any:
-            if one == two:
-                return one
-            for dim in candidates:
-                if (_at(dim, example), _at(dim, other)) == (one, two):
-                    return dim
-            for dim in symbolic:
-                int(dim)
-            return one
-
-        fakes = []
-        for one, two in zip(first, second, strict=True):
-            shape = [size(a, b) for a, b in zip(one.shape, two.shape, strict=True)]
-            fake = torch.empty(shape, dtype=one.dtype, device=one.device)
-            fakes.append(fake.requires_grad_().clone() if one.requires_grad else fake)
-        return tuple(fakes)
-
-    def _sample_run(self, op: Any, sizes: dict[Any, int]) -> tuple[Any, ...]:
-        real = {id(fake): self.tracer.attributes[name] for name, fake in self.tracer.named_fakes()}
-        values = []
-        with _torch.no_dispatch_modes(), preserved_random_state(self.tracer.device):
-            for value in self.values:
-                if not isinstance(value, Tensor):
-                    values.append(_at(value, sizes))
-                    continue
-                shape = tuple(_at(d, sizes) for d in value.shape)
-                dense = torch.empty(shape, device="meta").stride()
-                spec = TensorSpec(shape, dense, value.dtype, value.requires_grad, value.device)
-                values.append(sample(spec, spec.device, like=real.get(id(value))))
-            return self._run(op, values)
-
-
-def _at(value: Any, sizes: dict[Any, int]) -> Any:
-    if not isinstance(value, SYMBOLIC):
-        return value
-    result = _torch.expression(value).subs(sizes)
-    return int(result) if isinstance(value, torch.SymInt) else float(result)
+    def _learn(self, op: Opaque, trial: OpaqueTrial) -> None:
+        op.tosses_coins = trial.tosses_coins
+        with _torch.no_dispatch_modes():
+            for index, real in trial.real.items():
+                is_plain = type(real) is Tensor and not real.is_meta
+                if is_plain and not (real.is_floating_point() or real.is_complex()):
+                    op.examples[index] = real.to("cpu", copy=True)
+        may_vary = (x for x in op.results[0].leaves if x is not HOLE and not isinstance(x, FIXED))
+        if op.scope and (found := next(may_vary, None)) is not None:
+            raise CaptureError(f"{op.kept.name} gives a {type(found).__name__}, which may vary.")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fxmeta import _torch
-from fxmeta.graph import flatten, op_name
+from fxmeta.errors import CaptureError
+from fxmeta.graph import flatten
 from fxmeta.state import (
     ANY,
     ATTRIBUTES,
@@ -26,6 +27,8 @@ from fxmeta.state import (
     has_history,
     is_atom,
 )
+from fxmeta.tracing.hints import Scope
+from fxmeta.tracing.scopes import Method
 from fxmeta.tracing.tracer import Tracer
 
 
@@ -35,11 +38,12 @@ class StateTrial(KeptState):
     Attributes:
         actor: What the code read.
         at: Where it is called.
+        scope: For a leaf that capture has made by itself, what it stands for.
     """
 
-    def __init__(self, tracer: Tracer, code: Any) -> None:
-        self.is_leaf = isinstance(code, nn.Module)
-        super().__init__(f"The leaf {tracer.place()[0]}" if self.is_leaf else op_name(code))
+    def __init__(self, tracer: Tracer, code: Any, name: str, scope: Scope | None) -> None:
+        super().__init__(name)
+        self.is_leaf, self.scope = isinstance(code, nn.Module), scope
         self.tracer, self.code, self.actor = tracer, code, Actor(is_traced=False)
         self.at = tracer.place(), tracer.locate()["source"]
         self._changed: dict[StateSlot, None] = {}
@@ -47,9 +51,20 @@ class StateTrial(KeptState):
         self._has_run = False
 
     @contextmanager
+    def as_a_leaf(self) -> Iterator[None]:
+        """If the block refuses a leaf that capture has made, try the code around that instead."""
+        try:
+            yield
+        except CaptureError as error:
+            if self.scope is None:
+                raise
+            self.tracer.lessons.reject(self.scope, str(error))
+
+    @contextmanager
     def running(self) -> Iterator[list[Any]]:
         watch, actor = self.tracer.watch, self.actor
-        for module in self.code.modules() if self.is_leaf else ():
+        modules = self.code.modules() if self.is_leaf else ()
+        for module in [self.code.owner] if isinstance(self.code, Method) else modules:
             # Recomputation runs the hooks that forward ran, even if they are gone by then.
             names = (_torch.BUFFERS, *_torch.HOOK_TABLES, *_torch.HOOK_OPTIONS)
             tables = [(ATTRIBUTES, vars(module)), *((ENTRIES, vars(module)[n]) for n in names)]

@@ -201,6 +201,11 @@ class TensorMetadata:
         return cls(tuple(t.shape), t.stride(), t.dtype, t.requires_grad, t.device)
 
 
+def example_shape(tensor: Tensor | TensorMetadata) -> tuple[int, ...]:
+    """A traced tensor's shape at the example's sizes."""
+    return tuple(_torch.example_value(n) if isinstance(n, SYMBOLIC) else n for n in tensor.shape)
+
+
 def _frozen(example: Any) -> Any:
     if isinstance(example, tuple | list):
         return tuple(map(_frozen, example))

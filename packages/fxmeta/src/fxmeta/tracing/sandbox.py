@@ -13,7 +13,9 @@ from torch import nn
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.state import ATTRIBUTES, ENTRIES, MEMBERS, Holder, StateSlot
+from fxmeta.tracing.hints import Scope
 from fxmeta.tracing.opaque import OpaqueRecorder
+from fxmeta.tracing.scopes import Method, running_scopes
 from fxmeta.tracing.tracer import Tracer
 
 Leaves = Sequence[str | type[nn.Module]]
@@ -51,6 +53,7 @@ class Sandbox:
 
     Attributes:
         modules: Each module, with its path.
+        scopes: For each module and method that capture has made a leaf of, its scope.
         inside: The modules that leaves are made of.
         tables: For each of torch's tables in a module, its name and the module's path.
         weights: The slot of each fake parameter and buffer, by the fake's id.
@@ -60,8 +63,17 @@ class Sandbox:
     def __init__(self, model: nn.Module, tracer: Tracer, leaves: Leaves) -> None:
         self.tracer, self.watch = tracer, tracer.watch
         self.leaves = find_leaves(model, leaves)
-        refuse_backward_hooks(model, self.leaves)
         self.modules = {module: path for path, module in model.named_modules()}
+        self.scopes = {
+            (module, scope.method): scope
+            for scope in tracer.lessons.leaves
+            for module, path in self.modules.items()
+            if Scope.of(path, type(module).__name__, scope.method) == scope
+            if not scope.method.startswith("torch.")
+        }
+        self.leaves |= {self.modules[m]: m for m, method in self.scopes if not method}
+        refuse_backward_hooks(model, self.leaves)
+        tracer.scopes = partial(running_scopes, self.modules, _call.__code__)
         self.inside = {module for leaf in self.leaves.values() for module in leaf.modules()}
         self.tables: dict[Holder, tuple[str, nn.Module]] = {}
         self.weights: dict[int, StateSlot] = {}
@@ -75,11 +87,16 @@ class Sandbox:
             watch.meet(module, path)
             self._lend_weights(module, path)
         for module, path in self.modules.items():
-            call = partial(_call, opaque, path, module, path in self.leaves)
+            leaf = partial(opaque.leaf, module, path or "model", self.scopes.get((module, "")))
+            call = partial(_call, opaque.tracer, path, module, path in self.leaves and leaf)
             fields = {_torch.COMPILED_CALL: partial(call, _torch.plain_call(module))}
             if isinstance(module, nn.RNNBase) and module not in self.inside:
                 watch.internals[id(module)] |= _torch.RNN_INTERNALS
                 fields |= _torch.traceable_fields(module)
+            for (owner, name), scope in self.scopes.items():
+                if owner is module and name:
+                    label, method = f"{path}.{name}".lstrip("."), Method(module, name)
+                    fields[name] = partial(_call_method, opaque, label, scope, method)
             for name, value in fields.items():
                 watch.lend(watch.holder(ATTRIBUTES, vars(module), path), name, value)
             self._turn_cache_off(vars(module).get("config"), f"{path}.config".lstrip("."))
@@ -130,20 +147,29 @@ def _symbolic_len(value: Any) -> Any:
 
 
 def _call(
-    opaque: OpaqueRecorder,
+    tracer: Tracer,
     path: str,
     module: nn.Module,
-    is_leaf: bool,
+    leaf: Any,
     original: Any,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    tracer = opaque.tracer
     if tracer.spy:
         return original(*args, **kwargs)
     tracer.modules.append((path, type(module).__name__))
+    tracer.calls.append(object())
     try:
-        return opaque.leaf(module, args, kwargs) if is_leaf else original(*args, **kwargs)
+        return leaf(args, kwargs) if leaf else original(*args, **kwargs)
     finally:
         tracer.modules.pop()
+        tracer.calls.pop()
+
+
+def _call_method(
+    opaque: OpaqueRecorder, name: str, scope: Scope, method: Method, /, *args: Any, **kwargs: Any
+) -> Any:
+    if opaque.tracer.spy:
+        return method(*args, **kwargs)
+    return opaque.leaf(method, name, scope, args, kwargs)

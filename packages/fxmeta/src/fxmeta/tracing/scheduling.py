@@ -64,6 +64,8 @@ class Scheduler:
         if not isinstance(value, SYMBOLIC):
             return None
         expr = _torch.expression(value)
+        if expr.free_symbols & self.tracer.read_symbols:
+            raise TypeError("the tape runs before the graph, which is what finds this number")
         if expr not in self._sizes:
             self._sizes[expr] = len(self.tape.entries)
             self.tape.entries.append((None, ()))

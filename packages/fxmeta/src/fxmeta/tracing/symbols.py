@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,16 +12,33 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC, Dim, Size, Sizes, TensorSpec, evaluate, example_of, node_meta
+from fxmeta.graph import (
+    SYMBOLIC,
+    Dim,
+    Size,
+    Sizes,
+    TensorSpec,
+    evaluate,
+    example_of,
+    node_meta,
+    size_symbol,
+)
 from fxmeta.tracing.recorder import TensorMetadata
 from fxmeta.tracing.tracer import Tracer
 
 
 class Symbols:
-    """Makes the inputs' batch and length symbolic, and at the end names the symbols that remain."""
+    """Makes the inputs' sizes symbolic, and at the end names the symbols that remain.
 
-    def __init__(self, env: _torch.ShapeEnv, tracer: Tracer, are_fixed: bool) -> None:
-        self.env, self.tracer, self.are_fixed = env, tracer, are_fixed
+    Attributes:
+        planned: The values to plan for, of the symbols that come from reads.
+    """
+
+    def __init__(self, tracer: Tracer, are_fixed: bool, has_fixed_sides: bool) -> None:
+        self.env, self.tracer, self.are_fixed = tracer.env, tracer, are_fixed
+        self.has_fixed_sides = has_fixed_sides
+        self.planned: dict[sympy.Symbol, int] = {}
+        self._sides: list[tuple[int, ...]] = []
         self.made: dict[Any, torch.SymInt] = {}
         self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}
         self._settled = cache(self._settle)
@@ -34,17 +52,29 @@ class Symbols:
             self.tracer.example_sizes[_torch.expression(size)] = example
         return self.made[key, example]
 
+    def find_images(self, leaves: Sequence[Any]) -> None:
+        """Note the sides of a call's images, which its masks and labels may share."""
+        images = (x for x in leaves if isinstance(x, Tensor) and _is_image(x))
+        self._sides = [] if self.has_fixed_sides else [tuple(x.shape[2:]) for x in images]
+        self.tracer.lessons.has_sides |= bool(self._sides)
+
+    def _dimension(self, leaf: Tensor, dim: int) -> Any:
+        size, from_end = leaf.shape[dim], leaf.ndim - dim
+        if any(
+            dim and from_end <= len(s) < leaf.ndim and leaf.shape[-len(s) :] == s
+            for s in self._sides
+        ):
+            return self._size(("side", from_end), size)  # Equal sides needn't stay equal.
+        # Features and channels are fixed by the weights.
+        is_fixed = dim and (_is_image(leaf) or leaf.ndim == 3 == dim + 1)
+        return size if is_fixed else self._size(dim > 0, size)
+
     def stand_in(self, name: str, leaf: Any) -> Any:
         if type(leaf) is int:
             return self._size(name, leaf)
         if not isinstance(leaf, Tensor):
             return leaf
-        # Features and image sides are fixed by the weights, or rarely change.
-        fixed = leaf.is_floating_point() and leaf.ndim > 3
-        shape = [
-            size if d and (fixed or leaf.ndim == 3 == d + 1) else self._size(d > 0, size)
-            for d, size in enumerate(leaf.shape)
-        ]
+        shape = [self._dimension(leaf, d) for d in range(leaf.ndim)]
         dense = TensorSpec.of(leaf).resized(tuple(leaf.shape)).stride
         order = sorted(range(leaf.ndim), key=lambda d: (-dense[d], d))
         with self.tracer.fake_mode:
@@ -57,12 +87,15 @@ class Symbols:
         self.tracer.add_root(fake, node, leaf.dtype)
         return fake
 
-    def finish(self, graph: fx.Graph) -> None:
-        """Turn every node's example into its spec."""
+    def name_inputs(self) -> None:
+        """Name the symbols that the inputs' sizes have come to."""
         for size in self.made.values():
             symbol = _torch.expression(size)
             if isinstance(symbol, sympy.Symbol) and symbol not in self.renamed:
-                self.renamed[symbol] = _symbol(f"n{len(self.renamed)}")
+                self.renamed[symbol] = size_symbol(f"n{len(self.renamed)}")
+
+    def finish(self, graph: fx.Graph) -> None:
+        """Turn every node's example into its spec."""
         for node in list(graph.nodes):
             example = node_meta(node).pop("example", None)
             node_meta(node)["spec"] = self._spec(example)
@@ -83,10 +116,10 @@ class Symbols:
         if isinstance(example, Tensor):
             example = TensorMetadata.of(example)
         if not isinstance(example, TensorMetadata):
-            return _concrete(example)
+            return self._concrete(example)
         return TensorSpec(
-            tuple(map(_concrete, example.shape)),
-            tuple(map(_concrete, example.stride)),
+            tuple(map(self._concrete, example.shape)),
+            tuple(map(self._concrete, example.stride)),
             example.dtype,
             example.requires_grad,
             example.device,
@@ -105,25 +138,36 @@ class Symbols:
         return int(expr) if expr.is_Integer else expr
 
     def example(self) -> Sizes:
-        return Sizes(
-            {str(new): self.tracer.example_sizes[old] for old, new in self.renamed.items()}
-        )
+        sizes = self.tracer.example_sizes | self.planned
+        return Sizes({str(new): sizes[old] for old, new in self.renamed.items()})
+
+    def relied_on(self) -> list[sympy.Basic]:
+        """The conditions that the trace has taken to hold, in its own symbols."""
+        found = [*(guard.expr for guard in self.env.guards), *self.tracer.branches]
+        return [self.env.replace(sympy.sympify(expr)) for expr in found]
 
     def guards(self) -> tuple[sympy.Basic, ...]:
-        relied_on = [*(guard.expr for guard in self.env.guards), *self.tracer.branches]
-        guards = (self._settled(expr) for expr in relied_on)
+        guards = map(self._settled, self.relied_on())
         return tuple(dict.fromkeys(guard for guard in guards if guard.free_symbols))
 
+    def _concrete(self, value: Any) -> Any:
+        if not isinstance(value, SYMBOLIC):
+            return value
+        example = _torch.example_value(value)
+        if self.planned and (expr := _torch.expression(value)).free_symbols & self.planned.keys():
+            return type(example)(evaluate(self._settled(expr), self.example()))
+        return example
 
-def _concrete(value: Any) -> Any:
-    return _torch.example_value(value) if isinstance(value, SYMBOLIC) else value
+
+def _is_image(x: Tensor) -> bool:
+    return x.is_floating_point() and x.ndim > 3
 
 
 def with_symbols(node: fx.Node, spec: Any, example: Sizes) -> Any:
     """The spec of a node that a pass has added, with its shape in terms of the graph's symbols."""
     env = _torch.shape_environment()
     sizes: Any = {name: _torch.new_size(env, name, size) for name, size in example.items()}
-    symbols = {_torch.expression(size): _symbol(name) for name, size in sizes.items()}
+    symbols = {_torch.expression(size): size_symbol(name) for name, size in sizes.items()}
 
     def stand_in(source: fx.Node) -> Any:
         given = node_meta(source)["spec"]
@@ -152,7 +196,3 @@ def with_symbols(node: fx.Node, spec: Any, example: Sizes) -> Any:
             return described(spec, op(*args, **kwargs))
     except Exception:  # It can't run without data, so its sizes stay the example's.
         return spec
-
-
-def _symbol(name: str) -> sympy.Symbol:
-    return sympy.Symbol(name, integer=True, positive=True)

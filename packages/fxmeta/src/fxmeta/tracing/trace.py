@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from fxmeta.graph import (
     leaf_names,
     node_meta,
     preserved_random_state,
+    read_symbols_in,
     remove_dead_nodes,
     remove_identities,
     unflatten,
@@ -40,17 +42,22 @@ from fxmeta.state import (
     parts_of,
 )
 from fxmeta.tracing.attention import restore_attention_kernels
+from fxmeta.tracing.bounding import rewritten
 from fxmeta.tracing.digests import plan_digest
 from fxmeta.tracing.escapes import Escapes
 from fxmeta.tracing.findings import Findings
+from fxmeta.tracing.guarding import Guarding, order_reads
+from fxmeta.tracing.hints import Lessons
 from fxmeta.tracing.hooks import Deferred, HookRecorder
 from fxmeta.tracing.journal import Journal
 from fxmeta.tracing.leaks import Leaks
 from fxmeta.tracing.logs import log_handler
+from fxmeta.tracing.masks import MaskSwitches
 from fxmeta.tracing.opaque import OpaqueRecorder
 from fxmeta.tracing.ordering import in_fixed_order
 from fxmeta.tracing.precision import insert_cast, narrowed_parameters
 from fxmeta.tracing.python_watch import PythonWatch
+from fxmeta.tracing.reading import Reader
 from fxmeta.tracing.sandbox import Leaves, Sandbox
 from fxmeta.tracing.scheduling import Scheduler
 from fxmeta.tracing.symbols import Symbols
@@ -60,13 +67,21 @@ from fxmeta.tracing.updates import write_updates_back
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """As for `capture`. With `has_fixed_sizes`, batch and length are plain numbers."""
+    """As for `capture`, and which numbers are plain ones where they could be symbols.
+
+    Attributes:
+        has_fixed_sizes: All of them. Tensors then also print with their values.
+        has_fixed_sides: The sides of images.
+        has_fixed_reads: Those that the model reads from tensors.
+    """
 
     leaves: Leaves
     output: Callable[[Any], Any] | None
     device: torch.device
     dtype: torch.dtype | None
     has_fixed_sizes: bool = False
+    has_fixed_sides: bool = False
+    has_fixed_reads: bool = False
 
 
 @dataclass
@@ -90,9 +105,9 @@ def trace(
     model: nn.Module,
     call: CallArguments,
     options: TraceOptions,
+    lessons: Lessons,
     *,
     deferred: Deferred | None,
-    changing: Collection[str],
     scheduled: Collection[str] = (),
 ) -> Traced:
     """Trace forward once.
@@ -101,14 +116,14 @@ def trace(
         model: The model.
         call: Its example arguments.
         options: What the user chose.
+        lessons: From earlier calls and traces. This one may add to them, and raise `Retrace`.
         deferred: The hooks to leave out of the graph, or `None` to try them all.
-        changing: The names of the numbers that are known to change between calls.
-        scheduled: Those of the numbers to make inputs of the graph.
+        scheduled: The names of the numbers to make inputs of the graph.
     """
     leaks = Leaks()
     try:
         with preserved_random_state(options.device):
-            traced = _Tracing(model, options, deferred, changing, scheduled).run(call, leaks)
+            traced = _Tracing(model, options, lessons, deferred, scheduled).run(call, leaks)
     except BaseException:
         leaks.clear_caches()
         raise
@@ -121,21 +136,25 @@ class _Tracing:
         self,
         model: nn.Module,
         options: TraceOptions,
+        lessons: Lessons,
         deferred: Deferred | None,
-        changing: Collection[str],
         scheduled: Collection[str],
     ) -> None:
-        self.model, self.options, env = model, options, _torch.shape_environment()
-        fake_mode = _torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
-        self.tracer = tracer = Tracer(fake_mode, options.device)
-        self.symbols = Symbols(env, tracer, options.has_fixed_sizes)
-        self.opaque = OpaqueRecorder(tracer)
+        self.model, self.options, self.hints = model, options, lessons.hints
+        self.tracer = tracer = Tracer(options.device, lessons)
+        is_fixed = options.has_fixed_sizes
+        self.symbols = Symbols(tracer, is_fixed, options.has_fixed_sides or is_fixed)
+        self.reader = Reader(tracer, lessons, options.has_fixed_reads or is_fixed)
+        self.guarding = Guarding(self.reader, self.symbols)
+        tracer.rewrite = partial(rewritten, self.reader)
+        self.opaque = OpaqueRecorder(tracer, self.reader.evaluator)
+        tracer.as_leaf = self.opaque.op
         self.scheduler = Scheduler(tracer, self.symbols, scheduled)
         self.sandbox = Sandbox(model, tracer, options.leaves)
         self.escapes = Escapes(self.sandbox, self.scheduler)
         self.journal = Journal(self.escapes)
         self.hooks = HookRecorder(self.journal, deferred)
-        self.findings = Findings(self.journal, self.opaque.trials, changing)
+        self.findings = Findings(self.journal, self.opaque.trials, self.hints.changing)
         self.python = self.findings.python
         self.python.structure = Structure(model)
         if scheduled:
@@ -153,7 +172,7 @@ class _Tracing:
             leaks.note(self.tracer)
             # These refer to each other, and would leave the fakes to the cycle collector.
             parts = self.hooks, self.journal, self.escapes, self.opaque, self.sandbox
-            for part in (*parts, watch, self):
+            for part in (*parts, self.reader.evaluator, watch, self):
                 vars(part).clear()
 
     def _run(self, call: CallArguments) -> Traced:
@@ -165,12 +184,19 @@ class _Tracing:
         self.sandbox.lend(self.opaque)
         self.hooks.lend()
         self.escapes.know_call(fake_call, fakes, names)
-        result = self._forward(fake_call)
+        try:
+            result = self._forward(fake_call)
+        except Exception:
+            self.reader.learn_from_error()
+            raise
+        self.reader.end_probe()
         traced = Traced(self.hooks.decide())
         if traced.deferred and self.hooks.deferred is None:
             return traced
         template = self._end(result, inputs)
         graph = tracer.recorder.graph
+        symbols.name_inputs()
+        self.guarding.name_symbols()
         symbols.finish(graph)
         self.scheduler.finish()
         for node, stored in tracer.stored_dtypes.items():
@@ -201,7 +227,11 @@ class _Tracing:
                 id(t) for t in inputs if isinstance(t, Tensor) and t.ndim and t.is_floating_point()
             }
             self.tracer.dtypes = dict.fromkeys(floating | narrowed_parameters(self.model), dtype)
+        self.symbols.find_images(inputs)
         fakes = [self.symbols.stand_in(n, leaf) for n, leaf in zip(names, inputs, strict=True)]
+        for name, leaf, fake in zip(names, inputs, fakes, strict=True):
+            if isinstance(leaf, Tensor):
+                self.reader.evaluator.know(self.tracer.recorder.argument(fake), name, leaf)
         for index, name in enumerate(names):
             if name in self.scheduler.names and can_be_scheduled(value := fakes[index]):
                 # A marker shows the way to this leaf, as another may be the same object.
@@ -218,8 +248,10 @@ class _Tracing:
         watch.read(watch.holder(ATTRIBUTES, vars(self.model), ""), "training")
         watch.use(output, "output")
         watch.lend_to_class(*_torch.intercept_functions(self.opaque.function))
-        watch.lend_to_class(*_torch.watch_branches(tracer.note_branch))
-        watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)
+        for patch in _torch.watch_branches(tracer.note_branch):
+            watch.lend_to_class(*patch)
+        if self.hints.is_as_released:
+            watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)
         watch.lend_to_class(logging.Logger, "handle", log_handler(tracer))
         try:
             with (
@@ -227,7 +259,7 @@ class _Tracing:
                 tracer.fake_mode,
                 _torch.autograd_dispatch(False),
                 tracer,
-                PythonWatch(tracer, self.scheduler),
+                PythonWatch(self.reader, self.scheduler, self.options.has_fixed_sizes),
                 watch.acting(watch.forward),
             ):
                 result = self.model(*call[0], **call[1])
@@ -272,8 +304,14 @@ class _Tracing:
         remove_dead_nodes(graph)
         constants = {name: t for name, t in tracer.attributes.items() if is_constant(name)}
         fixed = {name: t for name, t in constants.items() if not self.escapes.source_of(t)}
-        limits = restore_attention_kernels(graph, fixed, signature.example)
-        signature = replace(signature, guards=(*signature.guards, *limits))
+        masks = MaskSwitches(self.reader)
+        limits = restore_attention_kernels(graph, fixed, signature.example, masks.are_ones)
+        self.guarding.complete(signature.example)
+        self.guarding.add_checks(graph, signature.guards, signature.example)
+        order_reads(graph)
+        guards = (guard for guard in signature.guards if not read_symbols_in([guard]))
+        assumed = [f"{name} has padding" for name in masks.assumed] + self.reader.assumptions()
+        signature = replace(signature, guards=(*guards, *limits), assumed=tuple(assumed))
         for node, backends in tracer.kernels.items():
             node.target = AttentionKernels(node.target, backends)  # type: ignore[arg-type]
         for position, node in tracer.recorder.scheduled.items():

@@ -28,16 +28,16 @@ from fxmeta.graph import (
     Autocast,
     NodeMeta,
     OutOfPlace,
-    bind_arguments,
     is_constant,
     is_random,
     layers,
     node_meta,
     op_name,
 )
-from fxmeta.state import Watch
+from fxmeta.state import Holder, Watch
 from fxmeta.tracing.attention import ATTENTION
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
+from fxmeta.tracing.hints import Lessons, Retrace, Scope
 from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
 from fxmeta.tracing.repeats import Repeats
@@ -53,17 +53,27 @@ STRIDE_FREE = {
     aten.view_as.default: aten.reshape_as.default,
     _torch.UNSAFE_VIEW: aten.reshape.default,
 }
+COMPARISONS = {*_torch.SCALAR_READS, aten.equal.default, aten.allclose.default}
+# Their results' sizes are worked out as if each symbol were at least 2, which a count may not be.
+CUTS = {aten.slice, aten.diagonal, aten.split, aten.chunk, aten.tensor_split, aten.diff}
 
 
 class Tracer(_torch.TorchDispatchMode):
     """The dispatch mode that records."""
 
-    def __init__(self, fake_mode: _torch.FakeTensorMode, device: torch.device) -> None:
+    # Set once the parts that build on the tracer are there.
+    rewrite: Callable[[Any, Any, Any], Any]
+    as_leaf: Callable[[Any, Any, Any], Any]
+    scopes: Callable[[], list[Scope]]
+
+    def __init__(self, device: torch.device, lessons: Lessons) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fake_mode, self.device = fake_mode, device
+        self.env, self.device, self.lessons = _torch.shape_environment(), device, lessons
+        self.fake_mode = _torch.FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
         self.recorder = Recorder(self.locate, self.refuse)
         self.repeats = Repeats()
         self.modules: list[tuple[str, str]] = []
+        self.calls = [object()]  # Tells each call of a running module from its others.
         self.attributes: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
         self.roots: dict[fx.Node, TracedValue] = {}
@@ -72,10 +82,13 @@ class Tracer(_torch.TorchDispatchMode):
         self.stored_dtypes: dict[fx.Node, torch.dtype] = {}
         self.example_sizes: dict[Any, int] = {}
         self.branches: set[sympy.Basic] = set()
+        self.read_symbols: set[sympy.Basic] = set()
+        # For each source of random numbers in Python, the code that first used it.
+        self.draws: dict[Holder, tuple[list[Scope], str]] = {}
         self.inside_op = False
         self.autocast: torch.dtype | None = None
         self.spy: Callable[..., Any] | None = None
-        self.watch = Watch(self.place, self._on_stream)
+        self.watch = Watch(self.place, self._on_stream, self._on_random)
         self.seeds = SeedWatch(device)
         # The first refusal, which stands even if the model catches it.
         self.refusal: str | None = None
@@ -111,6 +124,27 @@ class Tracer(_torch.TorchDispatchMode):
         self.refusal, self.problem = self.refusal or message, problem
         raise CaptureError(message) from None
 
+    def make_leaf(
+        self, problem: str, scopes: list[Scope] | None = None, line: str = ""
+    ) -> NoReturn:
+        """Trace again with the smallest code around this that works as a leaf, or refuse."""
+        lessons, line = self.lessons, line or self.locate()["source"]
+        for scope in () if self.in_hook_trial else self.scopes() if scopes is None else scopes:
+            if scope in lessons.leaves:  # It is called in a way that can't be intercepted.
+                lessons.reject(scope, "")
+            if scope not in lessons.unfit:
+                lessons.leaves[scope] = f"{problem} at {line}"
+                raise Retrace
+        if lessons.failure and not self.in_hook_trial:
+            self.refusal = f"The model {problem}, so a part must run as it is.\n  at {line}\n"
+            self.refusal += lessons.failure
+            raise CaptureError(self.refusal) from None
+        self.refuse(problem, "do that outside the model", (self.place(), line), leaf=False)
+
+    def _on_random(self, source: Holder) -> None:
+        if self.watch.actor is self.watch.forward and source not in self.draws:
+            self.draws[source] = self.scopes(), source.touched["cell_contents"][1]
+
     def _on_stream(self, name: str, stream: Any) -> None:
         """Nothing can put back what is taken from an iterator, or written to a file."""
         is_console = name == "print" or any(stream is s for s in (sys.stdout, sys.stderr))
@@ -137,6 +171,28 @@ class Tracer(_torch.TorchDispatchMode):
                 yield
         finally:
             self.spy = spy
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """From inside an op: record the ops of the block in its place."""
+        with _torch.autograd_dispatch(False), self:
+            yield
+
+    def call(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Record one of this package's ops as one node."""
+        with self.paused(), _torch.autograd_dispatch(True):
+            self.inside_op = True
+            result = function(*args)
+            self.inside_op = False
+            self.record_call(function, args, {}, result, False)
+        return result
+
+    def tensor_of(self, node: Any) -> Tensor | None:
+        """A traced tensor that still has a node's value."""
+        values = self.recorder.values.values()
+        return next(
+            (x.example for x in values if x.node is node and x.writes == x.root.writes), None
+        )
 
     def release(self) -> None:
         """Let go of every fake tensor."""
@@ -203,28 +259,25 @@ class Tracer(_torch.TorchDispatchMode):
             remedy = "remove it: the graph of parallelize is one process's on the whole batch"
             self.refuse(f"calls the collective {op_name(op)}", remedy, leaf=False)
         if is_random(op):
-            self._check_source(op, args, kwargs)
+            if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+                self.make_leaf("draws random numbers from a generator of its own")
+            self.check_seeds()
         with _torch.no_function_modes(), _torch.autograd_dispatch(True):
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
             args, kwargs = pytree.tree_map_only(Tensor, self.adopt, (args, kwargs))
-            if op in _torch.SCALAR_READS or op in (aten.equal.default, aten.allclose.default):
-                return self._read_value(op, args, kwargs)
+            if op in COMPARISONS and (known := self._known_value(op, args, kwargs)) is not None:
+                return known
+            if (result := self.rewrite(op, args, kwargs)) is not NotImplemented:
+                return result
             self.inside_op = True
             try:
                 return self._record(STRIDE_FREE.get(op, op), args, kwargs)
-            except (_torch.DynamicOutputShapeException, _torch.DataDependentOutputException):
-                self.refuse(
-                    f"calls {op_name(op)} in a way that makes a shape depend on tensor values",
-                    "use a mask with torch.where",
-                )
+            except _torch.NEEDS_VALUES:
+                pass
             finally:
                 self.inside_op = False
-
-    def _check_source(self, op: OpOverload, args: Any, kwargs: Any) -> None:
-        if bind_arguments(op, args, kwargs).get("generator") is not None:
-            self.refuse("draws random numbers from a generator of its own", "use torch's default")
-        self.check_seeds()
+            return self.as_leaf(op, args, kwargs)
 
     def check_seeds(self) -> None:
         """Refuse a forward that has set the state of torch's generator since the last draw."""
@@ -243,7 +296,8 @@ class Tracer(_torch.TorchDispatchMode):
         self.recorder.bind(fake, self.recorder.emit(aten.clone.default, (source,), {}, fake))
         return fake  # type: ignore[no-any-return]
 
-    def _read_value(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _known_value(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """What a read gives in every call, if that is certain."""
         if all(getattr(t, "constant", None) is not None for t in args if isinstance(t, Tensor)):
             return op(*args, **kwargs)
         node = self.recorder.argument(args[0])
@@ -251,7 +305,7 @@ class Tracer(_torch.TorchDispatchMode):
             limit = node.args[1]
             if isinstance(limit, int | float) and limit <= 0:  # A random skip that is turned off.
                 return False
-        self.refuse("branches on a tensor's value, or reads it as a number", "use torch.where")
+        return None
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].ndim:
@@ -262,6 +316,9 @@ class Tracer(_torch.TorchDispatchMode):
                 for size in sizes
                 if isinstance(size, torch.SymInt)
             }
+        if self.read_symbols and op.overloadpacket in CUTS:
+            sizes = [_torch.expression(n) for n in args[0].shape if isinstance(n, torch.SymInt)]
+            self.branches |= {n >= 2 for n in sizes if n.free_symbols & self.read_symbols}
         written = written_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
@@ -272,7 +329,9 @@ class Tracer(_torch.TorchDispatchMode):
             if op is aten.contiguous.default and result is args[0]:
                 return self._already_contiguous(result, kwargs)
             if not (args and result is args[0]):
-                self.record_call(target, args, kwargs, result, draws(op, args, kwargs))
+                node = self.record_call(target, args, kwargs, result, draws(op, args, kwargs))
+                if op.overloadpacket is _torch.ASSERT_ASYNC:
+                    node_meta(node)["once"] = True
             return result
         if written == (0,) and (pure := pure_variant(op)):
             # A write to part of a tensor keeps the history of the rest, and so all of it.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from torch import fx
 
 from fxmeta import CaptureError
 from fxmeta.graph import BatchFinder, CallArguments, signature_of
+from shardruntime.plans import Plan
 from shardruntime.running import WholeBatch
 from shardsolve.search import warn_of_rows
 
@@ -25,6 +27,15 @@ def mark_rows(graph: fx.GraphModule, finder: BatchFinder, batch: str, ranks: int
         with suppress(ValueError):
             finder.find(signature.inputs, signature.structure)
             finder.mark(graph)
+
+
+def hints_for(saved: Plan | None) -> dict[str, Any]:
+    """What makes capture give the graph that a saved plan was made for."""
+    if saved is None:
+        return {}
+    if "values" not in saved.explanation:
+        return {"is_as_released": True}
+    return {} if saved.explanation["values"]["unpadded"] else {"switches_masks": False}
 
 
 def capture_joined(

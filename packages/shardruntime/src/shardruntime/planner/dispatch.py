@@ -8,13 +8,14 @@ from dataclasses import replace
 from torch import fx, nn
 
 from fxmeta import Cost, TensorSpec
-from fxmeta.costing import lasting_bytes, trained_weights
+from fxmeta.costing import lasting_bytes, trained_weights, warn_of_leaves
 from fxmeta.graph import BatchDims, CallArguments, cost_of
 from fxmeta.hardware import format_bytes
-from shardruntime.planner.capturing import capture_joined, mark_rows
+from fxmeta.tracing import hinting
+from shardruntime.planner.capturing import capture_joined, hints_for, mark_rows
 from shardruntime.planner.request import Request
 from shardruntime.planner.restoring import restore_plan, runnable_plan
-from shardruntime.planner.room import weights_to_train
+from shardruntime.planner.room import capture_room, weights_to_train
 from shardruntime.plans import Plan
 from shardruntime.running import Peers, RankDispatcher, RankExecutor
 
@@ -49,9 +50,13 @@ class PlanningDispatcher(RankDispatcher):
     def capture(self, call: CallArguments) -> fx.GraphModule:
         ranks = self._request.devices if self._request.batch == "local" else 1
         carried = (x for v in self.variants for x in v.signature.surroundings.carried_tensors())
-        return capture_joined(
-            lambda c: self._capture(self.model, *c), call, self.finder, ranks, carried
-        )
+        with hinting(**hints_for(self._saved)):
+            return capture_joined(
+                lambda c: self._capture(self.model, *c), call, self.finder, ranks, carried
+            )
+
+    def spare_bytes(self) -> float:
+        return capture_room(self.model, self.peers.device, self._request)
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
         batch, ranks = self._request.batch, self._request.devices
@@ -72,6 +77,7 @@ class PlanningDispatcher(RankDispatcher):
             return RankExecutor(found.schedule, found.buckets, made, request.scratch_dir)
 
         executor = self.peers.together(built)
+        warn_of_leaves(made.explanation.get("values", {}))
         self._first, self._saved = self._first or made, None
         self._trained |= trained_weights(executor.graph)
         return executor

@@ -12,6 +12,7 @@ from torch import fx
 
 from ckptsolve import Action, tradeoff
 from ckptsolve.staging import computing_seconds
+from fxmeta.costing import value_facts
 from fxmeta.graph import cost_of, node_meta
 from shardruntime.planner.request import Request
 from shardruntime.planner.search import Solution
@@ -24,7 +25,10 @@ MOST_CURVE_POINTS = 40
 
 
 def explain(
-    solution: Solution, request: Request, shardings: Mapping[str, Sequence[Sharding]]
+    graph: fx.GraphModule,
+    solution: Solution,
+    request: Request,
+    shardings: Mapping[str, Sequence[Sharding]],
 ) -> dict[str, Any]:
     """The figures, by block and over time, and beside the presets among `shardings`."""
     schedule = solution.schedule
@@ -33,6 +37,7 @@ def explain(
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
         "unruled": solution.sharding.unruled,
+        "values": value_facts(graph, request.cluster.device),
         "gap": solution.sharding.gap,
         "blocks": _blocks(solution),
         "presets": [

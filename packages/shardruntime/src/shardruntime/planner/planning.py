@@ -17,12 +17,15 @@ from torch import fx, nn
 import ckptsolve
 import fxmeta
 import shardsolve
+from fxmeta.calls import Demand
 from fxmeta.costing import (
     OptimizerFactory,
     has_overrides,
     load_cached,
     optimizer_cost,
     store_cached,
+    value_facts,
+    warn_of_leaves,
 )
 from fxmeta.graph import (
     BatchDims,
@@ -36,13 +39,13 @@ from fxmeta.graph import (
     spec_of,
 )
 from fxmeta.hardware import machine_name
-from fxmeta.tracing import Leaves, Precision
+from fxmeta.tracing import Leaves, Precision, hinting
 from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.explanation import explain
 from shardruntime.planner.request import Request, described_request, precision_name
 from shardruntime.planner.search import Solution, best_solution, shardings_for
 from shardruntime.plans import Plan, content_digest, fingerprint, write_decisions
-from shardruntime.running import MeshLike, WholeBatch
+from shardruntime.running import LocalDemand, MeshLike, WholeBatch
 from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Pins, registered
 
@@ -96,18 +99,23 @@ def plan(
     check_model(model)
     call, finder = normalize_call(args, kwargs), BatchFinder(batch_dims, model)
     finder.check(call)
+    demand = Demand([call])
     if batch == "local":
-        call = WholeBatch.of_example(call, request.devices, finder).largest()
+        demand = LocalDemand(whole := WholeBatch.of_example(call, request.devices, finder))
+        call = whole.largest()
+    tensors, repeated = demand.values()
 
     def capture(call: CallArguments) -> fx.GraphModule:
         return whole_graph(
             model, *call, request.devices, output=output, leaves=leaves, precision=precision
         )
 
-    with torch.enable_grad():
+    with torch.enable_grad(), hinting(tensors=tensors, repeated=repeated, switches_masks=True):
         graph = capture_joined(capture, call, finder, request.devices if batch == "local" else 1)
     mark_rows(graph, finder, batch, request.devices)
-    return make_plan(model, graph, request)
+    made = make_plan(model, graph, request)
+    warn_of_leaves(made.explanation["values"])
+    return made
 
 
 def whole_graph(
@@ -143,7 +151,7 @@ def as_plan(
     """The plain data of what the search found among some shardings."""
     decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
     # Through JSON, so that a plan equals what its file gives back.
-    data = json.loads(json.dumps([identity, decisions, explain(best, request, shardings)]))
+    data = json.loads(json.dumps([identity, decisions, explain(graph, best, request, shardings)]))
     return Plan(
         best.sharding.mesh, request.batch, request.budget, int(best.overlap.peak_bytes),
         float(best.overlap.seconds), request.strategy, request.accumulate, request.precision,
@@ -162,7 +170,9 @@ def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Requ
     stepping = optimizer_cost(request.optimizer, trained, request.cluster.device)
     settings = replace(request, optimizer=None, ragged=frozenset()), sorted(request.ragged)
     machine = machine_name(signature_of(graph).device if request.measure else torch.device("cpu"))
-    return repr((identity, content, settings, stepping, machine, _code_version()))
+    # The plan tells where values are read, and what was assumed of them.
+    values = value_facts(graph, request.cluster.device)
+    return repr((identity, content, values, settings, stepping, machine, _code_version()))
 
 
 @cache

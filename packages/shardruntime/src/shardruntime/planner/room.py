@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
 from fxmeta import Device, TensorSpec, describe_device
@@ -35,6 +36,19 @@ def calibration_room(model: nn.Module, peers: Peers, budget: int | None) -> floa
     return _room_beside(model, peers.device, device, budget, peers.mesh.size())
 
 
+def capture_room(model: nn.Module, on: torch.device, request: Request) -> float:
+    """What working out the values that the model reads may take. As for measuring, none is all."""
+    room = _room_beside(model, on, request.cluster.device, request.budget, request.devices)
+    stored = (p for p in model.parameters() if p.requires_grad and isinstance(p, DTensor))
+    room -= _state_bytes(stored, request)
+    return room if room > 0 else math.inf
+
+
+def _state_bytes(weights: Iterable[Tensor], request: Request) -> int:
+    shards = [TensorSpec.of(local_part(weight)) for weight in weights]
+    return lasting_bytes(request.optimizer, shards, request.cluster.device)
+
+
 def planning_room(model: nn.Module, graph: fx.GraphModule, request: Request) -> int:
     """What measuring ops may take, beside the inputs and any state that the optimizer has."""
     device, on = request.cluster.device, signature_of(graph).device
@@ -43,8 +57,7 @@ def planning_room(model: nn.Module, graph: fx.GraphModule, request: Request) -> 
     # The state of weights that this graph doesn't train is out of the request's budget already.
     trained = weights_to_train(graph)
     stored = (p for n, p in model.named_parameters() if n in trained and isinstance(p, DTensor))
-    shards = [TensorSpec.of(local_part(p)) for p in stored]
-    return room - lasting_bytes(request.optimizer, shards, device)
+    return room - _state_bytes(stored, request)
 
 
 def weights_to_train(graph: fx.GraphModule) -> set[str]:

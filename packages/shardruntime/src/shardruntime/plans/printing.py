@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fxmeta.costing import value_lines
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
 
@@ -46,6 +47,7 @@ def headline(plan: PlanFields) -> list[str]:
         lines.append(f"It takes {'; '.join(given)}.")
     if facts["unruled"]:
         lines.append(f"Without a sharding rule, and so run whole: {', '.join(facts['unruled'])}.")
+    lines += value_lines(facts.get("values", {}))
     if facts["gap"] > 0.01:
         lines.append(f"The sharding search stopped within {facts['gap']:.0%} of its optimum.")
     return [_printable(line) for line in lines]

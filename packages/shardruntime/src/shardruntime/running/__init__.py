@@ -4,7 +4,7 @@
 buckets that `passes/overlap.py` predicts. `peers.py` makes ranks agree and fail together.
 """
 
-from shardruntime.running.batches import WholeBatch
+from shardruntime.running.batches import LocalDemand, WholeBatch
 from shardruntime.running.dispatch import RankDispatcher
 from shardruntime.running.dtensors import repair_dtensors
 from shardruntime.running.exchange import Bucket
@@ -17,6 +17,7 @@ from shardruntime.running.redistributing import Redistributor
 from shardruntime.running.transport import workspace_bytes
 
 __all__ = [
+    "LocalDemand",
     "Bucket",
     "Convert",
     "MeshLike",

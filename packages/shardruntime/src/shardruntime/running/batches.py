@@ -121,6 +121,12 @@ class WholeBatch:
         """This rank's input tensors."""
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
+    def values(self) -> tuple[dict[str, Tensor], dict[str, int | None]]:
+        """Those tensors by name, and their batch dimensions."""
+        names = leaf_names(self.structure)
+        tensors = {n: x for n, x in zip(names, self.leaves, strict=True) if isinstance(x, Tensor)}
+        return tensors, dict(zip(names, self.dims, strict=True))
+
     @property
     def is_even(self) -> bool:
         """Whether all ranks have as many rows."""
@@ -196,6 +202,9 @@ class LocalDemand(Demand):
 
     def example(self) -> CallArguments:
         return self.batch.largest(apart=True)
+
+    def values(self) -> tuple[dict[str, Tensor], dict[str, int | None]]:
+        return self.batch.values()
 
     def accepts_graph(self, variant: Variant[Any]) -> bool:
         batch = self.batch

@@ -75,6 +75,12 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         if len({row.graph for row in rows}) > 1:
             # Their histories may differ, and with them their examples and scheduled numbers.
             self.changing.update(*self.peers.gather(self.changing))
+            # And so may their own rows' values. Those are checked, so any rank's will do.
+            answers = self.peers.gather(variant.answers)
+            if any(other != answers[0] for other in answers):
+                masks = {q: x for q, x in demand.answers.items() if q.is_of_mask}
+                demand.switches_masks = bool(masks)
+                demand.answers = {q: x for q, x in answers[0].items() if not q.is_of_mask} | masks
             variant, inputs, rows = self._propose(demand, lambda: None)
         if len({(row.graph, row.values) for row in rows}) > 1:
             self._agreement.name_difference(self.peers, variant, inputs, demand.calls[demand.own])
@@ -111,19 +117,24 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return run((args, kwargs))
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
-        variant, inputs = self.lookup(Demand([call]))
-        if self.peers.mesh.size() > 1:
-            batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
-            advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
-            sizes = {"the sizes and counts": dict(inputs.sizes)}
-            self.peers.agree(summaries(batch) | sizes, advice)
-        return self._run_on_rank(variant, inputs, call, None)
+        def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
+            if self.peers.mesh.size() > 1:
+                batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
+                advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
+                sizes = {"the sizes and counts": dict(inputs.sizes)}
+                self.peers.agree(summaries(batch) | sizes, advice)
+            return self._run_on_rank(variant, inputs, call, None)
+
+        return self.serve(Demand([call]), run)
 
     def _call_with_own_rows(self, call: CallArguments) -> Any:
         batch = self._whole_batch(call)
-        variant, inputs = self.lookup(LocalDemand(batch))
-        rows = batch.differences(variant, self.peers.mesh.shape)
-        return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, rows)
+
+        def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
+            rows = batch.differences(variant, self.peers.mesh.shape)
+            return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, rows)
+
+        return self.serve(LocalDemand(batch), run)
 
     def _whole_batch(self, call: CallArguments) -> WholeBatch:
         mode = self.model.training, torch.is_grad_enabled()

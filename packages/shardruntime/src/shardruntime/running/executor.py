@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 import ckptsolve
 from ckptsolve.running import Executor, trained_inputs
 from fxmeta import StepPlan
-from fxmeta.graph import node_meta, tensor_specs
+from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
 from shardruntime import _torch
 from shardruntime.running.dtensors import strided_as, warn_of_copied_data
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
@@ -48,8 +48,11 @@ class RankExecutor:
             strategy = strategy_of(self.graph, node)
             if strategy and not any(node_meta(node).get("messages", ())):
                 self.skippable.setdefault(strategy, []).append(node)
-        factors = (factor for strategy in self.skippable for factor in strategy.part.factors)
-        self.cuts = {cut for f in factors for cut in f.cuts if not isinstance(cut[0], int)}
+        cuts = {s: [cut for f in s.part.factors for cut in f.cuts] for s in self.skippable}
+        # Whether a rank has any of what a mask picks shows only as the graph runs.
+        self.undecided = {s for s in cuts if read_symbols_in(n for n, _ in cuts[s])}
+        known = (cut for s in cuts.keys() - self.undecided for cut in cuts[s])
+        self.cuts = {cut for cut in known if not isinstance(cut[0], int)}
         self.user_code = watched_user_code(self.graph)
         late = _late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
         self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir)
@@ -68,14 +71,18 @@ class RankExecutor:
         frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
         return self.executor.run(
             frame, tensors, pieces, hooks=exchange, link=lambda name: _linked(weights[name]),
-            swaps=self.user_code | self._idle_ops(own),
+            swaps=self.user_code | self._idle_ops(frame),
         )  # fmt: skip
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
-        if all(frame.bounds(*cut)[1] for cut in self.cuts):
-            return {}
-        idle = (s for s in self.skippable if is_idle(s, frame))
-        return {node: partial(_idle, node, s, frame) for s in idle for node in self.skippable[s]}
+        ways = dict.fromkeys(self.undecided, _idle_if_empty)
+        if not all(frame.bounds(*cut)[1] for cut in self.cuts):
+            ways |= {s: _idle for s in self.skippable if s not in ways and is_idle(s, frame)}
+        return {
+            node: partial(way, node, strategy, frame)
+            for strategy, way in ways.items()
+            for node in self.skippable[strategy]
+        }
 
 
 def _late_deliveries(
@@ -101,6 +108,14 @@ def _idle(node: fx.Node, strategy: Strategy, frame: StepFrame, *args: Any, **kwa
     inputs = trained_inputs(node, (*args, *kwargs.values()))
     results = idle_results(strategy, frame, inputs, tensor_specs(node)[0].device)
     return tuple(results) if isinstance(node_meta(node)["spec"], tuple) else results[0]
+
+
+def _idle_if_empty(
+    node: fx.Node, strategy: Strategy, frame: StepFrame, *args: Any, **kwargs: Any
+) -> Any:
+    if is_idle(strategy, frame):
+        return _idle(node, strategy, frame, *args, **kwargs)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _linked(weight: Tensor) -> Tensor:

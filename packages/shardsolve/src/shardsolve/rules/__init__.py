@@ -10,6 +10,7 @@ from shardsolve.rules import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    selection,
     views,
 )
 from shardsolve.rules.pointwise import CASTS

@@ -64,6 +64,34 @@ def reduction(op: Operation) -> Factors:
     return op.factors([names(op.operands[0].ndim, gone)], [result] * len(op.results), proposes=())
 
 
+@register_rule(aten.any.default, aten.all.default, aten.max.default, aten.min.default)
+def extreme(op: Operation) -> Factors:
+    """Of a whole tensor, as checks take. Ranks exchange their own, if it is of whole numbers."""
+    dims = names(op["self"].ndim)
+    if op.specs[0].dtype.is_floating_point or op.specs[0].dtype.is_complex:
+        return op.factors([[None] * len(dims)], [[]])
+    is_least = op.op in (aten.all.default, aten.min.default)
+    factors = op.factors(
+        [dims],
+        [[]],
+        joined=dims,
+        proposes=(),
+        rewrite=lambda part: (op.target, (op["self"], op.op, is_least), {}),
+        local=_extreme_of_ranks,
+    )
+    return replace(factors, any_part=True)
+
+
+def _extreme_of_ranks(context: LocalContext, x: Tensor, op: Any, is_least: bool) -> Tensor:
+    sign, is_test = -1 if is_least else 1, op in (aten.any.default, aten.all.default)
+    # A rank without rows has no extreme of its own.
+    own = (
+        sign * op(x).long() if is_test or x.numel() else x.new_full((), -(2**62), dtype=torch.long)
+    )
+    dtype = torch.bool if is_test and x.dtype is not torch.uint8 else x.dtype
+    return (sign * context.max(own)).to(dtype)  # type: ignore[no-any-return]
+
+
 @register_rule(
     aten.cumsum,
     aten.cumprod,

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxmeta import Dim, Size
-from fxmeta.graph import batch_inputs, batch_sizes, op_name, origin, symbols_in
+from fxmeta.graph import Read, batch_inputs, batch_sizes, op_name, origin, signature_of, symbols_in
 from shardsolve.search.rows import follow_rows, kind_of, results_of
 from shardsolve.search.sites import Site, Value
 from shardsolve.spmd import Operation, is_count
@@ -39,11 +39,14 @@ def fixed_lengths(graph: fx.GraphModule, sites: Mapping[fx.Node, Site]) -> dict[
     found: dict[str, str] = {}
 
     def fix(node: fx.Node, symbols: set[str], reason: str) -> None:
-        for symbol in symbols - rows:
+        for symbol in (symbols & signature_of(graph).shape_symbols) - rows:
             found.setdefault(symbol, f"{op_name(node.target)} in {origin(node)} {reason}")
 
     for node, site in sites.items():
         operation = site.operation
+        if isinstance(read := node.target, Read):
+            compared = symbols_in((read.size, *read.guards, *read.limits))  # type: ignore[arg-type]
+            fix(node, compared, "compares a number from all ranks' rows with that length")
         numbers = [n for n in numbers_in(operation) if not is_count(n, batch)]
         for number in numbers:
             if rows & symbols_in([number]):

@@ -39,7 +39,7 @@ ROW_BY_ROW = {
 # The same for each matrix in the last two dimensions.
 BY_MATRIX = ("linalg_", "cdist", "diag_embed")
 # Checks and bookkeeping, which compute nothing.
-PASSIVE = {"snapshot", "write_back", "overwrite", "copy", "_assert_async"}
+PASSIVE = {"snapshot", "write_back", "overwrite", "copy", "_assert_async", "read"}
 
 
 class Rows(NamedTuple):

@@ -11,10 +11,16 @@ from typing import Any
 
 from torch import fx
 
+from fxmeta import Dim
 from fxmeta.graph import (
+    ancestors,
     batch_inputs,
     batch_sizes,
     op_name,
+    origin,
+    places_of,
+    read_symbols_in,
+    select_rows,
     snapshot,
     spec_of,
     symbols_in,
@@ -224,11 +230,27 @@ def boundary_layouts(
         dims = [d for d in dims if d in usual] or [d for d in dims if symbols_in([spec.sizes[d]])]
         if dims and ((source, index) in flow.rows or not _reads_inputs(source)):
             return Split(dims[0])
+        if reason := _picked_across_ranks(node, spec.sizes):
+            raise ValueError(
+                f"The model returns what {reason} picks by value from all ranks' rows. With "
+                "batch='local' that can't be told apart by rank: return it with a mask, compute "
+                "the loss in the model, or use batch='global'."
+            )
         # Each rank may use a whole output in its own loss, so its gradients are summed.
         return V if spec.requires_grad else R
 
     given = {node: everywhere(Split(dim)) for node, dim in inputs.items()}
     return given, {node: everywhere(rows(node)) for node in results}
+
+
+def _picked_across_ranks(node: fx.Node, sizes: tuple[Dim, ...]) -> str | None:
+    """The op whose number of picked elements is one of a value's sizes, if there is one."""
+    picks = (n for n in ancestors(node) if n.target in (select_rows, places_of)) if sizes else ()
+    for pick in picks:
+        count = spec_of(pick).sizes[0]
+        if count in sizes or symbols_in([count]) & symbols_in(read_symbols_in(sizes)):
+            return origin(pick)
+    return None
 
 
 def _reads_inputs(node: fx.Node) -> bool:

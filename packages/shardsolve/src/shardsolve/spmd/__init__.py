@@ -34,7 +34,7 @@ from shardsolve.spmd.lowering import (
     substitute,
     traffic,
 )
-from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
+from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation, Place
 from shardsolve.spmd.partition import Partition
 from shardsolve.spmd.pins import Pins, parse_layout, resolve_pins
 from shardsolve.spmd.registry import find_rule, register_rule, registered
@@ -50,6 +50,7 @@ from shardsolve.spmd.strategies import (
 )
 
 __all__ = [
+    "Place",
     "CLUSTER_NAMES",
     "COLLECTIVES",
     "Choice",

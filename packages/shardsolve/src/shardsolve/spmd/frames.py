@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -114,6 +115,12 @@ class Frame(Sizes):
         self.mesh, self.coordinate = mesh, tuple(coordinate or (0,) * len(mesh))
         self.transport, self.rows, self.seed = transport or Transport(), rows, seed
         self._pieces: dict[Cut, tuple[int, list[int]]] = {}
+        self.counts.update(sizes.counts if isinstance(sizes, Sizes) else {})
+
+    def agreed(self, tensor: Tensor) -> Tensor:
+        """Replicas may differ in the last bit, and all ranks must still go one way."""
+        axes = [axis for axis, ranks in enumerate(self.mesh) if ranks > 1]
+        return reduced(tensor.long(), self, axes, "max").to(tensor.dtype)
 
     def __repr__(self) -> str:
         return f"Frame({dict(self)}, {self.mesh}, {self.coordinate})"
@@ -132,7 +139,12 @@ class Frame(Sizes):
         if (n, axes) not in self._pieces:
             start, size = self.bounds(n, axes[:-1])
             leading = tuple(a for a in range(axes[-1] + 1) if self.mesh[a] > 1)
-            if self.rows and n in self.rows.batch and axes == leading:
+            if n in self.counts:  # What a mask picks stays with the rows that it is from.
+                rows, counts = self.counts[n]
+                first, lengths = self.pieces(rows, axes)
+                edges = itertools.accumulate(lengths, initial=first)
+                sizes = [sum(counts[a:b]) for a, b in itertools.pairwise(edges)]
+            elif self.rows and n in self.rows.batch and axes == leading:
                 below = self.rows.rows[self.coordinate[: axes[-1]]]
                 sizes = below.reshape(len(below), -1).sum(1).tolist()
             else:
@@ -154,12 +166,14 @@ class Frame(Sizes):
             return evaluate(size, self)
         rows = self.rows.rows.flatten().tolist()
         terms = zip(rows, self.rows.sizes, strict=True)
-        return int(sum(n * evaluate(size, sizes) for n, sizes in terms) // sum(rows))
+        return int(sum(n * evaluate(size, {**self, **sizes}) for n, sizes in terms) // sum(rows))
 
     def local(self, size: Dim, cuts: Sequence[Cut]) -> int:
         """What is left to this rank of a size whose factors are cut."""
         whole = math.prod(evaluate(n, self) for n, _ in cuts)
-        return evaluate(size, self) // whole * math.prod(self.bounds(*cut)[1] for cut in cuts)
+        return whole and evaluate(size, self) // whole * math.prod(
+            self.bounds(*cut)[1] for cut in cuts
+        )
 
     def shape(self, sizes: Sequence[Dim], layout: Layout) -> tuple[int, ...]:
         """This rank's shape of a tensor."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxmeta.graph import evaluate
 from shardsolve.spmd.frames import Frame
 from shardsolve.spmd.layouts import P
 from shardsolve.spmd.strategies import Strategy
@@ -18,8 +19,9 @@ from shardsolve.spmd.strategies import Strategy
 
 def is_idle(strategy: Strategy, frame: Frame) -> bool:
     """Whether all of this rank's results are empty, or sums of nothing."""
-    cuts = (cut for factor in strategy.part.factors for cut in factor.cuts)
-    if all(frame.bounds(*cut)[1] for cut in cuts):
+    cuts = [cut for factor in strategy.part.factors for cut in factor.cuts]
+    # If a mask has picked nothing at all, every rank does what one process would with that.
+    if all(frame.bounds(*cut)[1] for cut in cuts) or not all(evaluate(n, frame) for n, _ in cuts):
         return False
     assert strategy.factors
     # A bias that this rank adds, or a buffer that it hands on, is more than nothing.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import Input, OpCall, Size, TensorSpec
-from fxmeta.graph import Message, evaluate, in_context_of, op_name, sample, tensors_in
+from fxmeta.graph import Message, Sizes, evaluate, in_context_of, op_name, sample, tensors_in
 from shardsolve import _torch
 from shardsolve.spmd.frames import Frame, logged_messages, reduced
 from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
@@ -81,7 +81,8 @@ class LocalOp:
 
 def lower(operation: Operation, factors: Factors | None, part: Partition) -> list[LocalCall]:
     """The calls that a rank makes. Arguments hold `Operand`s, `Size`s, `FRAME` and `RESULT`."""
-    call: LocalCall = (operation.target, operation.args, dict(operation.kwargs))
+    args = tuple(FRAME if isinstance(arg, Sizes) else arg for arg in operation.args)  # For a read.
+    call: LocalCall = (operation.target, args, dict(operation.kwargs))
     if factors is None:
         return [call]
     # An unread argument comes in any layout, so not even a whole op may take its shape from it.

@@ -73,6 +73,8 @@ class Factors:
     copies: dict[int, int] = field(default_factory=dict)
     # Whether `local` takes any part of a factor, as the rows within time by batch are.
     any_part: bool = False
+    # Factors that are cut only as a whole, since they have another size in another tensor.
+    indivisible: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,8 @@ def slice_of(split: Split, places: dict[str, Place], factors: Factors) -> Slice 
     for name, place in places.items():
         if place.dim == split.dim:
             outer, inner = quotient(split.outer, place.outer), quotient(split.inner, place.inner)
+            if name in factors.indivisible and (outer, inner) != (1, 1):
+                continue
             # A rule's own function gets one unbroken range of a factor.
             if (
                 outer is not None

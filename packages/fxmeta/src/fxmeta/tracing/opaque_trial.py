@@ -1,0 +1,167 @@
+"""Finds the shapes of a leaf's or custom function's results, by running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxmeta import _torch
+from fxmeta._torch import pytree
+from fxmeta.errors import CaptureError
+from fxmeta.graph import (
+    SYMBOLIC,
+    TensorSpec,
+    cycled,
+    is_random,
+    op_name,
+    preserved_random_state,
+    sample,
+)
+from fxmeta.tracing.opaque_state import StateTrial
+from fxmeta.tracing.tracer import Tracer
+
+
+class OpaqueTrial(_torch.TorchDispatchMode):
+    """The runs of one call of opaque code.
+
+    Attributes:
+        random: Whether it has drawn random numbers.
+        tosses_coins: Whether it has drawn a single one, which may decide how much work it does.
+        written: The places of the arguments that it has written to.
+        real: The example's real arguments, by their places, if it was run on those.
+    """
+
+    def __init__(self, tracer: Tracer, state: StateTrial, values: list[Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tracer, self.state, self.values = tracer, state, values
+        self.random = self.tosses_coins = False
+        self.written: set[int] = set()
+        self.real: dict[int, Tensor] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.random |= is_random(op)
+        for tensor in pytree.tree_leaves((args, kwargs)):
+            traced = (
+                id(tensor) in self.tracer.recorder.values or id(tensor) in self.tracer.stand_ins
+            )
+            if traced and not any(tensor is value for value in self.values):
+                self.tracer.refuse(
+                    "has a custom function or leaf that uses a tensor it isn't given",
+                    "pass that tensor as an argument",
+                )
+        with self.tracer.watch.events.listening(False):
+            self.state.before_writing(_torch.written_tensors(op, args, kwargs or {}))
+            result = op(*args, **(kwargs or {}))
+            self.tosses_coins |= op is torch.ops.aten.rand.default and result.numel() == 1
+            return result
+
+    def _run(self, op: Any, values: list[Any]) -> tuple[Any, ...]:
+        before = {i: _torch.version(t) for i, t in enumerate(values) if isinstance(t, Tensor)}
+        with self:
+            results: tuple[Any, ...] = op(*values)
+        self.written |= {i for i, seen in before.items() if _torch.version(values[i]) != seen}
+        return results
+
+    def on_fakes(self, op: Any) -> tuple[Any, ...]:
+        return self._run(op, self.values)
+
+    def on_values(self, op: Any, real_value: Callable[[Tensor], Tensor | None]) -> tuple[Any, ...]:
+        """Run at two sizes, to tell which input size each result size is.
+
+        It gets the example's real values where there are any, and made-up ones for the rest.
+        """
+        dims = [d for t in self.values if isinstance(t, Tensor) for d in t.shape]
+        symbolic = [d for d in [*dims, *self.values] if isinstance(d, torch.SymInt)]
+        symbols = sorted({s for d in symbolic for s in _torch.expression(d).free_symbols}, key=str)
+        example = {s: self.tracer.example_sizes[s] for s in symbols}
+        weights = {id(fake): self.tracer.attributes[n] for n, fake in self.tracer.named_fakes()}
+        for index, value in enumerate(self.values):
+            if isinstance(value, Tensor):
+                real = weights[id(value)] if id(value) in weights else real_value(value)
+                self.real |= {} if real is None else {index: real}
+        first = self._first_run(
+            op, example, {i for i in self.real if id(self.values[i]) in weights}
+        )
+        second, other = self._second_run(op, example) or (first, example)
+        for dim in symbolic:
+            if any(other[s] == example[s] for s in _torch.expression(dim).free_symbols & {*other}):
+                int(dim)  # It only takes the example's size, so the graph does too.
+        candidates = symbolic + [a * b for i, a in enumerate(symbolic) for b in symbolic[:i]]
+
+        def size(one: int, two: int) -> Any:
+            if one == two:
+                return one
+            for dim in candidates:
+                if (_at(dim, example), _at(dim, other)) == (one, two):
+                    return dim
+            for dim in symbolic:
+                int(dim)
+            return one
+
+        fakes = []
+        for one, two in zip(first, second, strict=True):
+            shape = [size(a, b) for a, b in zip(one.shape, two.shape, strict=True)]
+            fake = torch.empty(shape, dtype=one.dtype, device=one.device)
+            fakes.append(fake.requires_grad_().clone() if one.requires_grad else fake)
+        return tuple(fakes)
+
+    def _first_run(self, op: Any, sizes: dict[Any, int], weights: set[int]) -> tuple[Any, ...]:
+        """The example's values may fail for being cut to size, so made-up ones come next."""
+        errors = []
+        for places in dict.fromkeys([frozenset(self.real), frozenset(weights)]):
+            self.real = {index: self.real[index] for index in places}
+            try:
+                return self._run_at(op, sizes)
+            except CaptureError:
+                raise
+            except Exception as error:
+                errors.append(error)
+        if len(errors) > 1:
+            raise errors[0]
+        raise CaptureError(
+            f"{op_name(op)} at {self.tracer.locate()['source']} fails on the made-up values that "
+            f"it is planned with (reals from 0 to 1, integers 0, masks true): {errors[0]}\nTo go "
+            "on, give the example real values, or make it take these, as with lengths.clamp(min=1)."
+        ) from errors[0]
+
+    def _second_run(self, op: Any, example: dict[Any, int]) -> tuple[Any, dict[Any, int]] | None:
+        """The results with as many of the sizes changed as the code takes, and those sizes."""
+        changed = {s: size + 1 if size < 3 else size - 1 for s, size in example.items()}
+
+        def run(sizes: dict[Any, int]) -> tuple[Any, dict[Any, int]] | None:
+            with suppress(Exception):
+                return self._run_at(op, sizes), sizes
+            return None
+
+        if not example or (found := run(changed)):
+            return found if example else None
+        for symbol in example if len(example) > 1 else ():
+            found = run({**(found[1] if found else example), symbol: changed[symbol]}) or found
+        return found
+
+    def _run_at(self, op: Any, sizes: dict[Any, int]) -> tuple[Any, ...]:
+        values = []
+        with _torch.no_dispatch_modes(), preserved_random_state(self.tracer.device):
+            for index, value in enumerate(self.values):
+                if not isinstance(value, Tensor):
+                    values.append(_at(value, sizes))
+                    continue
+                shape = tuple(_at(d, sizes) for d in value.shape)
+                dense = torch.empty(shape, device="meta").stride()
+                spec = TensorSpec(shape, dense, value.dtype, value.requires_grad, value.device)
+                like = self.real.get(index)
+                values.append(
+                    sample(spec, spec.device, None if like is None else cycled(like, shape))
+                )
+            return self._run(op, values)
+
+
+def _at(value: Any, sizes: dict[Any, int]) -> Any:
+    if not isinstance(value, SYMBOLIC):
+        return value
+    result = _torch.expression(value).subs(sizes)
+    return int(result) if isinstance(value, torch.SymInt) else float(result)
