@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fxmeta
-from support.state import Net, batch, roomy, step, tight
+from support.state import Net, assert_as_plain, batch, roomy, step, tight
 
 
 def leaves_a_closure(net, h):
@@ -44,11 +44,6 @@ def leaves_a_lock(net, h):
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
-        (lambda net, h: h * net.python.random(), r"random numbers from python"),
-        (lambda net, h: h * net.numpy.random(), r"random numbers from numpy"),
-        (lambda net, h: h * random.random(), "Python's generator"),
-        (lambda net, h: h * np.random.rand(), "NumPy's generator"),
-        (lambda net, h: h + torch.rand(8, generator=net.torch), "a generator of its own"),
         (lambda net, h: h * next(net.iterator), "file or iterator iterator"),
         (lambda net, h: h * net.file.write("x"), "file or iterator file"),
         (seeds, "seeds torch's random numbers"),
@@ -60,23 +55,38 @@ def leaves_a_lock(net, h):
 )
 def test_a_write_that_cannot_be_done_again(middle, message):
     def state():
-        own = net.python.getstate(), net.numpy.bit_generator.state, net.torch.get_state().tolist()
-        shared = (
-            random.getstate(),
-            np.random.get_state()[1].tolist(),
-            torch.get_rng_state().tolist(),
-        )
         layers = list(net.modules()), [p.requires_grad for p in net.parameters()]
         streams = net.file.getvalue(), list(copy.copy(net.iterator))
-        return own, shared, layers, streams, list(vars(net))
+        return torch.get_rng_state().tolist(), layers, streams, list(vars(net))
 
-    sources = dict(python=random.Random(0), numpy=np.random.default_rng(0), torch=torch.Generator())
-    net, x = Net(middle, iterator=iter([1, 2]), file=io.StringIO(), **sources), batch()
+    net, x = Net(middle, iterator=iter([1, 2]), file=io.StringIO()), batch()
     before = state()
     with pytest.raises(fxmeta.CaptureError, match=message) as caught:
         fxmeta.capture(net, (x,))
     assert "The model (Net)" in str(caught.value) and f"at {__file__}:" in str(caught.value)
     assert state() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as it is")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda net, h: h * net.python.random(),
+        lambda net, h: h * net.numpy.random(),
+        lambda net, h: h * random.random(),
+        lambda net, h: h * np.random.rand(),
+        lambda net, h: h + torch.rand(8, generator=net.torch),
+        lambda net, h: h * torch.empty(8).normal_(generator=net.torch),
+    ],
+)
+def test_other_generators_draw_once_a_call_and_not_while_planning(middle):
+    def script(plan):
+        random.seed(0), np.random.seed(0)
+        own = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
+        model = plan(Net(middle, torch=torch.Generator().manual_seed(0), **own), measure=True)
+        yield from (step(model) for _ in range(3))
+
+    assert_as_plain(script, tight)
 
 
 def test_a_clock_in_forward():

@@ -371,22 +371,6 @@ def test_capture_leaves_the_model_and_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-class Gate(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) if x.sum() > 0 else super().forward(-x).tanh()
-
-
-def test_a_branch_on_a_value_names_the_module_the_line_and_a_way_round():
-    example = net(lambda m, x: m.b(m.a(x)))
-    example.model.a = Gate(4, 4)
-    with pytest.raises(fxmeta.CaptureError) as refusal:
-        fxmeta.capture(*example)
-    line = Gate.forward.__code__.co_firstlineno + 1
-    for part in ("a (Gate)", f"test_capture.py:{line}", "leaves=['a']"):
-        assert part in str(refusal.value)
-    assert_faithful(example, Example(example.model, (-example.args[0],)), leaves=["a"])
-
-
 def hooked(m, x):
     (y := m.a(x)).register_hook(torch.neg)
     return y
@@ -396,9 +380,6 @@ def hooked(m, x):
     ("forward", "message"),
     [
         (hooked, "backward hook"),
-        (lambda m, x: m.a(x)[x > 0], "shape depend on tensor values"),
-        (lambda m, x: m.a(x) * random.random(), "random numbers"),
-        (lambda m, x: m.a(x) * x.numpy().sum(), "NumPy"),
         (lambda m, x: RawCopy.forward(None, m.a(x)), "takes a tensor's address"),
         (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "writes in place"),
     ],

@@ -61,6 +61,7 @@ NEEDS_VALUES = (
     DataDependentOutputException,
     GuardOnDataDependentSymNode,
 )
+PACK_SEQUENCE = aten._pack_padded_sequence.default
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention

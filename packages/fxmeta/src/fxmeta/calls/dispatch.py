@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
@@ -111,27 +110,16 @@ class Dispatcher(Generic[R]):
         while True:
             variant, inputs = self.lookup(demand)
             if not variant.may_diverge:
-                return self._run_after_diverging(variant, demand, partial(run, variant, inputs))
+                return run(variant, inputs)
             generators = default_generators(variant.signature.device)
             states = [generator.get_state() for generator in generators]
             try:
-                return self._run_after_diverging(variant, demand, partial(run, variant, inputs))
+                return run(variant, inputs)
             except Diverged as other:
                 self._divergences.note(other, demand)
             demand.diverged.append(variant)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-
-    def _run_after_diverging(
-        self, variant: Variant[R], demand: Demand, run: Callable[[], Any]
-    ) -> Any:
-        """A variant that only a faulty batch has led to must not go on to serve the sound ones."""
-        try:
-            return run()
-        except Exception:
-            if demand.diverged:
-                self.variants.sort(key=lambda other: other is variant)
-            raise
 
     def lookup(self, demand: Demand) -> tuple[Variant[R], Binding]:
         """The variant for a demand, planned now if there is none, and this rank's inputs."""

@@ -17,6 +17,7 @@ import sympy
 from torch import Tensor, fx
 
 from fxmeta import _torch
+from fxmeta.graph.ops import expect_shape
 from fxmeta.graph.sizes import Dim, RowCounts, Sizes, compile_expression, evaluate, is_by_rows
 from fxmeta.state import visiting
 
@@ -140,9 +141,11 @@ class LeafShape:
     __name__ = "expect_shape"
 
     def __call__(self, result: Tensor, shape: list[int], source: str) -> Tensor:
-        if list(result.shape) != list(shape):
-            raise Diverged(f"{source} gave the shape {list(result.shape)}", {}, leaf=self.leaf)
-        return result.view_as(result)
+        try:
+            return expect_shape(result, shape, source)
+        except RuntimeError:
+            text = f"{source} gave the shape {list(result.shape)}"
+            raise Diverged(text, {}, leaf=self.leaf) from None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ has numbers on a schedule, `shadows.py` hides stand-ins from the built-in functi
 has the state of code that isn't traced.
 """
 
-from fxmeta.state.bytecode import ANY, mentions
+from fxmeta.state.bytecode import ANY, is_about_to_raise, mentions
 from fxmeta.state.deferred import (
     HookCall,
     are_identical,
@@ -17,6 +17,7 @@ from fxmeta.state.deferred import (
     source_of,
     wants_gradient,
 )
+from fxmeta.state.events import is_library
 from fxmeta.state.guards import Change, Form, Guards, is_same, keys_name, shown
 from fxmeta.state.holders import (
     ATTRIBUTES,
@@ -41,6 +42,8 @@ from fxmeta.state.watch import Watch, running_watch
 from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of, write_since
 
 __all__ = [
+    "is_library",
+    "is_about_to_raise",
     "ANY",
     "ATTRIBUTES",
     "CELL",

@@ -11,12 +11,13 @@ import bisect
 import dis
 from collections.abc import Sequence
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 ANY: Any = type("AnyKey", (), {})()
 """A key that only the running code knows."""
 
+ENDINGS = ("RAISE", "RETURN", "YIELD")
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 PLAIN_LOADS = (*CONSTANT_LOADS, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
@@ -107,3 +108,12 @@ def mentions(code: CodeType, variable: str) -> bool:
         return True
     loads = (x.argval for x in dis.get_instructions(code) if "FAST" in x.opname)
     return any(variable in (name if isinstance(name, tuple) else (name,)) for name in loads)
+
+
+def is_about_to_raise(frame: FrameType | None) -> bool:
+    """Whether a frame goes on to a `raise` without any jump, as while it words the message."""
+    for instruction in dis.get_instructions(frame.f_code) if frame else ():
+        is_last = instruction.opcode in dis.hasjrel or instruction.opname.startswith(ENDINGS)
+        if frame and instruction.offset > frame.f_lasti and is_last:
+            return instruction.opname == "RAISE_VARARGS"
+    return False

@@ -17,6 +17,10 @@ from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
+import torch
+
+from fxmeta import _torch
+
 
 class Marker(enum.Enum):
     """Keys and values that no user's object has."""
@@ -259,8 +263,10 @@ class _Generator(_Members):
     def get(self, owner: Any, key: Any) -> Any:
         if hasattr(owner, "random_raw"):
             return pickle.dumps(owner.state)
-        state = owner.getstate() if hasattr(owner, "getstate") else owner.get_state()
-        return pickle.dumps(state.tolist() if hasattr(state, "new_tensor") else state)
+        if isinstance(owner, torch.Generator):
+            with _torch.no_dispatch_modes(), _torch.no_function_modes():  # Or it would be traced.
+                return pickle.dumps(owner.get_state().tolist())
+        return pickle.dumps(owner.getstate() if hasattr(owner, "getstate") else owner.get_state())
 
     def put(self, owner: Any, key: Any, value: Any) -> None:
         state = pickle.loads(value)
@@ -268,8 +274,11 @@ class _Generator(_Members):
             owner.state = state
         elif hasattr(owner, "getstate"):
             owner.setstate(state)
+        elif isinstance(owner, torch.Generator):
+            with _torch.no_dispatch_modes(), _torch.no_function_modes():
+                owner.set_state(owner.get_state().new_tensor(state))
         else:
-            owner.set_state(owner.get_state().new_tensor(state) if type(state) is list else state)
+            owner.set_state(state)
 
 
 SLOTS, CELL, DEFAULTS, VARIABLE = _Slots(), _Cell(), _Defaults(), _Variable()

@@ -134,7 +134,13 @@ def _most_general(model: nn.Module, call: CallArguments, options: TraceOptions) 
         if not (lessons.has_read or lessons.has_sides or _torch.UNHASHABLE_SIZE in str(error)):
             raise
     # If the fault is the model's own, it shows here as it does in PyTorch, numbers and all.
-    exact = attempt(has_fixed_sizes=True)
+    try:
+        exact = attempt(has_fixed_sizes=True)
+    except Exception as error:
+        error.args = tuple(
+            x.replace("FakeTensor", "Tensor") if type(x) is str else x for x in error.args
+        )
+        raise
     for name, has_symbols in (("sides", lessons.has_sides), ("reads", lessons.has_read)):
         with suppress(Exception):
             if has_symbols:

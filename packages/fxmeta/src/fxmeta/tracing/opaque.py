@@ -38,7 +38,7 @@ from fxmeta.tracing.hints import Scope
 from fxmeta.tracing.lending import holding
 from fxmeta.tracing.opaque_state import StateTrial
 from fxmeta.tracing.opaque_trial import OpaqueTrial
-from fxmeta.tracing.scopes import Function
+from fxmeta.tracing.scopes import SingleOp
 from fxmeta.tracing.tracer import Tracer
 
 # Results of a leaf that are unlikely to depend on values. Each call checks that they don't.
@@ -149,11 +149,12 @@ class OpaqueRecorder:
         tracer, (path, kind) = self.tracer, self.tracer.place()
         problem = f"calls {op_name(op)} in a way that depends on tensor values"
         scope = Scope.of(path, kind, f"torch.{op_name(op)}")
-        if scope in tracer.lessons.unfit or tracer.in_hook_trial:
+        varies = torch.Tag.dynamic_output_shape in op.tags or op is _torch.PACK_SEQUENCE
+        if varies or scope in tracer.lessons.unfit or tracer.in_hook_trial:
             tracer.make_leaf(problem)
         tracer.lessons.leaves[scope] = f"{problem} at {tracer.locate()['source']}"
         name = f"{op_name(op)} in {path or 'the model'}"
-        return self.leaf(Function(op), name, scope, args, kwargs)
+        return self.leaf(SingleOp(op), name, scope, args, kwargs)
 
     def leaf(
         self, module: nn.Module, name: str, scope: Scope | None, args: Any, kwargs: Any
@@ -188,6 +189,8 @@ class OpaqueRecorder:
             if guessed:
                 results = trial.on_values(target, self._real_value)
                 self._learn(op, trial)
+                if op.scope and trial.has_varying_shapes:
+                    raise CaptureError(f"{state.name} gives shapes that depend on values.")
             # A leaf may update a buffer on some calls only.
             buffers = dict(op.wrapped.named_buffers(remove_duplicate=False)) if op.state else {}
             written = trial.written | {i for i, name in enumerate(op.state) if name in buffers}

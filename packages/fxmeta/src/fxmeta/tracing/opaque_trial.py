@@ -31,6 +31,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
     Attributes:
         random: Whether it has drawn random numbers.
         tosses_coins: Whether it has drawn a single one, which may decide how much work it does.
+        has_varying_shapes: Whether its results' shapes have turned out to depend on values.
         written: The places of the arguments that it has written to.
         real: The example's real arguments, by their places, if it was run on those.
     """
@@ -38,7 +39,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
     def __init__(self, tracer: Tracer, state: StateTrial, values: list[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer, self.state, self.values = tracer, state, values
-        self.random = self.tosses_coins = False
+        self.random = self.tosses_coins = self.has_varying_shapes = False
         self.written: set[int] = set()
         self.real: dict[int, Tensor] = {}
 
@@ -86,6 +87,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
         first = self._first_run(
             op, example, {i for i in self.real if id(self.values[i]) in weights}
         )
+        first = self._on_made_up_reals(op, example, first)
         second, other = self._second_run(op, example) or (first, example)
         for dim in symbolic:
             if any(other[s] == example[s] for s in _torch.expression(dim).free_symbols & {*other}):
@@ -108,6 +110,17 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             fake = torch.empty(shape, dtype=one.dtype, device=one.device)
             fakes.append(fake.requires_grad_().clone() if one.requires_grad else fake)
         return tuple(fakes)
+
+    def _on_made_up_reals(self, op: Any, sizes: dict[Any, int], first: Any) -> tuple[Any, ...]:
+        """The results with those, which costing uses, if their shapes aren't the first run's."""
+        real = self.real
+        self.real = {i: tensor for i, tensor in real.items() if not tensor.is_floating_point()}
+        with suppress(Exception):
+            if len(self.real) < len(real):
+                found = self._run_at(op, sizes)
+                self.has_varying_shapes = [t.shape for t in found] != [t.shape for t in first]
+        self.real = self.real if self.has_varying_shapes else real
+        return found if self.has_varying_shapes else first
 
     def _first_run(self, op: Any, sizes: dict[Any, int], weights: set[int]) -> tuple[Any, ...]:
         """The example's values may fail for being cut to size, so made-up ones come next."""
@@ -139,8 +152,10 @@ class OpaqueTrial(_torch.TorchDispatchMode):
 
         if not example or (found := run(changed)):
             return found if example else None
-        for symbol in example if len(example) > 1 else ():
-            found = run({**(found[1] if found else example), symbol: changed[symbol]}) or found
+        for symbol, size in example.items():
+            sizes = found[1] if found else example
+            others = [size + 1] if size < 3 else [size - 1, size + 1]
+            found = next(filter(None, (run({**sizes, symbol: n}) for n in others)), found)
         return found
 
     def _run_at(self, op: Any, sizes: dict[Any, int]) -> tuple[Any, ...]:

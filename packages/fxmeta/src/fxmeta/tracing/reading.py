@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import enum
 import math
+import traceback
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from torch import Tensor, fx
 
 from fxmeta import _torch
 from fxmeta.graph import Question, Size, as_answer, node_meta, total
+from fxmeta.state import is_about_to_raise
 from fxmeta.tracing.evaluation import Evaluator
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
 from fxmeta.tracing.recorder import example_shape
@@ -101,7 +103,8 @@ class Reader:
         if tensor.dtype is torch.bool:
             return self.flag(tensor)
         is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-        return self.number(tensor) if is_whole else self.constant(tensor)
+        is_size = is_whole and not is_about_to_raise(self.tracer.frame())
+        return self.number(tensor) if is_size else self.constant(tensor)
 
     def flag(self, tensor: Tensor) -> bool:
         """The value of a boolean without dimensions."""
@@ -116,6 +119,9 @@ class Reader:
         """What `tensor.tolist()` gives."""
         depends = self.depends(self.tracer.recorder.argument(tensor))
         is_real = tensor.is_floating_point() or tensor.is_complex()
+        if is_about_to_raise(self.tracer.frame()):
+            real = self.evaluator.value(self.tracer.recorder.argument(tensor))
+            return _Unseen("nan") if real is None else _listed(_answer_of(real))
         if not self.probe and (Depends.WEIGHTS in depends or (is_real and depends)):
             self.tracer.make_leaf(BRANCHES)
         for size in tensor.shape:
@@ -223,7 +229,7 @@ class Reader:
         return Depends.DRAWS if node_meta(node).get("random") else Depends.NOTHING
 
     def _ask(self, tensor: Tensor, is_flag: bool = False, most: Any = None) -> tuple[Asked, bool]:
-        """A new read, and whether this call of the module has read at that line before."""
+        """A new read, and whether this call of the module has come the same way before."""
         tracer, lessons = self.tracer, self.lessons
         if tracer.in_hook_trial:
             tracer.refuse(BRANCHES)
@@ -231,8 +237,9 @@ class Reader:
         lessons.has_read = True
         place, depends = (where["module"], where["source"]), self.depends(source)
         question = Question(*place, self._counts[place])
-        is_in_loop = self._counts[tracer.calls[-1], place] > 0
-        self._counts.update([place, (tracer.calls[-1], place)])
+        stack = tracer.calls[-1], *(line for _, line in traceback.walk_stack(tracer.frame()))
+        is_in_loop = self._counts[stack] > 0
+        self._counts.update([place, stack])
         node = tracer.recorder.emit(as_answer, (tracer.recorder.sizes, source), {}, None)
         node_meta(node)["once"] = True
         is_early = Depends.WEIGHTS not in depends and Depends.DRAWS not in depends
@@ -280,6 +287,15 @@ class Reader:
         elif guess is None:
             self.need_leaf(asked)
         asked.answer = guess
+
+
+class _Unseen(float):
+    """In the message of an error, a value that no one rank can work out."""
+
+    def __format__(self, spec: str = "") -> str:
+        return "<a value of the whole batch>"
+
+    __repr__ = __str__ = __format__
 
 
 def _answer_of(real: Tensor) -> Any:

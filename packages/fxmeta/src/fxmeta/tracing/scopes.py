@@ -61,7 +61,7 @@ class Method(nn.Module):
         ]
 
 
-class Function(nn.Module):
+class SingleOp(nn.Module):
     """One op as a leaf."""
 
     def __init__(self, op: Any) -> None:

@@ -8,11 +8,11 @@ autograd back on, which keeps `requires_grad` what the model's code expects.
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NoReturn
 
 import sympy
@@ -34,7 +34,7 @@ from fxmeta.graph import (
     node_meta,
     op_name,
 )
-from fxmeta.state import Holder, Watch
+from fxmeta.state import Holder, Watch, is_library
 from fxmeta.tracing.attention import ATTENTION
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
@@ -45,8 +45,6 @@ from fxmeta.tracing.seeds import SeedWatch
 
 aten = torch.ops.aten
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep)
 # A `view` fails on strides that a later pass may change; `reshape` is a view where it can be.
 STRIDE_FREE = {
     aten.view.default: aten.reshape.default,
@@ -101,12 +99,16 @@ class Tracer(_torch.TorchDispatchMode):
         """The path and class of the module that is running."""
         return self.modules[-1] if self.modules else ("", "")
 
+    def frame(self) -> FrameType | None:
+        """That of the user's code which is running."""
+        frame = inspect.currentframe()
+        while frame and is_library(frame.f_code.co_filename):
+            frame = frame.f_back
+        return frame
+
     def locate(self) -> NodeMeta:
         """The module and the line of the user's code that is running."""
-        frame = inspect.currentframe()
-        while frame and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
-            frame = frame.f_back
-        source = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        source = f"{frame.f_code.co_filename}:{frame.f_lineno}" if (frame := self.frame()) else ""
         return {"module": self.modules[-1][0] if self.modules else "", "source": source}
 
     def refuse(self, problem: str, remedy: str = "", at: Any = None, leaf: bool = True) -> NoReturn:
