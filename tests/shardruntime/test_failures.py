@@ -35,7 +35,7 @@ def test_a_budget_error_names_the_least_budget_and_leaves_the_model():
 
 class Branching(nn.Linear):
     def forward(self, x):
-        return super().forward(x) if dist.get_rank() == 0 or x.sum() > 0 else x
+        return super().forward(x) if dist.get_rank() == 0 or x.data_ptr() else x
 
 
 @on_ranks(2)
@@ -47,7 +47,7 @@ def test_mistakes_on_one_rank_raise_on_all():
         shardruntime.parallelize(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1 + 0.1 * rank)), (x,))
     with pytest.raises(ValueError, match="disagree on the shapes of the batch"):
         shardruntime.parallelize(nn.Linear(4, 4), (x[rank:],))
-    with pytest.raises(fxmeta.CaptureError, match="branches"):
+    with pytest.raises(fxmeta.CaptureError, match="address"):
         shardruntime.parallelize(Branching(4, 4), (x,))
     with pytest.raises(ValueError, match="38G"):
         shardruntime.parallelize(nn.Linear(4, 4), (x,), budget="38G" if rank else "38GiB")

@@ -172,7 +172,7 @@ def qwen2_vl(*, start=1, rows=2, length=12, layers=1, grid=(1, 4, 4)):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     model = _stock(
         "Qwen2VLForConditionalGeneration",
-        vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2},
+        vision_config=dict(depth=1, embed_dim=16, hidden_size=16, num_heads=2, patch_size=2),
         text_config=_small(
             num_hidden_layers=layers, num_key_value_heads=2, vocab_size=50, rope_parameters=rope,
             bos_token_id=1, eos_token_id=2,

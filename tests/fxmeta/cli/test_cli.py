@@ -22,7 +22,7 @@ def misshapen():
 
 class Branching(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x) if x.sum() > 0 else x
+        return super().forward(x) if x.data_ptr() else x
 
 def branching():
     return torch.nn.Sequential(Branching(3, 3)), (torch.ones(2, 3),)

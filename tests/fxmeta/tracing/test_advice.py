@@ -92,12 +92,6 @@ def registered(net):
     net.c.gain = nn.Parameter(net.c.gain.detach())
 
 
-def buffer_with_a_gradient(run):
-    net = around(run)
-    net.c.table.requires_grad_()
-    return net
-
-
 def seeds(m, h):
     torch.manual_seed(1)
     return F.dropout(h)
@@ -134,6 +128,12 @@ class Given(Closed):
         return x * other
 
 
+class Listed(Closed):
+    @staticmethod
+    def forward(ctx, x, others):
+        return x * others[0]
+
+
 def running(run):
     return lambda net: setattr(net.c, "run", run)
 
@@ -159,9 +159,9 @@ def in_a_hook(net):
             running(lambda m, h: F.linear(h, m.layer.weight.clone().clamp_(-0.1, 0.1))),
         ),
         (
-            lambda m, h: Closed.apply(h, lambda: h.detach()),
+            lambda m, h: Closed.apply(h, lambda: m.table),
             "pass that tensor as an argument",
-            running(lambda m, h: Given.apply(h, h.detach())),
+            running(lambda m, h: Given.apply(h, m.table)),
         ),
     ],
 )
@@ -176,8 +176,16 @@ def test_change_the_model(run, advice, follow):
     assert_as_plain(script, tight)
 
 
+def test_keep_a_tensor_where_it_can_be_followed():
+    with pytest.raises(fxmeta.CaptureError, match=f"{__file__}(?s:.*)a list or a dict"):
+        roomy(around(lambda m, h: Closed.apply(h, lambda: h.detach())))
+    net = around(lambda m, h: Listed.apply(h, [h.detach()]))
+    torch.testing.assert_close(step(roomy(net)), step(net))
+
+
 def test_detach_a_buffer():
-    net = buffer_with_a_gradient(lambda m, h: h * m.table)
+    net = around(lambda m, h: h * m.table)
+    net.c.table.requires_grad_()
     with pytest.raises(fxmeta.CaptureError, match="detach it"):
         roomy(net)
     net.c.table = net.c.table.detach()

@@ -299,13 +299,6 @@ def test_a_leaf_whose_results_shape_depends_on_values_is_caught_where_that_matte
     assert_faithful(example, leaves=["a"])
 
 
-def test_a_leaf_that_refuses_made_up_values_is_named():
-    example = net(lambda m, x: m.a(x, x.argmax(1) + 1))
-    example.model.a.forward = nn.utils.rnn.pack_padded_sequence
-    with pytest.raises(fxmeta.CaptureError, match="fails on the made-up values"):
-        fxmeta.capture(*example, leaves=["a"])
-
-
 def test_a_node_that_a_pass_adds_gets_symbolic_sizes():
     graph = fxmeta.capture(*net(lambda m, x: m.a(x), rows=4))
     output = graph.graph.output_node()

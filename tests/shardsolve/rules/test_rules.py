@@ -193,6 +193,16 @@ CASES = {
     "one hot": (lambda i: F.one_hot(i, 5), ids(5, 3, 4)),
     "index": (lambda x, i: (x[i], x[:, i], x[i, :, i]), real(3, 5, 4), ids(3, 4, 2)),
     "index by row": (rows_by_arange, real(4, 5, 3), ids(5, 4, 2)),
+    "extremes": (lambda i: (i.max(), i.min(), (i > 3).any(), (i > 0).all()), ids(5, 3, 4)),
+    "picked rows": (lambda x, i: x[i > 1].sin(), real(3, 5, 4), ids(5, 3, 5)),
+    "nonzero": (lambda i: (i > 1).nonzero(), ids(5, 3, 5)),
+    "placed rows": (
+        lambda x, i: x.index_put((keep := i > 1,), x[keep].sin()), real(3, 5, 4), ids(5, 3, 5),
+    ),
+    "ctc": (
+        lambda x, i: F.ctc_loss(x.log_softmax(-1), i + 1, i[:, 0] + 5, i[:, 1]), real(9, 3, 5),
+        ids(4, 3, 4),
+    ),
     "checked shape": (lambda x: Finite.apply(x).sin(), real(3, 5)),
 }  # fmt: skip
 ON_TWO_AXES = (

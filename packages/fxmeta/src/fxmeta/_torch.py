@@ -137,6 +137,10 @@ def inside_custom_function() -> bool:
     return is_off and not torch.is_inference_mode_enabled()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 

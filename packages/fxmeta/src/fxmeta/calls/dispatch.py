@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
@@ -199,7 +200,7 @@ class Dispatcher(Generic[R]):
         return hinting(
             changing=frozenset(self.changing), answers=demand.answers, tensors=tensors,
             repeated=repeated, guesses=self.variants[0].answers if self.variants else {},
-            room=self.spare_bytes(), switches_masks=demand.switches_masks,
+            room=cache(self.spare_bytes), switches_masks=demand.switches_masks,
             **self._divergences.hints(demand),
         )  # fmt: skip
 

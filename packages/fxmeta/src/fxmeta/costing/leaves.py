@@ -26,7 +26,7 @@ class Scenario:
     """Values to cost an op on, where made-up ones may not be the most costly, or even valid.
 
     Attributes:
-        examples: Real integers and masks, by their places among the op's arguments.
+        examples: Real integers and masks, by their places from the end of the op's arguments.
         coin: What each draw of a single number gives.
     """
 

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
+from fxmeta.errors import CaptureError
 from fxmeta.graph.sizes import Dim, Sizes, compile_expression, evaluate
 from fxmeta.graph.specs import TensorSpec
 from fxmeta.graph.trees import Template, flatten, unflatten
@@ -24,9 +25,11 @@ class SignatureError(ValueError):
 
 
 def check_model(model: object) -> None:
-    """Refuse what is not a module."""
+    """Refuse what is not a module, or has no weights yet."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise CaptureError("The model has lazy parameters. Run it once to give them their shapes.")
 
 
 def normalize_call(args: Any, kwargs: Mapping[str, Any] | None) -> CallArguments:

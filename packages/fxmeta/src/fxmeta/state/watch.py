@@ -201,7 +201,7 @@ class Watch(Ledger):
                 self.open(self.holder(ATTRIBUTES, vars(value), name, is_shared=True))
         elif kind in (MethodType, BuiltinFunctionType) or hasattr(kind, "__func__"):
             self._use_method(value, name)
-        elif not is_ignored(kind):
+        elif not is_ignored(kind) or is_random_source(value):
             self._use_object(value, name, accesses)
 
     def _use_object(self, value: Any, name: str, accesses: Accesses) -> None:

@@ -25,13 +25,11 @@ from fxmeta.graph import (
 )
 from fxmeta.state import visiting
 from fxmeta.tracing.digests import example_digest
+from fxmeta.tracing.foreign_attention import refuse_foreign_attention
 from fxmeta.tracing.hints import Lessons, Retrace, current_hints, hinting
 from fxmeta.tracing.precision import Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.trace import Traced, TraceOptions, trace
-
-# Kernels of transformers that are launched from Python, or compiled for each mask.
-FOREIGN_ATTENTION = ("flex_attention", "flash_attention", "flash-attn")
 
 
 def capture(
@@ -72,8 +70,6 @@ def capture(
         CaptureError: If the model does something that a graph can't reproduce.
     """
     check_model(model)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise CaptureError("The model has lazy parameters. Run it once to give them their shapes.")
     call = normalize_call(args, kwargs)
     on = _trace_device(model, flatten(call)[0]) if device is None else torch.device(device)
     if on.type == "cuda" and on.index is None:
@@ -124,12 +120,12 @@ def _most_general(model: nn.Module, call: CallArguments, options: TraceOptions) 
             with suppress(Retrace):
                 return _settled(partial(trace, model, call, replace(options, **fixed), lessons))
             if lessons.leaves:
-                _refuse_foreign_attention(model)
+                refuse_foreign_attention(model)
 
     try:
         return attempt()
     except Exception as error:
-        _refuse_foreign_attention(model)
+        refuse_foreign_attention(model, error)
         # A size may be a key, as of a cache of masks, and only a plain number can be.
         if not (lessons.has_read or lessons.has_sides or _torch.UNHASHABLE_SIZE in str(error)):
             raise
@@ -146,17 +142,6 @@ def _most_general(model: nn.Module, call: CallArguments, options: TraceOptions) 
             if has_symbols:
                 return attempt(**{f"has_fixed_{name}": True})
     return exact
-
-
-def _refuse_foreign_attention(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        kernel = str(getattr(vars(module).get("config"), "_attn_implementation", ""))
-        if any(name in kernel for name in FOREIGN_ATTENTION):
-            raise CaptureError(
-                f"{path or 'The model'} ({type(module).__name__}) uses {kernel}, which a graph "
-                "can't reproduce.\nTo go on, load it with attn_implementation='sdpa', which also "
-                "has a flash kernel."
-            )
 
 
 def _settled(run: Callable[..., Traced]) -> fx.GraphModule:

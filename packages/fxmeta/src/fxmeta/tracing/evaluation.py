@@ -97,7 +97,7 @@ class Evaluator:
         if not is_made_up and not all(map(self._has_values, order)):
             raise _Unknown
         readers = Counter(source for node in order for source in node.all_input_nodes)
-        room = min(self.hints.room, free_bytes(self.tracer.device) // 2)
+        room = min(self.hints.room(), free_bytes(self.tracer.device) // 2)
         for node in order:
             # Twice, for the op's temporaries.
             coming = 2 * _nbytes(node_meta(node).get("example")) * (node.op == "call_function")

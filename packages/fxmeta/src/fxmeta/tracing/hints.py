@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -38,7 +38,7 @@ class Hints:
         guesses: What an earlier one did, for reads that can't be worked out.
         tensors: The real inputs by name, where the call has stand-ins.
         repeated: For those of them that have only some of the rows, the dimension.
-        room: The bytes that working out values may take.
+        room: Gives the bytes that working out values may take.
         unfit: Code that a call has shown not to work as a leaf.
         restless: The lines whose answers keep changing.
         switches_masks: Whether an all-ones mask may be guarded and left out.
@@ -50,7 +50,7 @@ class Hints:
     guesses: Answers = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     repeated: Mapping[str, int | None] = field(default_factory=dict)
-    room: float = math.inf
+    room: Callable[[], float] = lambda: math.inf
     unfit: Collection[Scope] = ()
     restless: Collection[str] = ()
     switches_masks: bool = False

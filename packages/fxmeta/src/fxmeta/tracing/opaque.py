@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
 from fxmeta import _torch
@@ -58,8 +60,9 @@ class Opaque:
         path: A leaf's path in the model, with the name of its method or op if it is one.
         cause: For a leaf that capture has made by itself, why.
         scope: What such a leaf stands for, if the code around it could take its place.
-        examples: The example's integers and masks, by their places, for costing it.
+        examples: The example's integers and masks, by their places from the end, for costing it.
         tosses_coins: It draws single numbers, which may decide how much work it does.
+        differentiates: It takes gradients itself, so what it saves must stay where it is.
     """
 
     wrapped: Any
@@ -72,6 +75,7 @@ class Opaque:
     scope: Scope | None = None
     examples: dict[int, Tensor] = field(default_factory=dict)
     tosses_coins: bool = False
+    differentiates: bool = False
 
     @property
     def __name__(self) -> str:
@@ -91,7 +95,8 @@ class Opaque:
     def _call(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         args, kwargs = self.call.fill(values[len(self.state) :])
         given = flatten((args, kwargs))[0]
-        with self.kept.running() as exported:
+        saving = saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with self.kept.running() as exported, saving if self.differentiates else nullcontext():
             if isinstance(self.wrapped, nn.Module):
                 state = dict(zip(self.state, values, strict=False))
                 with holding(self.wrapped, state, self.kept.name):
@@ -213,12 +218,12 @@ class OpaqueRecorder:
         return self.evaluator.value(self.tracer.recorder.argument(tensor))
 
     def _learn(self, op: Opaque, trial: OpaqueTrial) -> None:
-        op.tosses_coins = trial.tosses_coins
+        op.tosses_coins, op.differentiates = trial.tosses_coins, trial.differentiates
         with _torch.no_dispatch_modes():
             for index, real in trial.real.items():
                 is_plain = type(real) is Tensor and not real.is_meta
                 if is_plain and not (real.is_floating_point() or real.is_complex()):
-                    op.examples[index] = real.to("cpu", copy=True)
+                    op.examples[index - len(trial.values)] = real.to("cpu", copy=True)
         may_vary = (x for x in op.results[0].leaves if x is not HOLE and not isinstance(x, FIXED))
         if op.scope and (found := next(may_vary, None)) is not None:
             raise CaptureError(f"{op.kept.name} gives a {type(found).__name__}, which may vary.")

@@ -31,6 +31,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
     Attributes:
         random: Whether it has drawn random numbers.
         tosses_coins: Whether it has drawn a single one, which may decide how much work it does.
+        differentiates: Whether it has run a backward of its own.
         has_varying_shapes: Whether its results' shapes have turned out to depend on values.
         written: The places of the arguments that it has written to.
         real: The example's real arguments, by their places, if it was run on those.
@@ -39,12 +40,13 @@ class OpaqueTrial(_torch.TorchDispatchMode):
     def __init__(self, tracer: Tracer, state: StateTrial, values: list[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer, self.state, self.values = tracer, state, values
-        self.random = self.tosses_coins = self.has_varying_shapes = False
+        self.random = self.tosses_coins = self.differentiates = self.has_varying_shapes = False
         self.written: set[int] = set()
         self.real: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.random |= is_random(op)
+        self.differentiates |= _torch.is_in_backward()
         for tensor in pytree.tree_leaves((args, kwargs)):
             traced = (
                 id(tensor) in self.tracer.recorder.values or id(tensor) in self.tracer.stand_ins

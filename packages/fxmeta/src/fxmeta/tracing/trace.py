@@ -285,7 +285,8 @@ class _Tracing:
             assigned = findings.assigned_buffers()
             findings.find_writes(len(self.hooks.calls))
             self.hooks.finish([old for old, _ in assigned])
-            findings.find_guards([*template.leaves, *inputs], self.hooks.deferred or {})
+            objects = (leaf for leaf in inputs if not isinstance(leaf, Tensor))
+            findings.find_guards([*template.leaves, *objects], self.hooks.deferred or {})
             write_updates_back(tracer, assigned)
         further = [node for node in self.escapes.nodes if node not in returned]
         outputs = [*returned, *further]

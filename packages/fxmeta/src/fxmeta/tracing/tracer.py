@@ -8,6 +8,7 @@ autograd back on, which keeps `requires_grad` what the model's code expects.
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -38,7 +39,7 @@ from fxmeta.state import Holder, Watch, is_library
 from fxmeta.tracing.attention import ATTENTION
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
-from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
+from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue, example_shape
 from fxmeta.tracing.recurrent import all_steps, first_step
 from fxmeta.tracing.repeats import Repeats
 from fxmeta.tracing.seeds import SeedWatch
@@ -321,6 +322,8 @@ class Tracer(_torch.TorchDispatchMode):
         if self.read_symbols and op.overloadpacket in CUTS:
             sizes = [_torch.expression(n) for n in args[0].shape if isinstance(n, torch.SymInt)]
             self.branches |= {n >= 2 for n in sizes if n.free_symbols & self.read_symbols}
+        if op is aten.reshape.default:
+            _fix_features(*args)
         written = written_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
@@ -468,6 +471,14 @@ class Tracer(_torch.TorchDispatchMode):
         except RuntimeError:  # Its inputs' dtypes only agree once they are cast.
             return wrapped
         return op if without.casts == with_autocast.casts else wrapped
+
+
+def _fix_features(x: Tensor, shape: list[Any]) -> None:
+    """In `patches.view(-1, 3, 14, 14)` the width is no length, and dividing a symbol is slow."""
+    is_patches = x.is_floating_point() and x.ndim == 2 and len(shape) > 2
+    is_patches = is_patches and all(type(size) is int for size in shape)
+    if is_patches and math.prod(shape) == -example_shape(x)[1]:
+        int(x.shape[1])
 
 
 class _CastCounter(_torch.TorchDispatchMode):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxmeta import Dim
-from fxmeta.graph import ctc_rows, is_by_rows, place_rows, select_rows
+from fxmeta.graph import ctc_rows, is_by_rows, place_rows, places_of, select_rows
 from shardsolve.rules.dims import names
 from shardsolve.spmd import Factors, Operation, Place, register_rule
 
@@ -44,6 +44,12 @@ def place(op: Operation) -> Factors:
         inputs=(*factors.inputs[:2], _with_rows(factors.inputs[2], factors)),
         indivisible=("d0",),
     )
+
+
+@register_rule(places_of)
+def nonzero(op: Operation) -> Factors:
+    """They count the whole batch's rows, so each rank finds all of them."""
+    return op.factors([[None] * op.operands[0].ndim], [[None, None]])
 
 
 @register_rule(ctc_rows)

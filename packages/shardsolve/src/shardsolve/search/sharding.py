@@ -13,6 +13,8 @@ from torch import fx
 
 from fxmeta import Dim
 from fxmeta.graph import (
+    LeafShape,
+    Read,
     ancestors,
     batch_inputs,
     batch_sizes,
@@ -89,9 +91,8 @@ class Sharding:
     def unruled(self) -> list[str]:
         """The ops that run whole because they have no rule."""
         lacking = (s.operation for s in self.strategies.values() if s.factors is None)
-        return sorted(
-            {op_name(o.target) for o in lacking if o.target not in (snapshot, write_back)}
-        )
+        ops = (o.target for o in lacking if not isinstance(o.target, Read | LeafShape))
+        return sorted({op_name(op) for op in ops if op not in (snapshot, write_back)})
 
     @cached_property
     def shared_symbols(self) -> frozenset[str]:
