@@ -387,6 +387,16 @@ def test_layer_drop_warns_of_its_share_and_is_planned_for_all_layers():
     assert fxmeta.measure_peak(every_layer) - others <= module.plan.peak_bytes
 
 
+def test_a_leaf_that_keeps_more_than_it_was_planned_for_warns():
+    model = Tagger(lambda net, h, y: mean_loss(net, net.c(h, y)), c=Stepped())
+    x, y = tagged(length=512)
+    module = roomy(model, x, y * 0 + 2, leaves=[Stepped], budget="4MiB")
+    with warnings.catch_warnings(action="error"):
+        module(x, y * 0 + 3).backward()
+    with pytest.warns(UserWarning, match="The leaf c keeps more for backward"):
+        module(x, y * 0 + 40).backward()
+
+
 def test_the_whole_model_is_the_last_resort():
     model, plain = twins(Tagger(lambda net, h, y: mean_loss(net, h / h.max().item())))
     with pytest.warns(UserWarning, match="100% of the model's work"):

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +140,29 @@ def inside_custom_function() -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def saved_bytes_between(inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """What autograd holds for the ops from these inputs to these outputs, beside their storages."""
+    seen = {t.grad_fn for t in inputs} | {None}
+    pending, sizes = [t.grad_fn for t in outputs], {}
+    while pending:
+        if (node := pending.pop()) not in seen and node is not None:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            for saved in pytree.tree_leaves([getattr(node, n) for n in _saved_fields(type(node))]):
+                data = getattr(saved, "data", None)
+                # A saved-tensor hook may have put it in a holder.
+                tensor = getattr(data, "tensor", data)
+                if isinstance(tensor, Tensor) and torch._C._has_storage(tensor):
+                    sizes[storage_id(tensor)] = tensor.untyped_storage().nbytes()
+    own = {local_storage_id(t) for t in (*inputs, *outputs)}
+    return sum(size for storage, size in sizes.items() if storage not in own)
+
+
+@cache
+def _saved_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -194,9 +194,12 @@ class _Expected(NamedTuple):
 def _unsharded(site: Site, values: list[Tensor], frame: Frame) -> _Expected:
     """The op's results and gradients, with no use of its rule."""
     generator = torch.Generator().manual_seed(0)
+    operation = site.operation
     seeds: list[Any] = [
-        torch.randn(s.shape, generator=generator, dtype=s.dtype) if s.requires_grad else None
-        for s in site.operation.specs
+        torch.randn(frame.shape(sizes, ()), generator=generator, dtype=spec.dtype)
+        if spec.requires_grad
+        else None
+        for spec, sizes in zip(operation.specs, operation.results, strict=True)
     ]
     (plain,) = list_strategies(site.operation, None, (), frame.mesh, False)
     with torch.random.fork_rng([]):

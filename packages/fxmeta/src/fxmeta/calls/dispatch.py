@@ -17,6 +17,7 @@ from fxmeta.calls.divergences import Divergences
 from fxmeta.calls.equivalence import computes_the_same
 from fxmeta.calls.held_gradients import watch_held_gradients
 from fxmeta.calls.inner_outputs import watch_inner_outputs
+from fxmeta.calls.leaf_memory import limit_leaves
 from fxmeta.calls.packing import position_inputs, warn_if_packed
 from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.variants import Binding, Demand, Runner, Variant, present_modes
@@ -169,6 +170,7 @@ class Dispatcher(Generic[R]):
             self._causes.report(type(self.model).__name__, self._cause, is_planned)
         if is_planned:
             variant.runner = self.build(variant.graph, demand.ragged_symbols(variant.signature))
+            limit_leaves(variant.runner.graph, variant.runner.plan)
             if not demand.accepts_plan(variant):
                 demand.refuse(variant)
         return self._put_first(variant)
@@ -181,6 +183,7 @@ class Dispatcher(Generic[R]):
         then = python.structure if python.structure and python.structure.changed_layer(now) else now
         variant: Variant[R] = Variant(present_modes(self.model), then, runner.graph)
         variant.runner = runner
+        limit_leaves(runner.graph, runner.plan)
         self._put_first(variant)
 
     def capture_widely(self, call: CallArguments, answers: Answers) -> fx.GraphModule:

@@ -7,6 +7,7 @@ follows storages through forward and backward. `scaling.py` keeps measuring with
 from fxmeta.costing.annotating import annotate
 from fxmeta.costing.cache import load_cached, store_cached
 from fxmeta.costing.estimator import has_overrides, op_cost, register_cost
+from fxmeta.costing.leaves import opaque_in
 from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
 from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, lasting_bytes, optimizer_cost
 from fxmeta.costing.probing import Input, OpCall
@@ -23,6 +24,7 @@ from fxmeta.costing.simulation import (
 from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
 
 __all__ = [
+    "opaque_in",
     "value_facts",
     "value_lines",
     "warn_of_leaves",

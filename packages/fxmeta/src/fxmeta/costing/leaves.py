@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from fxmeta import _torch
-from fxmeta.graph import Allocation, Cost, cycled, layers, spec_of, tensor_inputs
+from fxmeta.graph import Allocation, Cost, cycled, layers, spec_of, tensor_inputs, tensors_in
 from fxmeta.hardware import Device
 from fxmeta.tracing import Opaque
 
@@ -27,14 +27,19 @@ class Scenario:
 
     Attributes:
         examples: Real integers and masks, by their places from the end of the op's arguments.
+        is_signed: Whether reals have both signs, which spreads tokens over a router's experts.
         coin: What each draw of a single number gives.
     """
 
     examples: Any = ()
+    is_signed: bool = False
     coin: float | None = None
 
     def fill(self, arguments: Sequence[Any]) -> None:
-        """Write the examples into made-up arguments."""
+        """Write these values into made-up arguments."""
+        for tensor in tensors_in(arguments) if self.is_signed else ():
+            if tensor.is_floating_point() and tensor.itemsize > 1 and 0 not in tensor.stride():
+                tensor.data.normal_()
         for place, real in self.examples:
             if real.numel():
                 arguments[place].data.copy_(cycled(real, tuple(arguments[place].shape)))
@@ -46,10 +51,14 @@ class Scenario:
 
 def scenarios(op: Any) -> Iterator[Scenario]:
     """Those to try an op on. Its cost is that of the one which takes the most memory."""
-    leaf = opaque_in(op)
-    for examples in ((), tuple(leaf.examples.items())) if leaf and leaf.examples else ((),):
-        for coin in (0.001, 0.999) if leaf and leaf.tosses_coins else (None,):
-            yield Scenario(examples, coin)
+    yield Scenario()
+    if (leaf := opaque_in(op)) and (leaf.path or leaf.examples):
+        examples = tuple(leaf.examples.items())
+        for coin in (0.001, 0.999) if leaf.tosses_coins else ():
+            yield Scenario(examples, coin=coin)
+        yield Scenario(examples, is_signed=True)
+        if examples:
+            yield Scenario(examples)
 
 
 class _LoadedCoin(_torch.TorchDispatchMode):

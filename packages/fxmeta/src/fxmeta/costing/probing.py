@@ -211,9 +211,9 @@ def _heaviest(call: OpCall, find: Callable[[OpCall], tuple[Cost, Any]]) -> tuple
             errors.append(error)
     if not found:
         raise errors[-1]
-    # The example's come last, and have the shapes that the graph goes on with.
-    alike = (pair for pair in found if pair[1] == found[-1][1])
-    return max(alike, key=lambda pair: (pair[0].saved_bytes, pair[0].forward_peak))
+    # The graph goes on with the shapes for made-up reals and the example's integers.
+    spec = found[-1 if others[-1].examples else 0][1]
+    return max((cost for cost, _ in found), key=lambda x: (x.saved_bytes, x.forward_peak)), spec
 
 
 @dataclass(frozen=True)
@@ -222,10 +222,16 @@ class _InScenario:
     scenario: Scenario
 
     def __call__(self, *args: Any) -> Any:
-        with _torch.no_dispatch_modes():
-            self.scenario.fill(args)
         with self.scenario.tossing():
             return self.wrapped(*args)
+
+
+def _inputs(call: OpCall, make: Callable[[TensorSpec], Tensor]) -> list[Tensor]:
+    tensors = list(map(make, call.inputs))
+    if isinstance(call.op, _InScenario):
+        with _torch.no_dispatch_modes():
+            call.op.scenario.fill(_thawed(call.args, tensors, call.device))
+    return tensors
 
 
 def probing_bytes(call: OpCall, cost: Cost) -> int:
@@ -282,7 +288,7 @@ def _probe(
     device: Device,
 ) -> tuple[Cost, Any]:
     with torch.enable_grad(), torch.autocast(on.type, enabled=False):
-        inputs = [make(spec) for spec in call.inputs]
+        inputs = _inputs(call, make)
         with torch.no_grad(), watch() as plain:
             call.run(inputs, on)
         # One watch spans both passes, so that backward is credited for the saved tensors it frees.
@@ -338,7 +344,7 @@ def _with_retained(
     watch: Callable[[], Any],
 ) -> Cost:
     """Add what stays allocated when all is let go but autograd's graph, with nothing saved."""
-    inputs = [make(spec) for spec in call.inputs]
+    inputs = _inputs(call, make)
     with watch() as run, torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
         outputs = tensors_in(call.run(inputs, on))
         graph = [t.grad_fn for t in outputs]
@@ -422,7 +428,7 @@ def _time(
         while len(forwards) < min(MIN_RUNS, runs) or (
             len(forwards) < runs and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
         ):
-            inputs = [make(spec) for spec in call.inputs]
+            inputs = _inputs(call, make)
             start = clock(on)
             outputs = tensors_in(call.run(inputs, on))
             forwards.append(clock(on) - start)

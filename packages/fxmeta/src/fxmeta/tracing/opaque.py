@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -26,6 +27,7 @@ from fxmeta.graph import (
     flatten,
     node_meta,
     op_name,
+    tensors_in,
 )
 from fxmeta.state import (
     KeptState,
@@ -63,6 +65,7 @@ class Opaque:
         examples: The example's integers and masks, by their places from the end, for costing it.
         tosses_coins: It draws single numbers, which may decide how much work it does.
         differentiates: It takes gradients itself, so what it saves must stay where it is.
+        most_saved_bytes: What its plan lets a leaf keep for backward, beside inputs and results.
     """
 
     wrapped: Any
@@ -76,6 +79,7 @@ class Opaque:
     examples: dict[int, Tensor] = field(default_factory=dict)
     tosses_coins: bool = False
     differentiates: bool = False
+    most_saved_bytes: int | None = None
 
     @property
     def __name__(self) -> str:
@@ -117,7 +121,18 @@ class Opaque:
                 f"with {self.results[0].fill(repeat(HOLE))!r:.200}, as results and tensors left in "
                 "attributes. Only tensors may differ between calls.\nTo go on, make them tensors."
             )
+        if self.most_saved_bytes is not None and current_visits() is not None:
+            self._watch_memory(values, outputs, self.most_saved_bytes)
         return tuple(outputs)
+
+    def _watch_memory(self, values: Sequence[Any], outputs: Sequence[Any], most: int) -> None:
+        if _torch.saved_bytes_between(tensors_in(values), tensors_in(outputs)) > most:
+            warnings.warn(
+                f"{self.kept.name} keeps more for backward than on the values that it was planned "
+                "with, so this step may exceed its budget. Plan with a smaller budget, or give its "
+                "worst case with fxmeta.register_cost.",
+                stacklevel=1,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy runs other objects than those that were watched."""

@@ -1,0 +1,24 @@
+"""Lets a leaf notice that it keeps more for backward than the budget has room for.
+
+A leaf is costed on a few sets of values, and may do more work on others.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from fxmeta.calls.plans import StepPlan
+from fxmeta.costing import opaque_in
+from fxmeta.graph import cost_of
+
+# Predictions of the peak are no finer than this share of it.
+TOLERANCE = 0.01
+
+
+def limit_leaves(graph: fx.GraphModule, plan: StepPlan) -> None:
+    """Give each leaf of a planned graph its cost, and a share of what the budget has left."""
+    leaves = {n: op for n in graph.graph.nodes if (op := opaque_in(n.target)) and op.path}
+    for node, op in leaves.items() if plan.budget is not None else ():
+        room = max(0, (plan.budget or 0) - plan.peak_bytes) + TOLERANCE * plan.peak_bytes
+        cost = cost_of(node)
+        op.most_saved_bytes = cost.saved_bytes + cost.retained_bytes + int(room / len(leaves))
