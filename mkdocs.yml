@@ -62,6 +62,7 @@ nav:
   - Guides:
       - Moving from DDP or FSDP2: guides/moving.md
       - Hooks, attributes and settings: guides/python.md
+      - Models that look at values: guides/values.md
       - Running on GPUs: guides/gpus.md
       - Composing the passes: guides/passes.md
       - Adding a rule or a cost: guides/extending.md

@@ -113,6 +113,8 @@ MODELS = {
     "diffusers' UNet, at changing sides": unet,
     "diffusers' DiT": dit,
 }
+# As with dropout, ranks equal one process only in distribution.
+DRAWING = {"Wav2Vec2 with layer drop"}
 
 
 def trained(name, plan):
@@ -136,13 +138,11 @@ def on_two_ranks(name, row):
     def plan(*example, **options):
         return shardruntime.parallelize(*example, mesh=2, strategy="fsdp", **options)
 
-    try:
+    if name in DRAWING:
+        share = "not compared"
+    else:
         module, plain, example = trained(name, plan)
         share = f"{flops(module, example) / flops(plain, example):.0%}"
-    except AssertionError:
-        if "layer drop" not in name:
-            raise
-        share = "draws its own"  # As with dropout, ranks are equal to one process in distribution.
     if dist.get_rank() == 0:
         print(f"{row} {share} |", flush=True)
 
@@ -155,7 +155,9 @@ def main():
         try:
             module = trained(name, ckptsolve.fit)[0]
         except fxmeta.CaptureError as error:
-            print(f"| {name} | refused: {str(error).splitlines()[-1]} | | | |", flush=True)
+            print(
+                f"| {name} | refused: {str(error).partition(' in forward')[0]} | | | |", flush=True
+            )
             continue
         facts = value_facts(module.plan.stages.graph, module.plan.stages.device)
         leaves = ", ".join(f"`{path}`" for path in facts["leaves"])

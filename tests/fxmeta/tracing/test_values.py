@@ -444,7 +444,8 @@ def test_a_speech_model_masks_time_as_it_does_by_itself():
     example = wav2vec2(mask_time_prob=0.3, mask_time_length=2)
     plain = copy.deepcopy(example.model)
     module = fitted(example)
-    assert_same_steps(module, plain, [example.kwargs, wav2vec2(seed=1).kwargs])
+    assert_same_steps(module, plain, [example.kwargs, wav2vec2(seed=1, length=700).kwargs])
+    assert count_plans(module) == 1
     assert list(facts(module)["leaves"]) == ["wav2vec2._mask_hidden_states"]
 
 

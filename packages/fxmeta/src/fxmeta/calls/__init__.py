@@ -1,7 +1,8 @@
 """Serves a model's calls from planned graphs, on one device or many.
 
 `dispatch.py` finds the variant for a call or has one planned, and `module.py` is the module that
-stands in for the model. The packages above say how a graph is planned and run.
+stands in for the model. `divergences.py` learns from calls whose values lead another way. The
+packages above say how a graph is planned and run.
 """
 
 from fxmeta.calls.dispatch import Dispatcher

@@ -2,8 +2,11 @@
 
 `trace.py` lends the model (`sandbox.py`) to a dispatch mode (`tracer.py`), which records pure ops
 (`recorder.py`), and `findings.py` sums up what forward did in Python. `capturing.py` traces again
-once it is known which hooks only look (`hooks.py`) and which numbers change (`scheduling.py`). The
-other modules handle one kind of op each, or tidy the graph.
+once it is known which hooks only look (`hooks.py`) and which numbers change (`scheduling.py`).
+
+Where forward looks at values, `reading.py` answers from the example's (`evaluation.py`) or asks for
+a leaf (`scopes.py`), `bounding.py` spells out the ops whose sizes vary, and `guarding.py` has the
+graph check it all. The other modules handle one kind of op each, or tidy the graph.
 """
 
 from fxmeta.tracing.activations import fuse_activations

@@ -93,8 +93,6 @@ class Findings:
         key = next(iter(contents), None)
         if holder.kind is GENERATOR:
             problem = f"draws random numbers from {holder.name} in forward"
-            if holder in self.tracer.draws:
-                self.tracer.make_leaf(problem, *self.tracer.draws[holder])
             self.tracer.refuse(problem, "use torch.rand", self._place(holder, key))
         if module is not None and name in (_torch.CHILDREN, _torch.WEIGHT_TABLES[0]):
             at = self._place(self.watch.holders[id(vars(module)), False], key)

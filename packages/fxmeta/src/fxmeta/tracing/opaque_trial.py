@@ -90,9 +90,9 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             op, example, {i for i in self.real if id(self.values[i]) in weights}
         )
         first = self._on_made_up_reals(op, example, first)
-        second, other = self._second_run(op, example) or (first, example)
+        second, other = self._second_run(op, example, symbolic) or (first, example)
         for dim in symbolic:
-            if any(other[s] == example[s] for s in _torch.expression(dim).free_symbols & {*other}):
+            if _at(dim, other) == _at(dim, example):
                 int(dim)  # It only takes the example's size, so the graph does too.
         candidates = symbolic + [a * b for i, a in enumerate(symbolic) for b in symbolic[:i]]
 
@@ -143,22 +143,29 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             "on, give the example real values, or make it take these, as with lengths.clamp(min=1)."
         ) from errors[0]
 
-    def _second_run(self, op: Any, example: dict[Any, int]) -> tuple[Any, dict[Any, int]] | None:
+    def _second_run(
+        self, op: Any, example: dict[Any, int], dims: list[Any]
+    ) -> tuple[Any, dict[Any, int]] | None:
         """The results with as many of the sizes changed as the code takes, and those sizes."""
-        changed = {s: size + 1 if size < 3 else size - 1 for s, size in example.items()}
+
+        def others(symbol: Any) -> list[int]:
+            """Values that change all sizes with this symbol, also behind a strided convolution."""
+            size, own = example[symbol], [d for d in dims if _torch.expression(d).has(symbol)]
+            values = dict.fromkeys((size - 1, size * 3 // 4, size // 2, size + 1, size * 2))
+            trials = ({**example, symbol: n} for n in values if n > 1)
+            return [x[symbol] for x in trials if all(_at(d, x) != _at(d, example) for d in own)]
 
         def run(sizes: dict[Any, int]) -> tuple[Any, dict[Any, int]] | None:
             with suppress(Exception):
                 return self._run_at(op, sizes), sizes
             return None
 
-        if not example or (found := run(changed)):
-            return found if example else None
-        for symbol, size in example.items():
-            sizes = found[1] if found else example
-            others = [size + 1] if size < 3 else [size - 1, size + 1]
-            found = next(filter(None, (run({**sizes, symbol: n}) for n in others)), found)
-        return found
+        choices = {symbol: found for symbol in example if (found := others(symbol))}
+        best = run(example | {s: found[0] for s, found in choices.items()}) if choices else None
+        for symbol, values in () if best else choices.items():
+            sizes = best[1] if best else example
+            best = next(filter(None, (run({**sizes, symbol: n}) for n in values)), best)
+        return best
 
     def _run_at(self, op: Any, sizes: dict[Any, int]) -> tuple[Any, ...]:
         values = []

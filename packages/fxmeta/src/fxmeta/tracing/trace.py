@@ -188,6 +188,7 @@ class _Tracing:
             result = self._forward(fake_call)
         except Exception:
             self.reader.learn_from_error()
+            tracer.check_draws()  # NumPy may have tripped over a symbolic size.
             raise
         self.reader.end_probe()
         traced = Traced(self.hooks.decide())
@@ -278,6 +279,7 @@ class _Tracing:
                 "breakpoint in forward, so what it reads is not known. To go on, remove that."
             )
         tracer.check_seeds()
+        tracer.check_draws()
         with tracer.fake_mode:
             template, results = Template.split(result)
             results = [tracer.adopt(r) if isinstance(r, Tensor) else r for r in results]

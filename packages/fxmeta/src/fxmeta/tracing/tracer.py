@@ -144,6 +144,12 @@ class Tracer(_torch.TorchDispatchMode):
             raise CaptureError(self.refusal) from None
         self.refuse(problem, "do that outside the model", (self.place(), line), leaf=False)
 
+    def check_draws(self) -> None:
+        """A graph can't draw from Python's or NumPy's generators, so that needs a leaf."""
+        for source, where in self.draws.items():
+            if source.changes():
+                self.make_leaf(f"draws random numbers from {source.name}", *where)
+
     def _on_random(self, source: Holder) -> None:
         if self.watch.actor is self.watch.forward and source not in self.draws:
             self.draws[source] = self.scopes(), source.touched["cell_contents"][1]
