@@ -10,6 +10,7 @@ from torch import nn
 import ckptsolve
 import fxmeta
 import shardruntime
+from support.looking import BOUNDED, Tagger, assert_same_steps, tagged, twins
 from support.models import BUILDERS, Example, only_loss
 from support.parity import assert_same_gradients, assert_same_step, in_float64, sliced, train
 from support.ranks import on_ranks
@@ -46,6 +47,26 @@ def test_one_gpu_keeps_the_budget_and_dropouts_masks(solver):
         torch.manual_seed(1)
         example.loss(side).backward()
     assert_same_gradients(module, plain)
+
+
+@pytest.mark.parametrize("name", ["labelled_tokens", "by_activation", "unique", "ctc"])
+def test_sizes_that_depend_on_values(name):
+    def batch():
+        return tuple(x.cuda() for x in tagged())
+
+    model, plain = twins(Tagger(BOUNDED[name]).cuda())
+    assert_same_steps(ckptsolve.fit(model, batch(), budget="1GiB"), plain, [batch(), batch()])
+
+
+def test_a_mask_of_ones_costs_no_more_than_none():
+    example = on_gpu(BUILDERS["llama"](layers=2, width=512, heads=8, rows=2, length=2048))
+    example.kwargs["attention_mask"].fill_(1)
+    bare = {name: x for name, x in example.kwargs.items() if name != "attention_mask"}
+    peaks = [
+        fxmeta.profile(example.model, (), batch, precision="bf16", measure=True).peak_bytes
+        for batch in (example.kwargs, bare)
+    ]
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.01)
 
 
 class Recurrent(nn.Module):

@@ -128,7 +128,7 @@ def trained(name, plan):
 
 
 def flops(model, example):
-    example.loss(model)  # A state that the last step left may need a plan, which can't be counted.
+    example.loss(model)  # The last step's state may need a plan, which can't be counted.
     with FlopCounterMode(display=False) as counter, warnings.catch_warnings(action="ignore"):
         example.loss(model).backward()
     return counter.get_total_flops()

@@ -208,6 +208,37 @@ def test_keep_what_a_leaf_shares_in_a_buffer():
     assert_as_plain(lambda plan: script(plan, lambda: nn.Buffer(torch.zeros(()))), tight)
 
 
+class Appending(nn.Module):
+    def forward(self, h, found):
+        found.append(h.sum()) if isinstance(found, list) else None
+        return h, h.sum(), h.argmax().item() if found == "number" else h.argmax()
+
+
+@pytest.mark.parametrize(
+    ("found", "advice"), [(list, "return what it adds"), (lambda: "number", "make them tensors")]
+)
+def test_have_a_leaf_return_tensors(found, advice):
+    def script(plan, found):
+        net = Net(lambda net, h: sum(net.c(h, found())), c=Appending())
+        yield step(plan(net, leaves=["c"]))
+
+    with pytest.raises(fxmeta.CaptureError, match=advice):
+        list(script(roomy, found))
+    assert_as_plain(lambda plan: script(plan, lambda: None), tight)
+
+
+def test_move_a_part_of_the_outermost_forward_into_a_leaf():
+    with pytest.raises(fxmeta.CaptureError, match=r"in one of leaves=\[\.\.\.\]"):
+        roomy(Net(hooks_a_tensor))
+    assert_as_plain(lambda plan: [step(plan(around(hooks_a_tensor), leaves=[Block]))], tight)
+
+
+def test_the_line_is_the_users_even_for_a_model_of_torchs_own_layers():
+    net = nn.Sequential(nn.Embedding(4, 4, max_norm=0.1))
+    with pytest.raises(fxmeta.CaptureError, match=f"at {__file__}:"):
+        ckptsolve.fit(net, (torch.zeros(4, dtype=torch.long),), budget="1GiB")
+
+
 def test_give_a_leaf_real_values():
     def packs(m, h):
         lengths = (h[:, 0] * 0).long() + m.table[0].long()

@@ -11,6 +11,7 @@ from torch import nn
 
 import ckptsolve
 import fxmeta
+from ckptsolve.staging import has_chunked_loss
 from fxmeta.costing import value_facts
 from fxmeta.graph import Read
 from support import models
@@ -100,6 +101,30 @@ def test_a_size_without_a_bound_is_planned_again_only_when_it_grows():
         module, plain, [(x, y * 0 + 4), (x, (y * 0 + 4).index_fill(1, torch.tensor(0), 5))]
     )
     assert count_plans(module) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*(runs as it is|keeps being planned)")
+@pytest.mark.parametrize("is_early", [True, False])
+def test_sizes_that_grow_and_shrink_with_one_count(is_early):
+    def loss(net, h, y):
+        count, rows = h[y >= 0 if is_early else h[..., 0] > 0].shape[0], h.flatten(0, 1)
+        return net.b(rows[:count]).sum() + net.b(rows[count:]).square().sum()
+
+    model, plain = twins(Tagger(loss))
+    module = roomy(model, *tagged())
+    assert_same_steps(module, plain, [tagged() for _ in range(10)])
+    assert count_plans(module) <= 5
+
+
+def test_picked_rows_go_through_a_chunked_loss():
+    def loss(net, h, y):
+        return F.cross_entropy(net.head(h[y >= 0]), y[y >= 0], reduction="sum")
+
+    model, plain = twins(Tagger(loss, head=nn.Linear(8, 4096)))
+    module = tight(model, *tagged(length=256))
+    assert has_chunked_loss(module.plan.stages.graph)
+    counts = ([256] * 4, [0, 1, 0, 0], [0] * 4, [100, 3, 0, 7])
+    assert_same_steps(module, plain, [tagged(length=256, labelled=each) for each in counts])
 
 
 def test_a_number_that_is_read_is_no_constant():
@@ -479,3 +504,12 @@ def test_on_meta_a_profile_passes_the_checks_and_says_what_it_assumed():
     assert "assumes that attention_mask has padding" in str(fxmeta.profile(*llama))
     real = fxmeta.profile(Tagger(BOUNDED["labelled_tokens"]), tagged())
     assert fxmeta.profile(picking, batch).peak_bytes == real.peak_bytes
+
+
+def test_on_meta_a_fault_behind_a_check_is_not_blamed_on_the_check():
+    def loss(net, h, y):
+        assert h.isfinite().all()
+        return net.a(h) @ h
+
+    with torch.device("meta"), pytest.raises(RuntimeError, match=r"size|shape|dim"):
+        fxmeta.profile(Tagger(loss), (torch.empty(4, 6, 8).double(), torch.empty(4, 6).long()))

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxmeta
 import shardruntime
+from fxmeta.tracing import hinting
 from support import models
 from support.looking import (
     BOUNDED,
@@ -72,6 +73,18 @@ def test_a_rank_works_on_what_is_picked_from_its_own_rows(name):
             each(*given)
         work.append(counter.get_total_flops())
     assert work[0] == work[1]
+
+
+@on_ranks(2)
+def test_picked_rows_go_through_a_chunked_loss():
+    def loss(net, h, y):
+        return F.cross_entropy(net.head(h[y >= 0]), y[y >= 0])
+
+    model, plain = twins(Tagger(loss, head=nn.Linear(8, 4096)))
+    module = parallel((model, tagged(length=256)), budget="20MiB")
+    assert module.plan.decisions["chunked_loss"]
+    counts = ([256] * 4, [0, 1, 0, 0], [100, 3, 0, 7])
+    assert_same_steps(module, plain, [tagged(length=256, labelled=each) for each in counts])
 
 
 @on_ranks(2)
@@ -196,3 +209,29 @@ def test_a_plan_from_meta_runs_as_it_is_on_a_mask_of_ones():
     example.kwargs["attention_mask"].fill_(1)
     with warnings.catch_warnings(action="error"):
         assert parallel(example, plan=saved, strategy="auto").plan == saved
+
+
+@pytest.mark.parametrize("build", [models.unet, models.llama])
+@on_ranks(2)
+def test_a_plan_from_before_sides_and_masks_could_vary_runs_as_it_is(build):
+    example = build()
+    example.kwargs.get("attention_mask", torch.empty(0)).fill_(1)
+    with hinting(is_as_released=True):
+        saved = shardruntime.plan(*example, mesh=2, cluster="h100")
+    del saved.explanation["values"]
+    with warnings.catch_warnings(action="error"):
+        assert parallel(example, plan=saved, strategy="auto").plan == saved
+    assert "Predicted" in str(saved)
+
+
+class Windows(nn.Module):
+    def forward(self, h):
+        return h.as_strided((len(h), 4, 8), (48, 8, 1))
+
+
+@on_ranks(2)
+def test_name_a_module_with_as_strided_as_a_leaf():
+    model, plain = twins(Tagger(lambda net, h, y: net.b(net.c(h)).square().mean(), c=Windows()))
+    with pytest.raises(ValueError, match=r"Code in c .* leaves="):
+        parallel((model, tagged()))
+    assert_same_steps(parallel((model, tagged()), leaves=["c"]), plain, [tagged()])

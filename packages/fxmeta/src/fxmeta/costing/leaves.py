@@ -41,8 +41,9 @@ class Scenario:
             if tensor.is_floating_point() and tensor.itemsize > 1 and 0 not in tensor.stride():
                 tensor.data.normal_()
         for place, real in self.examples:
-            if real.numel():
-                arguments[place].data.copy_(cycled(real, tuple(arguments[place].shape)))
+            if real.size:
+                shape = tuple(arguments[place].shape)
+                arguments[place].data.copy_(cycled(torch.from_numpy(real), shape))
 
     def tossing(self) -> AbstractContextManager[Any]:
         """The context in which to run the op."""

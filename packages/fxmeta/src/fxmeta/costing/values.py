@@ -26,12 +26,17 @@ def value_facts(graph: fx.GraphModule, device: Device) -> dict[str, Any]:
     made = {n: op for n in graph.graph.nodes if (op := opaque_in(n.target)) and op.cause}
     reads = reads_of(graph)
     return {
-        "reads": _distinct(str(x.question) for x in reads if not x.question.is_of_mask),
+        "reads": _distinct(_short(str(x.question)) for x in reads if not x.question.is_of_mask),
         "unpadded": [x.question.source for x in reads if x.question.is_of_mask and x.answer],
-        "leaves": {_in_any_block(op.path): op.cause for op in made.values()},
+        "leaves": {_in_any_block(op.path): _short(op.cause) for op in made.values()},
         "leaf_share": _share(graph, made, device) if made else 0.0,
-        "assumed": list(signature_of(graph).assumed),
+        "assumed": list(map(_short, signature_of(graph).assumed)),
     }
+
+
+def _short(text: str) -> str:
+    """Without its files' folders, which differ from machine to machine."""
+    return re.sub(r"(?<=[( ])/.*/(?=[^/]+:\d+)", "", text)
 
 
 def _in_any_block(text: str) -> str:

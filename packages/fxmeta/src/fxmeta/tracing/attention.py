@@ -110,7 +110,7 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
         if given or stored or node_meta(node).get("random") or node_meta(node).get("opaque"):
             return None
     spec = spec_of(mask)
-    if any(len(spec_of(node).shape) != 2 for node in _inputs(sources)):
+    if any(len(x.shape) != 2 or x.requires_grad for x in map(spec_of, _inputs(sources))):
         return None  # Only a mask of padding is usually all ones.
     if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
         return None

@@ -115,7 +115,7 @@ def _most_general(model: nn.Module, call: CallArguments, options: TraceOptions) 
     lessons = Lessons(current_hints())
     options = replace(options, has_fixed_sides=lessons.hints.is_as_released)
 
-    def attempt(**fixed: bool) -> fx.GraphModule:
+    def attempt(**fixed: Any) -> fx.GraphModule:
         while True:
             with suppress(Retrace):
                 return _settled(partial(trace, model, call, replace(options, **fixed), lessons))

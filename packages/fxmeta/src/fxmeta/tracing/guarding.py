@@ -67,7 +67,9 @@ class Guarding:
         if not (all(is_equal) and _hold(guards, real)):
             self.reader.fix_small_sizes()  # The model could tell a size of 0 or 1 from 2.
         for index, (symbol, asked) in enumerate(self.owners.items()):
-            real[symbol] = self._planned(symbol, asked, real, guards)
+            planned = self._planned(symbol, asked, real, guards)
+            self._check_growing(symbol, asked, real, planned)
+            real[symbol] = planned
             alike = (x for x in sizes if _torch.expression(x.size) == symbol)
             by_rows = asked.rows is not None and real[symbol] == _at(asked.bound, real)
             by_rows = by_rows and all(_rows(x) == _rows(asked) for x in alike)
@@ -86,6 +88,21 @@ class Guarding:
                 x.question for x in symbolic if _torch.expression(x.size) in missing
             }
             raise Retrace
+
+    def _check_growing(
+        self, symbol: sympy.Symbol, asked: Asked, sizes: dict[Any, int], planned: int
+    ) -> None:
+        """No one value is the worst case for both `x[:n]` and `x[n:]`."""
+        values = self.reader.tracer.recorder.values.values()
+        dims = {_torch.expression(n) for x in values for n in x.example.shape if type(n) is not int}
+        steps = sorted({sizes[symbol], sizes[symbol] + 1, planned})
+        for dim in (dim for dim in dims if dim.has(symbol)):
+            found = [dim.subs({**sizes, symbol: n}) for n in steps]
+            if found != sorted(found) and asked.is_early:
+                self.reader.lessons.exact.add(asked.question)
+                raise Retrace
+            if found != sorted(found):
+                self.reader.need_leaf(asked)
 
     def _planned(
         self, symbol: sympy.Symbol, asked: Asked, sizes: dict[Any, int], guards: list[sympy.Basic]

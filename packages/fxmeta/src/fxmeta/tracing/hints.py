@@ -85,7 +85,8 @@ class Lessons:
         unfit: The code that doesn't work as one.
         failure: Why the last of that didn't.
         checks: The lines at which the other answer raises.
-        flipped: The lines at which the first guess made the model raise.
+        failed_at: For each line after whose first guess the model raised, how far it had got.
+        flipped: Those of them that get the other guess.
         exact: The reads whose numbers can't be symbols.
         has_read: Whether a trace has read a value.
         has_sides: Whether one had symbols for an image's sides.
@@ -96,6 +97,7 @@ class Lessons:
     unfit: set[Scope] = field(default_factory=set)
     failure: str = ""
     checks: set[str] = field(default_factory=set)
+    failed_at: dict[str, int] = field(default_factory=dict)
     flipped: set[str] = field(default_factory=set)
     exact: set[Question] = field(default_factory=set)
     has_read: bool = False

@@ -47,6 +47,8 @@ from fxmeta.tracing.tracer import Tracer
 
 # Results of a leaf that are unlikely to depend on values. Each call checks that they don't.
 FIXED = (type(None), bool, str, type, torch.dtype, torch.device)
+# The most elements of an example that a leaf keeps. A larger tensor is a mask, or weights.
+MOST_KEPT = 2**18
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ class Opaque:
         path: A leaf's path in the model, with the name of its method or op if it is one.
         cause: For a leaf that capture has made by itself, why.
         scope: What such a leaf stands for, if the code around it could take its place.
-        examples: The example's integers and masks, by their places from the end, for costing it.
+        examples: For costing it, arrays of the example's integers and masks, by place from the end.
         tosses_coins: It draws single numbers, which may decide how much work it does.
         differentiates: It takes gradients itself, so what it saves must stay where it is.
         most_saved_bytes: What its plan lets a leaf keep for backward, beside inputs and results.
@@ -76,7 +78,7 @@ class Opaque:
     path: str = ""
     cause: str = ""
     scope: Scope | None = None
-    examples: dict[int, Tensor] = field(default_factory=dict)
+    examples: dict[int, Any] = field(default_factory=dict)
     tosses_coins: bool = False
     differentiates: bool = False
     most_saved_bytes: int | None = None
@@ -234,11 +236,11 @@ class OpaqueRecorder:
 
     def _learn(self, op: Opaque, trial: OpaqueTrial) -> None:
         op.tosses_coins, op.differentiates = trial.tosses_coins, trial.differentiates
-        with _torch.no_dispatch_modes():
+        with _torch.no_dispatch_modes(), _torch.no_function_modes():
             for index, real in trial.real.items():
-                is_plain = type(real) is Tensor and not real.is_meta
+                is_plain = type(real) is Tensor and not real.is_meta and real.numel() <= MOST_KEPT
                 if is_plain and not (real.is_floating_point() or real.is_complex()):
-                    op.examples[index - len(trial.values)] = real.to("cpu", copy=True)
+                    op.examples[index - len(trial.values)] = real.cpu().numpy().copy()
         may_vary = (x for x in op.results[0].leaves if x is not HOLE and not isinstance(x, FIXED))
         if op.scope and (found := next(may_vary, None)) is not None:
             raise CaptureError(f"{op.kept.name} gives a {type(found).__name__}, which may vary.")

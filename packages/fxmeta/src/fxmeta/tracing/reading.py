@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, fx
 
 from fxmeta import _torch
+from fxmeta.errors import CaptureError
 from fxmeta.graph import Question, Size, as_answer, node_meta, total
 from fxmeta.state import is_about_to_raise
 from fxmeta.tracing.evaluation import Evaluator
@@ -178,15 +179,21 @@ class Reader:
         """Make a leaf of the code around a read."""
         self.tracer.make_leaf(BRANCHES, asked.scopes, asked.question.source)
 
-    def learn_from_error(self) -> None:
+    def learn_from_error(self, error: Exception) -> None:
         """The model has raised. Trace again if that may come of an answer that isn't real."""
+        lessons, progress = self.lessons, len(self.tracer.recorder.graph.nodes)
         if self.probe:
-            self.lessons.checks.add(self.probe.question.source)
+            lessons.checks.add(self.probe.question.source)
             raise Retrace
         guessed = (asked.question.source for asked in reversed(self.asked) if asked.is_guess)
-        if (line := next(guessed, None)) and line not in self.lessons.flipped:
-            self.lessons.flipped.add(line)
-            raise Retrace
+        if (line := next(guessed, None)) and not isinstance(error, CaptureError):
+            if line not in lessons.failed_at:
+                lessons.failed_at[line] = progress
+                lessons.flipped.add(line)
+                raise Retrace
+            if line in lessons.flipped and progress <= lessons.failed_at[line]:
+                lessons.flipped.remove(line)  # That got no further, so the fault is elsewhere.
+                raise Retrace
         self.fix_small_sizes()
 
     def fix_small_sizes(self) -> None:
@@ -251,7 +258,7 @@ class Reader:
             if not is_early and (is_restless or (is_in_loop and not is_flag)):
                 self.need_leaf(asked)
             if is_restless or (is_in_loop and not is_flag and depends):
-                self._try_leaf(asked, is_restless and not tensor.ndim)
+                self._try_leaf(asked, is_restless and (most is not None or not tensor.ndim))
         self._answer(asked, source, tensor, most)
         self.asked.append(asked)
         return asked, is_in_loop

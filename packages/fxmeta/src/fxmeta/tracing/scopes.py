@@ -45,6 +45,7 @@ class Method(nn.Module):
     """A module's method as a leaf. It has that module's own weights, and not its submodules'."""
 
     owner: nn.Module
+    __name__: str
 
     def __init__(self, owner: nn.Module, name: str) -> None:
         super().__init__()

@@ -186,8 +186,8 @@ class _Tracing:
         self.escapes.know_call(fake_call, fakes, names)
         try:
             result = self._forward(fake_call)
-        except Exception:
-            self.reader.learn_from_error()
+        except Exception as error:
+            self.reader.learn_from_error(error)
             tracer.check_draws()  # NumPy may have tripped over a symbolic size.
             raise
         self.reader.end_probe()

@@ -149,6 +149,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
             _draw_seed()
         seed = self._seed if variant.runner.draws else 0
         frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
+        frame.device = peers.device
         tensors = [tensor.to(peers.device, non_blocking=True) for tensor in inputs.tensors]
 
         def forward(weights: Mapping[str, Tensor]) -> Any:

@@ -16,7 +16,7 @@ from shardruntime.running.redistributing import (
     finish,
     redistribute,
 )
-from shardsolve.spmd import Frame
+from shardsolve.spmd import Frame, reduced
 
 
 class WeightExchange(Protocol):
@@ -33,6 +33,12 @@ class StepFrame(Frame):
     """The frame of a real call, in which an exchange may move the weights ahead of time."""
 
     exchange: WeightExchange | None = None
+    device: torch.device
+
+    def agreed(self, tensor: Tensor) -> Tensor:
+        """Replicas may differ in the last bit, and all ranks must still go one way."""
+        axes = [axis for axis, ranks in enumerate(self.mesh) if ranks > 1]
+        return reduced(tensor.to(self.device, torch.long), self, axes, "max").to(tensor.dtype)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,16 @@ rule's answer, and `routes.py` finds the cheapest collectives between two layout
 """
 
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
-from shardsolve.spmd.frames import Cut, Frame, RankBatches, Transport, Wait, WholeCount, is_count
+from shardsolve.spmd.frames import (
+    Cut,
+    Frame,
+    RankBatches,
+    Transport,
+    Wait,
+    WholeCount,
+    is_count,
+    reduced,
+)
 from shardsolve.spmd.idling import idle_results, is_idle
 from shardsolve.spmd.layouts import (
     Layout,
@@ -50,6 +59,7 @@ from shardsolve.spmd.strategies import (
 )
 
 __all__ = [
+    "reduced",
     "Place",
     "CLUSTER_NAMES",
     "COLLECTIVES",

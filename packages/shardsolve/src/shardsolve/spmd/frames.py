@@ -117,11 +117,6 @@ class Frame(Sizes):
         self._pieces: dict[Cut, tuple[int, list[int]]] = {}
         self.counts.update(sizes.counts if isinstance(sizes, Sizes) else {})
 
-    def agreed(self, tensor: Tensor) -> Tensor:
-        """Replicas may differ in the last bit, and all ranks must still go one way."""
-        axes = [axis for axis, ranks in enumerate(self.mesh) if ranks > 1]
-        return reduced(tensor.long(), self, axes, "max").to(tensor.dtype)
-
     def __repr__(self) -> str:
         return f"Frame({dict(self)}, {self.mesh}, {self.coordinate})"
 
