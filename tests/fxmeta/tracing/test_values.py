@@ -379,6 +379,23 @@ def test_a_method_that_turns_to_other_weights_later_trains_them():
     assert_same_steps(module, plain, [tagged(labelled=[n, 1, 1, 1]) for n in (1, 0, 1, 0)])
 
 
+class Penalty(nn.Linear):
+    def forward(self, h, y):
+        found = [int(label) for label in (y[:, 0] + h[0, 0, 0] * 0).tolist() if label > 1]
+        return super().forward(h)[..., found].square().mean() if found else h.new_zeros(())
+
+
+@pytest.mark.parametrize("leaves", [(), [Penalty]])
+@pytest.mark.parametrize("first", [[0] * 4, [6] * 4])
+def test_a_leaf_that_gives_a_constant_on_some_values_and_a_gradient_on_others(first, leaves):
+    def loss(net, h, y):
+        return mean_loss(net, h) + net.c(h, y)
+
+    model, plain = twins(Tagger(loss, c=Penalty(8, 5)))
+    module = roomy(model, *tagged(labelled=first), leaves=leaves)
+    assert_same_steps(module, plain, [tagged(labelled=[n] * 4) for n in (0, 6, 0, 6)])
+
+
 def test_an_op_that_needs_values_is_a_leaf_by_itself():
     model, plain = twins(Tagger(lambda net, h, y: net.b(h).flatten(0, 1).T.cov().square().sum()))
     module = roomy(model, *tagged())

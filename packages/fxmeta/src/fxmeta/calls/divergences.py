@@ -19,13 +19,16 @@ class Divergences:
 
     def __init__(self) -> None:
         self._unfit: set[Scope] = set()
+        self._trained: set[str] = set()
         self._answers: dict[str, set[str]] = defaultdict(set)
         self._line = self._text = ""
 
     def note(self, event: Diverged, demand: Demand) -> None:
         """Take in why a variant didn't suit a demand."""
         self._line, self._text = event.question.source if event.question else "", str(event)
-        if event.leaf is None:
+        if event.trained:
+            self._trained.add(event.trained)
+        elif event.leaf is None:
             demand.answers = event.answers
         else:
             self._unfit.add(event.leaf)
@@ -40,4 +43,8 @@ class Divergences:
             # By the answers, so that a rank which captures twice counts as the others do.
             self._answers[self._line].add(repr((demand.answers, len(demand.diverged))))
         restless = {line for line, seen in self._answers.items() if len(seen) > MOST_GRAPHS}
-        return {"unfit": frozenset(self._unfit), "restless": restless}
+        return {
+            "unfit": frozenset(self._unfit),
+            "trained": frozenset(self._trained),
+            "restless": restless,
+        }

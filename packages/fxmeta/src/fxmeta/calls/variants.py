@@ -123,7 +123,7 @@ class Variant(Generic[R]):
     def may_diverge(self) -> bool:
         """Whether a call can turn out to need another variant."""
         ops = (op for node in self.graph.graph.nodes for op in layers(node.target))
-        return bool(self.reads) or any(isinstance(op, Opaque) and op.scope for op in ops)
+        return bool(self.reads) or any(isinstance(op, Opaque) and op.path for op in ops)
 
     @property
     def answers(self) -> Answers:

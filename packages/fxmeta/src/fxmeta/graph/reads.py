@@ -56,13 +56,20 @@ class Diverged(Exception):
         answers: What the reads have found, up to the one that failed.
         question: That one, unless it has only outgrown the plan.
         leaf: Or the scope of a leaf that capture has made, and whose results don't suit the graph.
+        trained: Or the path of a leaf that has given a gradient which the graph would lose.
     """
 
     def __init__(
-        self, text: str, answers: Answers, question: Question | None = None, leaf: Any = None
+        self,
+        text: str,
+        answers: Answers,
+        question: Question | None = None,
+        leaf: Any = None,
+        trained: str = "",
     ) -> None:
         super().__init__(text)
         self.answers, self.question, self.leaf = dict(answers), question, leaf
+        self.trained = trained
 
 
 @dataclass(frozen=True)

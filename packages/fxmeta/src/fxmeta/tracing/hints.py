@@ -40,6 +40,7 @@ class Hints:
         repeated: For those of them that have only some of the rows, the dimension.
         room: Gives the bytes that working out values may take.
         unfit: Code that a call has shown not to work as a leaf.
+        trained: The leaves that it has shown to give gradients, where their trials gave none.
         restless: The lines whose answers keep changing.
         switches_masks: Whether an all-ones mask may be guarded and left out.
         is_as_released: Capture as release 9f75222 did, for the sake of its plan files.
@@ -52,6 +53,7 @@ class Hints:
     repeated: Mapping[str, int | None] = field(default_factory=dict)
     room: Callable[[], float] = lambda: math.inf
     unfit: Collection[Scope] = ()
+    trained: Collection[str] = ()
     restless: Collection[str] = ()
     switches_masks: bool = False
     is_as_released: bool = False

@@ -67,6 +67,7 @@ class Opaque:
         examples: For costing it, arrays of the example's integers and masks, by place from the end.
         tosses_coins: It draws single numbers, which may decide how much work it does.
         differentiates: It takes gradients itself, so what it saves must stay where it is.
+        flows: For each of a leaf's results, whether it is planned to have a gradient.
         most_saved_bytes: What its plan lets a leaf keep for backward, beside inputs and results.
     """
 
@@ -82,6 +83,7 @@ class Opaque:
     tosses_coins: bool = False
     differentiates: bool = False
     most_saved_bytes: int | None = None
+    flows: tuple[bool, ...] = ()
 
     @property
     def __name__(self) -> str:
@@ -125,7 +127,26 @@ class Opaque:
             )
         if self.most_saved_bytes is not None and current_visits() is not None:
             self._watch_memory(values, outputs, self.most_saved_bytes)
-        return tuple(outputs)
+        return self._with_flows(values, outputs) if self.flows else tuple(outputs)
+
+    def _with_flows(self, values: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """A leaf may give a constant on some values, as a loss without positive labels does."""
+        pairs = list(zip(outputs, self.flows, strict=False))
+        if current_visits() is not None:
+            if any(result.requires_grad and not flows for result, flows in pairs):
+                text = f"{self.kept.name} gave a result with a gradient"
+                raise Diverged(text, {}, trained=self.path)
+            return tuple(outputs)
+        # Costing must find a way back to the inputs wherever a real call may.
+        trained = [x for x in tensors_in(values) if x.requires_grad]
+        return tuple(
+            result + trained[0].flatten()[:1].real.sum().to(result.dtype) * 0
+            if flows and trained and not result.requires_grad
+            else result.detach()
+            if not flows
+            else result
+            for result, flows in pairs
+        )
 
     def _watch_memory(self, values: Sequence[Any], outputs: Sequence[Any], most: int) -> None:
         if _torch.saved_bytes_between(tensors_in(values), tensors_in(outputs)) > most:
@@ -209,8 +230,11 @@ class OpaqueRecorder:
             except Exception:
                 guessed = True
             if guessed:
-                results = trial.on_values(target, self._real_value)
+                results = trial.on_values(
+                    target, self._real_value, op.path in tracer.lessons.hints.trained
+                )
                 self._learn(op, trial)
+                op.flows = tuple(result.requires_grad for result in results if state.is_leaf)
                 if op.scope and trial.has_varying_shapes:
                     raise CaptureError(f"{state.name} gives shapes that depend on values.")
             # A leaf may update a buffer on some calls only.
@@ -223,7 +247,7 @@ class OpaqueRecorder:
             check = LeafShape(op.scope) if op.scope else expect_shape
             for result in results if guessed else ():
                 value = tracer.recorder.values[id(result)]
-                if result.ndim:
+                if result.ndim or op.scope:
                     arguments = result, list(result.shape), op_name(op)
                     value.node = tracer.recorder.emit(check, arguments, {}, result)
         result, exported = op.results[0].fill(results)

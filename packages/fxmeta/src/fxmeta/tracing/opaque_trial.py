@@ -42,6 +42,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
         self.tracer, self.state, self.values = tracer, state, values
         self.random = self.tosses_coins = self.differentiates = self.has_varying_shapes = False
         self.written: set[int] = set()
+        self._flowing: set[int] = set()
         self.real: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,15 +68,19 @@ class OpaqueTrial(_torch.TorchDispatchMode):
         with self:
             results: tuple[Any, ...] = op(*values)
         self.written |= {i for i, seen in before.items() if _torch.version(values[i]) != seen}
+        self._flowing |= {i for i, result in enumerate(results) if result.requires_grad}
         return results
 
     def on_fakes(self, op: Any) -> tuple[Any, ...]:
         return self._run(op, self.values)
 
-    def on_values(self, op: Any, real_value: Callable[[Tensor], Tensor | None]) -> tuple[Any, ...]:
+    def on_values(
+        self, op: Any, real_value: Callable[[Tensor], Tensor | None], is_trained: bool
+    ) -> tuple[Any, ...]:
         """Run at two sizes, to tell which input size each result size is.
 
         It gets the example's real values where there are any, and made-up ones for the rest.
+        A result has a gradient if it had one in any run, or if the code `is_trained`.
         """
         dims = [d for t in self.values if isinstance(t, Tensor) for d in t.shape]
         symbolic = [d for d in [*dims, *self.values] if isinstance(d, torch.SymInt)]
@@ -107,10 +112,12 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             return one
 
         fakes = []
-        for one, two in zip(first, second, strict=True):
+        for index, (one, two) in enumerate(zip(first, second, strict=True)):
             shape = [size(a, b) for a, b in zip(one.shape, two.shape, strict=True)]
             fake = torch.empty(shape, dtype=one.dtype, device=one.device)
-            fakes.append(fake.requires_grad_().clone() if one.requires_grad else fake)
+            is_real = one.is_floating_point() or one.is_complex()
+            flows = index in self._flowing or (is_trained and is_real and torch.is_grad_enabled())
+            fakes.append(fake.requires_grad_().clone() if flows else fake)
         return tuple(fakes)
 
     def _on_made_up_reals(self, op: Any, sizes: dict[Any, int], first: Any) -> tuple[Any, ...]:

@@ -8,7 +8,6 @@ autograd back on, which keeps `requires_grad` what the model's code expects.
 from __future__ import annotations
 
 import inspect
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +25,6 @@ from fxmeta._torch import OpOverload, pytree
 from fxmeta.errors import CaptureError
 from fxmeta.graph import (
     CONSTANT,
-    Autocast,
     NodeMeta,
     OutOfPlace,
     is_constant,
@@ -37,12 +35,14 @@ from fxmeta.graph import (
 )
 from fxmeta.state import Holder, Watch, is_library
 from fxmeta.tracing.attention import ATTENTION
+from fxmeta.tracing.casts import with_autocast
 from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
-from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue, example_shape
+from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
 from fxmeta.tracing.repeats import Repeats
 from fxmeta.tracing.seeds import SeedWatch
+from fxmeta.tracing.size_guards import size_guards
 
 aten = torch.ops.aten
 
@@ -53,8 +53,6 @@ STRIDE_FREE = {
     _torch.UNSAFE_VIEW: aten.reshape.default,
 }
 COMPARISONS = {*_torch.SCALAR_READS, aten.equal.default, aten.allclose.default}
-# Their results' sizes are worked out as if each symbol were at least 2, which a count may not be.
-CUTS = {aten.slice, aten.diagonal, aten.split, aten.chunk, aten.tensor_split, aten.diff}
 
 
 class Tracer(_torch.TorchDispatchMode):
@@ -317,25 +315,13 @@ class Tracer(_torch.TorchDispatchMode):
         return None
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].ndim:
-            dims = args[1] if len(args) > 1 else range(args[0].ndim)
-            sizes = [args[0].shape[d] for d in ([dims] if isinstance(dims, int) else dims)]
-            self.branches |= {
-                sympy.Ne(_torch.expression(size), 1)
-                for size in sizes
-                if isinstance(size, torch.SymInt)
-            }
-        if self.read_symbols and op.overloadpacket in CUTS:
-            sizes = [_torch.expression(n) for n in args[0].shape if isinstance(n, torch.SymInt)]
-            self.branches |= {n >= 2 for n in sizes if n.free_symbols & self.read_symbols}
-        if op is aten.reshape.default:
-            _fix_features(*args)
+        self.branches |= size_guards(op, args, self.read_symbols)
         written = written_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if not written:
             trial = first_step(op, args)
-            target = self._with_autocast(op, trial, kwargs)
+            target = with_autocast(op, trial, kwargs, self.device.type, self.autocast)
             result = all_steps(op, args, self.repeats.run(target, trial, kwargs))
             if op is aten.contiguous.default and result is args[0]:
                 return self._already_contiguous(result, kwargs)
@@ -458,39 +444,3 @@ class Tracer(_torch.TorchDispatchMode):
         op(*args, **kwargs)
         self.recorder.bind_view(tensor, node, old, node, None)
         return tensor  # type: ignore[no-any-return]
-
-    def _with_autocast(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Wrap an op that autocast leaves alone but whose inner ops it casts."""
-        kind = self.device.type
-        if self.autocast is None or op.is_view or not _torch.is_composite(op):
-            return op
-        if _torch.has_autocast_rule(op, kind):
-            return op
-        wrapped = Autocast(op, kind, self.autocast)
-        with _CastCounter() as with_autocast:
-            wrapped(*args, **kwargs)
-        if not with_autocast.casts:
-            return op
-        try:
-            with _CastCounter() as without:
-                op(*args, **kwargs)
-        except RuntimeError:  # Its inputs' dtypes only agree once they are cast.
-            return wrapped
-        return op if without.casts == with_autocast.casts else wrapped
-
-
-def _fix_features(x: Tensor, shape: list[Any]) -> None:
-    """In `patches.view(-1, 3, 14, 14)` the width is no length, and dividing a symbol is slow."""
-    is_patches = x.is_floating_point() and x.ndim == 2 and len(shape) > 2
-    is_patches = is_patches and all(type(size) is int for size in shape)
-    if is_patches and math.prod(shape) == -example_shape(x)[1]:
-        int(x.shape[1])
-
-
-class _CastCounter(_torch.TorchDispatchMode):
-    casts = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is _torch.TO_COPY:
-            self.casts += 1
-        return op(*args, **(kwargs or {}))

@@ -1,0 +1,45 @@
+"""Conditions on symbolic sizes that an op relies on, and that torch doesn't note."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from fxmeta import _torch
+from fxmeta.tracing.recorder import example_shape
+
+aten = torch.ops.aten
+# Their results' sizes are worked out as if each symbol were at least 2, which a count may not be.
+CUTS = {aten.slice, aten.diagonal, aten.split, aten.chunk, aten.tensor_split, aten.diff}
+
+
+def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy.Basic]:
+    """Those of one call."""
+    if op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].ndim:
+        dims = args[1] if len(args) > 1 else range(args[0].ndim)
+        sizes = [args[0].shape[d] for d in ([dims] if isinstance(dims, int) else dims)]
+        return {sympy.Ne(size, 1) for size in _expressions(sizes)}
+    if read_symbols and op.overloadpacket in CUTS:
+        return {
+            size >= 2 for size in _expressions(args[0].shape) if size.free_symbols & read_symbols
+        }
+    if op is aten.reshape.default:
+        _fix_features(*args)
+    return set()
+
+
+def _expressions(sizes: Any) -> list[Any]:
+    return [_torch.expression(size) for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def _fix_features(x: Tensor, shape: list[Any]) -> None:
+    """In `patches.view(-1, 3, 14, 14)` the width is no length, and dividing a symbol is slow."""
+    is_patches = x.is_floating_point() and x.ndim == 2 and len(shape) > 2
+    is_patches = is_patches and all(type(size) is int for size in shape)
+    if is_patches and math.prod(shape) == -example_shape(x)[1]:
+        int(x.shape[1])
