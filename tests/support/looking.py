@@ -73,7 +73,7 @@ def _written_back(net, h, y):
 
 def _divided_by_count(net, h, y):
     picked = net.b(h).masked_select((y >= 0)[..., None])
-    return picked.square().sum() / (picked.shape[0] + 1)
+    return picked.square().sum() / (float(len(picked)) + 1) * int(0.7 * len(picked))
 
 
 def _by_nonzero(net, h, y):
@@ -112,6 +112,18 @@ def _padded_ctc(net, h, y):
     return F.ctc_loss(logs, y.clamp(min=1), steps, (y >= 0).sum(-1), reduction="sum")
 
 
+def _picked_twice(net, h, y):
+    return (rows := net.b(h[y >= 0]))[rows[:, 0] > 0].sum() + h.mean()
+
+
+def _counted_apart(net, h, y):
+    keep, h = y >= 0, h.clone()
+    h[keep] = net.a.bias.repeat(int(keep.sum()), 1) * h[keep]
+    moved = h.new_zeros(h.shape[0], h.shape[1] + 1, 8)
+    moved[F.pad(keep, (1, 0)).nonzero(as_tuple=True)] = h[keep.nonzero(as_tuple=True)]
+    return net.b(moved.cumsum(1)).square().sum()
+
+
 def _index_filled(net, h, y):
     return net.b(h.index_fill(2, torch.tensor([1, 3]), net.a.bias[0])).square().mean()
 
@@ -122,7 +134,7 @@ BOUNDED = {
     for loss in (
         _labelled_tokens, _flattened_first, _by_activation, _written_back, _divided_by_count,
         _by_nonzero, _mask_in_second_place, _unique, _runs, _histogram, _ctc, _padded_ctc,
-        _index_filled,
+        _picked_twice, _counted_apart, _index_filled,
     )
 }  # fmt: skip
 

@@ -116,6 +116,25 @@ def test_sizes_that_grow_and_shrink_with_one_count(is_early):
     assert count_plans(module) <= 5
 
 
+def test_a_counter_of_picked_rows_needs_no_plan_for_each_value():
+    def loss(net, h, y):
+        net.seen += len(picked := h[y >= 0])
+        return mean_loss(net, picked)
+
+    model, plain = twins(Tagger(loss, seen=0))
+    module = roomy(model, *tagged())
+    assert_same_steps(module, plain, [tagged() for _ in range(5)])
+    assert model.seen == plain.seen and count_plans(module) == 1
+
+
+def test_a_loss_of_nothing_where_the_model_can_tell():
+    def loss(net, h, y):
+        return F.mse_loss(net.b(h[y >= 0])[:, :1].squeeze(), y[y >= 0].double()).nan_to_num()
+
+    model, plain = twins(Tagger(loss))
+    assert_same_steps(roomy(model, *tagged()), plain, [tagged(labelled=[0] * 4), tagged()])
+
+
 def test_picked_rows_go_through_a_chunked_loss():
     def loss(net, h, y):
         return F.cross_entropy(net.head(h[y >= 0]), y[y >= 0], reduction="sum")
@@ -435,8 +454,37 @@ def test_a_leaf_that_keeps_more_than_it_was_planned_for_warns():
     module = roomy(model, x, y * 0 + 2, leaves=[Stepped], budget="4MiB")
     with warnings.catch_warnings(action="error"):
         module(x, y * 0 + 3).backward()
-    with pytest.warns(UserWarning, match="The leaf c keeps more for backward"):
+    with pytest.warns(UserWarning, match="The leaf c takes more memory"):
         module(x, y * 0 + 40).backward()
+
+
+class Matcher(nn.Module):
+    @torch.no_grad()
+    def forward(self, h, y):
+        picked = h[y == 9]
+        return (picked @ picked.T).sum() + h.max().item()
+
+
+def test_a_leaf_whose_temporaries_grow_warns():
+    model = Tagger(lambda net, h, y: mean_loss(net, h * net.c(h, y)), c=Matcher())
+    x, y = tagged(length=256)
+    module = roomy(model, x, y, budget="2MiB")
+    with pytest.warns(UserWarning, match="The leaf c takes more memory"):
+        module(x, y * 0 + 9)
+
+
+def test_a_cast_of_a_layer_that_changes_nothing():
+    def casts(net, h, y):
+        net.b = net.b.to(torch.float64)
+        return mean_loss(net, h)
+
+    def casts_in_a_leaf(net, h, y):
+        return casts(net, h, y) / h.max().item()
+
+    for loss in (casts, casts_in_a_leaf):
+        model, plain = twins(Tagger(loss))
+        with warnings.catch_warnings(action="ignore"):
+            assert_same_steps(roomy(model, *tagged()), plain, [tagged()])
 
 
 def test_the_whole_model_is_the_last_resort():

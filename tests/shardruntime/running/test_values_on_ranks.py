@@ -88,6 +88,35 @@ def test_picked_rows_go_through_a_chunked_loss():
 
 
 @on_ranks(2)
+def test_batch_norm_of_nothing_leaves_its_statistics_alone():
+    def loss(net, h, y):
+        return net.norm(net.b(h[y >= 0])[..., None].expand(-1, -1, 2)).sin().sum() + h.mean()
+
+    model, plain = twins(Tagger(loss, norm=nn.BatchNorm1d(5)))
+    batches = [tagged(labelled=counts) for counts in ([0] * 4, [3, 0, 0, 0], [1, 2, 3, 4])]
+    assert_same_steps(parallel((model, tagged())), plain, batches)
+
+
+@on_ranks(2)
+def test_plain_numbers_of_local_batches_are_the_whole_batchs():
+    def loss(net, h, y):
+        pieces = net.b(h[y >= 0]).split((y >= 0).sum(1).tolist())
+        return sum(piece.sum().square() for piece in pieces) / int((y >= 0).sum())
+
+    model, plain = twins(Tagger(loss))
+    module = parallel((model, own_rows(tagged())), **LOCAL)
+    assert_same_steps(module, plain, [tagged(), tagged()], own_rows)
+
+
+@on_ranks(2)
+def test_a_leaf_that_draws_nothing_leaves_the_generator_alone():
+    module = parallel((Tagger(lambda net, h, y: net.c(h).sum(), c=Experts()), tagged()))
+    batch, before = tagged(), torch.get_rng_state()
+    module(*batch).backward()
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@on_ranks(2)
 def test_a_mean_of_nothing_is_nan_as_on_one_process():
     module = parallel((Tagger(lambda net, h, y: net.b(h[y >= 0]).mean()), tagged()))
     assert module(*tagged(labelled=[0] * 4)).isnan()
@@ -112,8 +141,9 @@ def test_local_batches_get_back_their_own_picked_rows():
     module = parallel((model, own_rows(tagged())), **LOCAL)
     for batch in uneven_batches():
         assert_close(module(*own_rows(batch)), plain(*own_rows(batch)))
-    with pytest.raises(ValueError, match=r"picks by value .* batch='global'"):
-        parallel((Tagger(lambda net, h, y: (h.sum(), y.nonzero())), own_rows(tagged())), **LOCAL)
+    for loss in (lambda net, h, y: y.nonzero(), lambda net, h, y: h[y >= 0] / h.max().item()):
+        with pytest.raises(ValueError, match=r"picks by value .* batch='global'"):
+            parallel((Tagger(loss), own_rows(tagged(labelled=[1, 2, 3, 4]))), **LOCAL)
 
 
 @pytest.mark.parametrize("is_early", [True, False])

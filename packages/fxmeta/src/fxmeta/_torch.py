@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +127,19 @@ def intercept_functions(handler: Callable[..., Any]) -> Patch:
     return base, "apply", classmethod(apply)
 
 
+def skip_idle_casts() -> Patch:
+    """Makes a module's `to` do nothing where it would change nothing. Torch's assigns `.data`."""
+    original = nn.Module._apply
+
+    def apply(
+        module: nn.Module, function: Callable[[Tensor], Tensor], *rest: Any, **more: Any
+    ) -> Any:
+        is_idle = all(function(t) is t for t in (*module.parameters(), *module.buffers()))
+        return module if is_idle else original(module, function, *rest, **more)  # type: ignore[no-untyped-call]
+
+    return nn.Module, "_apply", apply
+
+
 # `torch.distributions` reads its arguments' values, only to raise if they are invalid.
 DISTRIBUTIONS_UNCHECKED: Patch = torch.distributions.Distribution, "_validate_args", False
 
@@ -140,29 +152,6 @@ def inside_custom_function() -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def saved_bytes_between(inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """What autograd holds for the ops from these inputs to these outputs, beside their storages."""
-    seen = {t.grad_fn for t in inputs} | {None}
-    pending, sizes = [t.grad_fn for t in outputs], {}
-    while pending:
-        if (node := pending.pop()) not in seen and node is not None:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            for saved in pytree.tree_leaves([getattr(node, n) for n in _saved_fields(type(node))]):
-                data = getattr(saved, "data", None)
-                # A saved-tensor hook may have put it in a holder.
-                tensor = getattr(data, "tensor", data)
-                if isinstance(tensor, Tensor) and torch._C._has_storage(tensor):
-                    sizes[storage_id(tensor)] = tensor.untyped_storage().nbytes()
-    own = {local_storage_id(t) for t in (*inputs, *outputs)}
-    return sum(size for storage, size in sizes.items() if storage not in own)
-
-
-@cache
-def _saved_fields(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -292,6 +281,14 @@ def new_count(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
     symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
     env.var_to_range[symbol] = env._default_value_range()
     return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
+
+
+def is_count(size: Any) -> bool:
+    """Whether a size has a symbol from `new_count`."""
+    symbols = (
+        expression(size).free_symbols if isinstance(size, torch.SymInt | torch.SymFloat) else ()
+    )
+    return any(not symbol.is_positive for symbol in symbols)
 
 
 def expression(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Lets a leaf notice that it keeps more for backward than the budget has room for.
+"""Lets a leaf notice that it takes more memory than the budget has room for.
 
 A leaf is costed on a few sets of values, and may do more work on others.
 """
@@ -10,6 +10,7 @@ from torch import fx
 from fxmeta.calls.plans import StepPlan
 from fxmeta.costing import opaque_in
 from fxmeta.graph import cost_of
+from fxmeta.tracing import LeafMemory
 
 # Predictions of the peak are no finer than this share of it.
 TOLERANCE = 0.01
@@ -20,5 +21,6 @@ def limit_leaves(graph: fx.GraphModule, plan: StepPlan) -> None:
     leaves = {n: op for n in graph.graph.nodes if (op := opaque_in(n.target)) and op.path}
     for node, op in leaves.items() if plan.budget is not None else ():
         room = max(0, (plan.budget or 0) - plan.peak_bytes) + TOLERANCE * plan.peak_bytes
-        cost = cost_of(node)
-        op.most_saved_bytes = cost.saved_bytes + cost.retained_bytes + int(room / len(leaves))
+        cost, share = cost_of(node), int(room / len(leaves))
+        kept = cost.output_bytes + cost.saved_bytes + cost.retained_bytes
+        op.allowed = LeafMemory(kept + share, max(cost.forward_peak, cost.no_grad_peak) + share)

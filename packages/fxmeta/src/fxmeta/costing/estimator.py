@@ -92,8 +92,9 @@ def _estimated(call: OpCall, device: Device, epoch: object) -> tuple[Cost, Any]:
     try:
         return _on_fakes(call, device, epoch)
     except Exception as error:
-        # Only the backward of an op such as `index_fill` may need values.
-        if call.is_built_in and not isinstance(error, _torch.NEEDS_VALUES):
+        # The backward of `index_fill` needs values, and that of `mse_loss` fake elements.
+        is_empty = any(spec.numel == 0 for spec in call.inputs)
+        if call.is_built_in and not (is_empty or isinstance(error, _torch.NEEDS_VALUES)):
             raise
     with _torch.no_dispatch_modes():
         return observe_cost(call, device, call.device)

@@ -34,7 +34,15 @@ from fxmeta.state.holders import (
 )
 from fxmeta.state.kept import KeptState, current_visits, has_history, visiting
 from fxmeta.state.ledger import Actor
-from fxmeta.state.numbers import Result, Scheduled, Tape, can_be_scheduled, fixed, is_scheduled
+from fxmeta.state.numbers import (
+    Counted,
+    Result,
+    Scheduled,
+    Tape,
+    can_be_scheduled,
+    fixed,
+    is_scheduled,
+)
 from fxmeta.state.rehearsal import Rehearsal
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
@@ -42,6 +50,7 @@ from fxmeta.state.watch import Watch, running_watch
 from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of, write_since
 
 __all__ = [
+    "Counted",
     "is_library",
     "is_about_to_raise",
     "ANY",

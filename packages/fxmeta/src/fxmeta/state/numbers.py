@@ -27,6 +27,13 @@ class Result(NamedTuple):
     position: int
 
 
+class Counted(NamedTuple):
+    """As a source of the tape, a number that the graph finds, and gives as one of its outputs."""
+
+    output: int
+    example: Any
+
+
 @dataclass
 class Tape:
     """Arithmetic on the scheduled numbers.
@@ -51,6 +58,17 @@ class Tape:
             if position in self.expected and result != self.expected[position]:
                 break
             results.append(result)
+        return results
+
+    def with_counts(self, before: list[Any], outputs: Sequence[Any]) -> list[Any]:
+        """A run's results again, once the graph has given the numbers that it finds."""
+        results = list(before)
+        for position, (function, operands) in enumerate(self.entries):
+            if function:
+                values = (results[x.position] if type(x) is Result else x for x in operands)
+                results[position] = function(*values)
+            elif type(operands[0]) is Counted:
+                results[position] = outputs[operands[0].output]
         return results
 
     def sources_of(self, position: int) -> list[Any]:

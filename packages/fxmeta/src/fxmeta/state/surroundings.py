@@ -13,7 +13,7 @@ from fxmeta._torch import pytree
 from fxmeta.state.deferred import HookCall
 from fxmeta.state.guards import Change, Guards
 from fxmeta.state.holders import StateSlot
-from fxmeta.state.numbers import Tape
+from fxmeta.state.numbers import Counted, Tape
 from fxmeta.state.onlooking import Onlooking
 from fxmeta.state.structure import Structure
 from fxmeta.state.writes import Packed, Reference, Write, part_at
@@ -145,11 +145,12 @@ class Surroundings:
 
         def finish(flat: Sequence[Any]) -> None:
             outputs = [flat[place] for place in self.places]
+            results = self.tape.with_counts(reading.results, outputs)
 
             def resolve(reference: Reference) -> Any:
                 source, key = reference
                 if source in ("output", "number"):
-                    return (outputs if source == "output" else reading.results)[key]
+                    return (outputs if source == "output" else results)[key]
                 if source == "made":
                     return found.setdefault(reference, [] if key.kind.is_sequence else {})
                 return key if source == "object" else found[reference]
@@ -179,6 +180,8 @@ class Surroundings:
 
 
 def _source(sizes: Mapping[str, int], call: Any, key: Any) -> Any:
+    if isinstance(key, Counted):
+        return key.example
     return _fetch(key, call) if isinstance(key, Reference) else key(sizes)
 
 

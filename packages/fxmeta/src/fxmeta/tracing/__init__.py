@@ -12,12 +12,14 @@ graph check it all. The other modules handle one kind of op each, or tidy the gr
 from fxmeta.tracing.activations import fuse_activations
 from fxmeta.tracing.capturing import capture
 from fxmeta.tracing.hints import Scope, hinting
+from fxmeta.tracing.lending import LeafMemory
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
 from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
 __all__ = [
+    "LeafMemory",
     "Leaves",
     "Opaque",
     "PRECISIONS",

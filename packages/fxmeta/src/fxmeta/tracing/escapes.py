@@ -50,6 +50,7 @@ class Escapes:
         self._arguments: dict[int, Path] = {}
         self._sources: dict[int, StateSlot] = {}
         self._reads_seen = 0
+        scheduler.output = self.output
 
     def know_call(self, call: Any, leaves: Sequence[Any], names: Sequence[str]) -> None:
         """Watch the arguments that forward is about to get."""
@@ -77,9 +78,10 @@ class Escapes:
         """Whether forward made a container, which hasn't been met since."""
         return self._refer(value) is None
 
-    def output(self, tensor: Tensor) -> int:
-        """The place among the further outputs of the value that a traced tensor has now."""
-        node = self.tracer.recorder.argument(self.tracer.adopt(tensor))
+    def output(self, value: Any) -> int:
+        """The place among the further outputs of a number, or of a tensor's present value."""
+        value = self.tracer.adopt(value) if isinstance(value, Tensor) else value
+        node = self.tracer.recorder.argument(value)
         return self.nodes.setdefault(node, len(self.nodes))
 
     def pack(self, value: Any, seen: dict[int, Tensor] | None = None) -> Packed:
@@ -105,8 +107,7 @@ class Escapes:
             return Reference("number", part.position)
         if isinstance(part, SYMBOLIC):
             if _torch.expression(part).free_symbols & self.tracer.read_symbols:
-                node = self.tracer.recorder.argument(part)
-                return Reference("output", self.nodes.setdefault(node, len(self.nodes)))
+                return Reference("output", self.output(part))
             operand: Any = self.scheduler.operand(part)
             return Reference("number", operand[0].position)
         if id(part) in self.sandbox.weights:

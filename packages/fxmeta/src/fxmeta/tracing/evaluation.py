@@ -21,6 +21,7 @@ from fxmeta.graph import (
     ScheduledNumber,
     Size,
     TensorSpec,
+    ancestors,
     cycled,
     node_meta,
     preserved_random_state,
@@ -60,6 +61,13 @@ class Evaluator:
         for d, size in enumerate(node_meta(node)["example"].shape):
             if isinstance(size, torch.SymInt) and d != dim and real.ndim == given.ndim:
                 self.numbers.setdefault(_torch.expression(size), real.shape[d])
+
+    def is_partial(self, node: fx.Node) -> bool:
+        """Whether a value comes from inputs in which some rows stand for the others."""
+        if all(dim is None for dim in self.hints.repeated.values()):
+            return False
+        names = (self.inputs[n][0] for n in ancestors(node) if n in self.inputs)
+        return any(self.hints.repeated.get(name) is not None for name in names)
 
     def value(self, node: fx.Node, is_made_up: bool = False) -> Tensor | None:
         """A node's value at the trace's shape, or `None` if it can't be had within the room.

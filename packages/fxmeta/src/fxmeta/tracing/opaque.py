@@ -39,7 +39,7 @@ from fxmeta.state import (
 )
 from fxmeta.tracing.evaluation import Evaluator
 from fxmeta.tracing.hints import Scope
-from fxmeta.tracing.lending import holding
+from fxmeta.tracing.lending import LeafMemory, holding
 from fxmeta.tracing.opaque_state import StateTrial
 from fxmeta.tracing.opaque_trial import OpaqueTrial
 from fxmeta.tracing.scopes import SingleOp
@@ -68,7 +68,8 @@ class Opaque:
         tosses_coins: It draws single numbers, which may decide how much work it does.
         differentiates: It takes gradients itself, so what it saves must stay where it is.
         flows: For each of a leaf's results, whether it is planned to have a gradient.
-        most_saved_bytes: What its plan lets a leaf keep for backward, beside inputs and results.
+        allowed: What its plan lets a leaf take, after its forward and during it.
+        has_varying_shapes: Its results' shapes are known to depend on values.
     """
 
     wrapped: Any
@@ -82,7 +83,8 @@ class Opaque:
     examples: dict[int, Any] = field(default_factory=dict)
     tosses_coins: bool = False
     differentiates: bool = False
-    most_saved_bytes: int | None = None
+    allowed: LeafMemory | None = None
+    has_varying_shapes: bool = False
     flows: tuple[bool, ...] = ()
 
     @property
@@ -107,8 +109,9 @@ class Opaque:
         with self.kept.running() as exported, saving if self.differentiates else nullcontext():
             if isinstance(self.wrapped, nn.Module):
                 state = dict(zip(self.state, values, strict=False))
-                with holding(self.wrapped, state, self.kept.name):
+                with holding(self.wrapped, state, self.kept.name) as memory:
                     result = self.wrapped(*args, **kwargs)
+                self._check_memory(memory)
             else:
                 result = self.wrapped.apply(*args, **kwargs)
         if not are_identical(given, flatten((args, kwargs))[0]):
@@ -125,8 +128,6 @@ class Opaque:
                 f"with {self.results[0].fill(repeat(HOLE))!r:.200}, as results and tensors left in "
                 "attributes. Only tensors may differ between calls.\nTo go on, make them tensors."
             )
-        if self.most_saved_bytes is not None and current_visits() is not None:
-            self._watch_memory(values, outputs, self.most_saved_bytes)
         return self._with_flows(values, outputs) if self.flows else tuple(outputs)
 
     def _with_flows(self, values: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -148,12 +149,13 @@ class Opaque:
             for result, flows in pairs
         )
 
-    def _watch_memory(self, values: Sequence[Any], outputs: Sequence[Any], most: int) -> None:
-        if _torch.saved_bytes_between(tensors_in(values), tensors_in(outputs)) > most:
+    def _check_memory(self, memory: LeafMemory) -> None:
+        most = self.allowed if current_visits() is not None else None
+        if most and (memory.live > most.live or memory.peak > most.peak):
             warnings.warn(
-                f"{self.kept.name} keeps more for backward than on the values that it was planned "
-                "with, so this step may exceed its budget. Plan with a smaller budget, or give its "
-                "worst case with fxmeta.register_cost.",
+                f"{self.kept.name} takes more memory than on the values that it was planned with, "
+                "so this step may exceed its budget. Plan with a smaller budget or a fuller "
+                "example, or give its worst case with fxmeta.register_cost.",
                 stacklevel=1,
             )
 
@@ -259,6 +261,7 @@ class OpaqueRecorder:
         return self.evaluator.value(self.tracer.recorder.argument(tensor))
 
     def _learn(self, op: Opaque, trial: OpaqueTrial) -> None:
+        op.has_varying_shapes = trial.has_varying_shapes
         op.tosses_coins, op.differentiates = trial.tosses_coins, trial.differentiates
         with _torch.no_dispatch_modes(), _torch.no_function_modes():
             for index, real in trial.real.items():

@@ -91,10 +91,8 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             if isinstance(value, Tensor):
                 real = weights[id(value)] if id(value) in weights else real_value(value)
                 self.real |= {} if real is None else {index: real}
-        first = self._first_run(
-            op, example, {i for i in self.real if id(self.values[i]) in weights}
-        )
-        first = self._on_made_up_reals(op, example, first)
+        own = {index for index in self.real if id(self.values[index]) in weights}
+        first = self._on_made_up(op, example, self._first_run(op, example, own), own)
         second, other = self._second_run(op, example, symbolic) or (first, example)
         for dim in symbolic:
             if _at(dim, other) == _at(dim, example):
@@ -120,16 +118,20 @@ class OpaqueTrial(_torch.TorchDispatchMode):
             fakes.append(fake.requires_grad_().clone() if flows else fake)
         return tuple(fakes)
 
-    def _on_made_up_reals(self, op: Any, sizes: dict[Any, int], first: Any) -> tuple[Any, ...]:
-        """The results with those, which costing uses, if their shapes aren't the first run's."""
+    def _on_made_up(self, op: Any, sizes: dict[Any, int], first: Any, weights: set[int]) -> Any:
+        """The results on made-up values, which costing uses, if they have other shapes."""
         real = self.real
-        self.real = {i: tensor for i, tensor in real.items() if not tensor.is_floating_point()}
-        with suppress(Exception):
-            if len(self.real) < len(real):
-                found = self._run_at(op, sizes)
+        whole = {i for i, tensor in real.items() if not tensor.is_floating_point()}
+        for places in dict.fromkeys([frozenset(whole & weights), frozenset(whole)]):
+            self.real = {index: real[index] for index in places}
+            with suppress(Exception):
+                found = self._run_at(op, sizes) if len(places) < len(real) else first
                 self.has_varying_shapes = [t.shape for t in found] != [t.shape for t in first]
-        self.real = self.real if self.has_varying_shapes else real
-        return found if self.has_varying_shapes else first
+                if self.has_varying_shapes:
+                    return found
+                break
+        self.real = real
+        return first
 
     def _first_run(self, op: Any, sizes: dict[Any, int], weights: set[int]) -> tuple[Any, ...]:
         """The example's values may fail for being cut to size, so made-up ones come next."""

@@ -12,6 +12,7 @@ checks, switches and sizes. Code whose answers would differ in every call is rea
 from __future__ import annotations
 
 import enum
+import inspect
 import math
 import traceback
 from collections import Counter
@@ -25,7 +26,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta.errors import CaptureError
 from fxmeta.graph import Question, Size, as_answer, node_meta, total
-from fxmeta.state import is_about_to_raise
+from fxmeta.state import is_about_to_raise, is_library
 from fxmeta.tracing.evaluation import Evaluator
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
 from fxmeta.tracing.recorder import example_shape
@@ -100,12 +101,23 @@ class Reader:
             raise RuntimeError(
                 f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar"
             )
+        is_for_error = is_about_to_raise(self.tracer.frame())
+        if not is_for_error and (mask := self._counted_by(tensor)) is not None:
+            return self.count(mask)
         tensor = tensor.reshape(())
         if tensor.dtype is torch.bool:
             return self.flag(tensor)
         is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-        is_size = is_whole and not is_about_to_raise(self.tracer.frame())
+        is_size = is_whole and not is_for_error
         return self.number(tensor) if is_size else self.constant(tensor)
+
+    def _counted_by(self, tensor: Tensor) -> Tensor | None:
+        """The mask whose sum a tensor is. That number is the size of what the mask picks."""
+        node = self.tracer.recorder.argument(tensor)
+        if node.target is not aten.sum.default or tensor.dtype is not torch.long:
+            return None
+        mask = self.tracer.tensor_of(node.args[0])
+        return mask if mask is not None and mask.ndim and mask.dtype is torch.bool else None
 
     def flag(self, tensor: Tensor) -> bool:
         """The value of a boolean without dimensions."""
@@ -195,6 +207,9 @@ class Reader:
                 lessons.flipped.remove(line)  # That got no further, so the fault is elsewhere.
                 raise Retrace
         self.fix_small_sizes()
+        numbers = [x for x in self.asked if x.is_guess and not isinstance(x.answer, bool)]
+        if numbers and lessons.hints.answers and not isinstance(error, CaptureError):
+            self.need_leaf(numbers[-1])  # That guess may be at odds with what the call has found.
 
     def fix_small_sizes(self) -> None:
         """Trace again with plain numbers, if a size of 0 or 1 has been taken for 2."""
@@ -244,7 +259,14 @@ class Reader:
         lessons.has_read = True
         place, depends = (where["module"], where["source"]), self.depends(source)
         question = Question(*place, self._counts[place])
-        stack = tracer.calls[-1], *(line for _, line in traceback.walk_stack(tracer.frame()))
+        frames = traceback.walk_stack(inspect.currentframe())
+        stack = (
+            tracer.calls[-1],
+            *(
+                line if is_library(frame.f_code.co_filename) else frame.f_lasti
+                for frame, line in frames
+            ),
+        )
         is_in_loop = self._counts[stack] > 0
         self._counts.update([place, stack])
         node = tracer.recorder.emit(as_answer, (tracer.recorder.sizes, source), {}, None)
@@ -274,11 +296,12 @@ class Reader:
         if _fits(known := hints.answers.get(asked.question), shape):
             asked.answer = known
             return
-        if (real := self.evaluator.value(source)) is not None:
+        real = self.evaluator.value(source)
+        if real is not None and not self.evaluator.is_partial(source):
             asked.answer = _answer_of(real)
             return
         asked.is_guess, is_flipped = True, asked.question.source in self.lessons.flipped
-        guess = hints.guesses.get(asked.question)
+        guess = hints.guesses.get(asked.question) if real is None else _answer_of(real)
         if not _fits(guess, shape):
             guess = None
             if most is not None:

@@ -7,7 +7,7 @@ argument, or the value may decide a shape or a kernel, the graph holds for that 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta._torch import pytree
 from fxmeta.graph import SYMBOLIC, bind_arguments, op_name
-from fxmeta.state import Reference, Result, Scheduled, StateSlot, Tape, fixed, is_scheduled
+from fxmeta.state import Counted, Reference, Result, Scheduled, StateSlot, Tape, fixed, is_scheduled
 from fxmeta.tracing.symbols import Symbols
 from fxmeta.tracing.tracer import Tracer
 
@@ -47,6 +47,9 @@ class Scheduler:
         slots: The slots that got one.
     """
 
+    # Makes a number one of the graph's further outputs, and gives its place among them.
+    output: Callable[[Any], int]
+
     def __init__(self, tracer: Tracer, symbols: Symbols, names: Collection[str]) -> None:
         self.tracer, self.symbols, self.names = tracer, symbols, names
         self.tape = Tape()
@@ -65,7 +68,9 @@ class Scheduler:
             return None
         expr = _torch.expression(value)
         if expr.free_symbols & self.tracer.read_symbols:
-            raise TypeError("the tape runs before the graph, which is what finds this number")
+            source = Counted(self.output(value), _torch.example_value(value))
+            self.tape.entries.append((None, (source,)))
+            return Result(len(self.tape.entries) - 1), source.example
         if expr not in self._sizes:
             self._sizes[expr] = len(self.tape.entries)
             self.tape.entries.append((None, ()))
@@ -75,6 +80,10 @@ class Scheduler:
         """Give the sizes on the tape their final symbols."""
         for expr, position in self._sizes.items():
             self.tape.entries[position] = None, (self.symbols.number(expr),)
+        for position in (*self.tape.expected, *self.tracer.recorder.scheduled):
+            sources = self.tape.sources_of(position) if self.tracer.read_symbols else ()
+            if any(isinstance(source, Counted) for source in sources):
+                raise TypeError("the graph can't wait for a number that it finds itself")
 
     def is_frozen(self) -> bool:
         return not self.tracer.spy

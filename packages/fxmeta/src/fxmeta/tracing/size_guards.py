@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Set
 from typing import Any
@@ -28,6 +29,8 @@ def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy
         return {
             size >= 2 for size in _expressions(args[0].shape) if size.free_symbols & read_symbols
         }
+    if read_symbols and op.overloadpacket in (aten.index_put, aten.index_put_):
+        _match_counts(*args[1:3], read_symbols)
     if op is aten.reshape.default:
         _fix_features(*args)
     return set()
@@ -35,6 +38,15 @@ def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy
 
 def _expressions(sizes: Any) -> list[Any]:
     return [_torch.expression(size) for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def _match_counts(indices: list[Any], values: Tensor, read_symbols: Set[sympy.Basic]) -> None:
+    """Torch doesn't note that there are as many values as indices, and a plan has to know."""
+    counts = (size for index in indices if index is not None for size in index.shape)
+    for one, two in itertools.product(counts, values.shape):
+        found = _expressions([one, two])
+        if len(found) == 2 and all(size.free_symbols & read_symbols for size in found):
+            bool(one == two)
 
 
 def _fix_features(x: Tensor, shape: list[Any]) -> None:

@@ -249,7 +249,7 @@ class _Tracing:
         watch.read(watch.holder(ATTRIBUTES, vars(self.model), ""), "training")
         watch.use(output, "output")
         watch.lend_to_class(*_torch.intercept_functions(self.opaque.function))
-        for patch in _torch.watch_branches(tracer.note_branch):
+        for patch in (*_torch.watch_branches(tracer.note_branch), _torch.skip_idle_casts()):
             watch.lend_to_class(*patch)
         if self.hints.is_as_released:
             watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)

@@ -33,6 +33,8 @@ ADVICE = (
     "num_items_in_batch is that of all ranks."
 )
 FAILED = -1
+# The most elements of an input that ranks join to work out the values that the model reads.
+MOST_GATHERED = 2**22
 
 
 @dataclass(frozen=True)
@@ -199,12 +201,32 @@ class LocalDemand(Demand):
         calls = [batch.stand_in(sum(batch.rows), each) for each in shapes]
         super().__init__(calls, shapes.index(batch.shapes[0]))
         self.batch = batch
+        self._joined: dict[str, Tensor] = {}
 
     def example(self) -> CallArguments:
         return self.batch.largest(apart=True)
 
     def values(self) -> tuple[dict[str, Tensor], dict[str, int | None]]:
-        return self.batch.values()
+        tensors, dims = self.batch.values()
+        if self.batch.is_even:
+            dims |= dict.fromkeys(self._joined)
+        return tensors | self._joined, dims
+
+    def gather_values(self, peers: Peers) -> None:
+        """On all ranks together: get the whole batch's integers and masks, for a capture."""
+        tensors, dims = self.batch.values()
+        own = {
+            name: tensor.cpu()
+            for name, tensor in tensors.items()
+            if dims[name] is not None and not (tensor.is_floating_point() or tensor.is_complex())
+            if tensor.numel() * len(self.batch.rows) <= MOST_GATHERED and not tensor.is_meta
+        }
+        # As arrays, since a pickled view takes its whole storage along.
+        parts = peers.gather({name: tensor.numpy() for name, tensor in own.items()})
+        for name in own if not self.batch.by_rank else ():
+            if all(name in part for part in parts):
+                pieces = [torch.from_numpy(part[name]) for part in parts]
+                self._joined[name] = torch.cat(pieces, dims[name] or 0)
 
     def accepts_graph(self, variant: Variant[Any]) -> bool:
         batch = self.batch

@@ -18,7 +18,8 @@ from shardruntime.running.executor import RankExecutor
 from shardruntime.running.ops import StepFrame
 from shardruntime.running.peers import Peers, summaries
 
-UNPLANNED = -1
+UNPLANNED, UNCAPTURED = -1, -2
+Chosen = tuple[Variant[RankExecutor], Binding]
 
 
 class Proposal(NamedTuple):
@@ -92,12 +93,25 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return variant, inputs
 
     def _propose(
-        self, demand: Demand, find: Callable[[], tuple[Variant[RankExecutor], Binding] | None]
+        self, demand: Demand, find: Callable[[], Chosen | None]
     ) -> tuple[Variant[RankExecutor], Binding, list[Proposal]]:
+        found, rows = self._exchange(find)
+        if any(row.graph == UNCAPTURED for row in rows):
+            if isinstance(demand, LocalDemand):
+                demand.gather_values(self.peers)
+            found, rows = self._exchange(lambda: found or self.draft(demand))
+        assert found
+        return *found, rows
+
+    def _exchange(
+        self, choose: Callable[[], Chosen | None]
+    ) -> tuple[Chosen | None, list[Proposal]]:
         try:
-            variant, inputs = find() or self.draft(demand)
-            serial = self._serials.get(variant.runner, 0) if variant.is_planned else UNPLANNED
-            mine = Proposal(*self._agreement.numbers(variant, inputs), serial, _next_seed())
+            mine = Proposal(UNCAPTURED, 0, UNPLANNED, 0)
+            if found := choose():
+                variant, inputs = found
+                serial = self._serials.get(variant.runner, 0) if variant.is_planned else UNPLANNED
+                mine = Proposal(*self._agreement.numbers(variant, inputs), serial, _next_seed())
         except Exception as error:  # The others are waiting for this rank's proposal.
             self.peers.gather_numbers([FAILED] * len(Proposal._fields))
             self.peers.share_failure(error)
@@ -105,7 +119,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         rows = [Proposal(*row) for row in self.peers.gather_numbers(mine)]
         if any(row.graph == FAILED for row in rows):
             self.peers.share_failure(None)
-        return variant, inputs, rows
+        return found, rows
 
     def plan_for(self, call: CallArguments) -> Variant[RankExecutor]:
         """The variant for a call, without running it."""
@@ -145,8 +159,6 @@ class RankDispatcher(Dispatcher[RankExecutor]):
     ) -> Any:
         peers = self.peers
         mesh = tuple(peers.mesh.shape)
-        if variant.runner.draws:
-            _draw_seed()
         seed = self._seed if variant.runner.draws else 0
         frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
         frame.device = peers.device
@@ -154,6 +166,9 @@ class RankDispatcher(Dispatcher[RankExecutor]):
 
         def forward(weights: Mapping[str, Tensor]) -> Any:
             outputs = variant.runner.run(frame, tensors, weights)
+            # An idle rank skips its draws, so only leaves, which all ranks run, can go without.
+            if frame.has_drawn or variant.runner.always_draws:
+                _draw_seed()
             if self._is_local:
                 return [_averaged(output, 1 / peers.mesh.size()) for output in outputs]
             return outputs

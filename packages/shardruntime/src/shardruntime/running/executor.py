@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 import ckptsolve
 from ckptsolve.running import Executor, trained_inputs
 from fxmeta import StepPlan
+from fxmeta.costing import opaque_in
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
 from shardruntime import _torch
 from shardruntime.running.dtensors import strided_as, warn_of_copied_data
@@ -31,6 +32,7 @@ class RankExecutor:
     Attributes:
         plan: What the module shows as its plan.
         draws: Whether it needs a seed.
+        always_draws: Whether more than its unsplit leaves may use that.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class RankExecutor:
     ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
-        self.draws = any(isinstance(node.target, Seeded) for node in self.graph.graph.nodes)
+        seeded = [node.target for node in self.graph.graph.nodes if isinstance(node.target, Seeded)]
+        self.draws = bool(seeded)
+        self.always_draws = any(op.axes or not opaque_in(op) for op in seeded)
         self.skippable: dict[Strategy, list[fx.Node]] = {}
         for node in self.graph.graph.nodes:
             strategy = strategy_of(self.graph, node)

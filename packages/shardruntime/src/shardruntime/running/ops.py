@@ -34,6 +34,7 @@ class StepFrame(Frame):
 
     exchange: WeightExchange | None = None
     device: torch.device
+    has_drawn = False
 
     def agreed(self, tensor: Tensor) -> Tensor:
         """Replicas may differ in the last bit, and all ranks must still go one way."""
@@ -135,7 +136,13 @@ class Seeded:
         try:
             for offset, generator in enumerate(generators):
                 generator.manual_seed((seed + offset) % 2**63)
-            return self.wrapped(*args, **kwargs)
+            if not isinstance(frame, StepFrame) or frame.has_drawn:
+                return self.wrapped(*args, **kwargs)
+            # Any leaf may draw, and most don't.
+            seeded = [generator.get_state() for generator in generators]
+            result = self.wrapped(*args, **kwargs)
+            frame.has_drawn = not all(map(torch.equal, seeded, (g.get_state() for g in generators)))
+            return result
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)

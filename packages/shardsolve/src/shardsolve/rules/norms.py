@@ -73,7 +73,8 @@ def _batch_norm_across_ranks(
     if running_mean is None or running_var is None:
         return y
     pairs = ((running_mean, mean), (running_var, variance * count / (count - 1)))
-    return y, *(old.lerp(new.to(old.dtype), momentum) for old, new in pairs)
+    # A mask may have picked no rows on any rank, and those leave the statistics alone.
+    return y, *(old.lerp(new.to(old.dtype), momentum).where(count > 0, old) for old, new in pairs)
 
 
 def _statistics(context: LocalContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import fx
 
 from fxmeta import Dim
+from fxmeta.costing import opaque_in
 from fxmeta.graph import (
     LeafShape,
     Read,
@@ -229,9 +230,14 @@ def boundary_layouts(
         spec, usual = spec_of(node), set(inputs.values())
         dims = [d for d, size in enumerate(spec.sizes) if size in sizes]
         dims = [d for d in dims if d in usual] or [d for d in dims if symbols_in([spec.sizes[d]])]
-        if dims and ((source, index) in flow.rows or not _reads_inputs(source)):
+        varies = getattr(opaque_in(source.target), "has_varying_shapes", False)
+        if dims and not varies and ((source, index) in flow.rows or not _reads_inputs(source)):
             return Split(dims[0])
-        if reason := _picked_across_ranks(node, spec.sizes):
+        if (
+            reason := origin(source)
+            if varies and spec.sizes
+            else _picked_across_ranks(node, spec.sizes)
+        ):
             raise ValueError(
                 f"The model returns what {reason} picks by value from all ranks' rows. With "
                 "batch='local' that can't be told apart by rank: return it with a mask, compute "
