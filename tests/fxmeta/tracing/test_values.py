@@ -310,8 +310,9 @@ def test_a_rotary_table_grows_and_shrinks():
 def test_experts_in_a_loop_become_a_leaf(way):
     layers = nn.Sequential(Experts(way), nn.Linear(8, 64), nn.Linear(64, 8), Experts(way))
     model, plain = twins(Tagger(lambda net, h, y: mean_loss(net, net.layers(h)), layers=layers))
-    module = tight(model, *tagged())
+    members, module = dict(vars(nn.Module)), tight(model, *tagged())
     assert_same_steps(module, plain, [tagged(), tagged(2, 2), tagged()])
+    assert dict(vars(nn.Module)) == members
     assert list(facts(module)["leaves"]) == ["layers.*"] and count_plans(module) == 1
     assert "layers.* runs as it is" in str(module.plan) and "looking.py" in str(module.plan)
 

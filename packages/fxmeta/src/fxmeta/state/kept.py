@@ -128,5 +128,5 @@ def has_history(value: Any) -> bool:
 
 def _contents(holder: Holder) -> dict[Any, Any]:
     if holder.is_shared:
-        return {key: holder.get(key) for key in holder.touched if type(key) is str}
+        return {key: holder.get(key) for key in (*holder.touched, *holder.lent) if type(key) is str}
     return holder.contents()

@@ -30,7 +30,7 @@ def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy
             size >= 2 for size in _expressions(args[0].shape) if size.free_symbols & read_symbols
         }
     if read_symbols and op.overloadpacket in (aten.index_put, aten.index_put_):
-        _match_counts(*args[1:3], read_symbols)
+        _match_counts(args[1], args[2], read_symbols)
     if op is aten.reshape.default:
         _fix_features(*args)
     return set()
