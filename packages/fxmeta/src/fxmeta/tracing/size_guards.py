@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Set
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.graph import bind_arguments
 from fxmeta.tracing.recorder import example_shape
 
 aten = torch.ops.aten
@@ -19,16 +21,17 @@ aten = torch.ops.aten
 CUTS = {aten.slice, aten.diagonal, aten.split, aten.chunk, aten.tensor_split, aten.diff}
 
 
-def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy.Basic]:
+def size_guards(
+    op: Any, args: Any, kwargs: Any, read_symbols: Set[sympy.Basic]
+) -> set[sympy.Basic]:
     """Those of one call."""
     if op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].ndim:
         dims = args[1] if len(args) > 1 else range(args[0].ndim)
         sizes = [args[0].shape[d] for d in ([dims] if isinstance(dims, int) else dims)]
         return {sympy.Ne(size, 1) for size in _expressions(sizes)}
     if read_symbols and op.overloadpacket in CUTS:
-        return {
-            size >= 2 for size in _expressions(args[0].shape) if size.free_symbols & read_symbols
-        }
+        sizes = [args[0].shape[dim] for dim in _cut_dims(bind_arguments(op, args, kwargs))]
+        return {size >= 2 for size in _expressions(sizes) if size.free_symbols & read_symbols}
     if read_symbols and op.overloadpacket in (aten.index_put, aten.index_put_):
         _match_counts(args[1], args[2], read_symbols)
     if op is aten.reshape.default:
@@ -38,6 +41,15 @@ def size_guards(op: Any, args: Any, read_symbols: Set[sympy.Basic]) -> set[sympy
 
 def _expressions(sizes: Any) -> list[Any]:
     return [_torch.expression(size) for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def _cut_dims(named: dict[str, Any]) -> list[int]:
+    """The dimensions that a call cuts, which are none for `x[:]`."""
+    start, end, step = map(named.get, ("start", "end", "step"))
+    is_plain = not any(isinstance(n, torch.SymInt) for n in (start, end, step))
+    if is_plain and (start or 0, end in (None, sys.maxsize), step) == (0, True, 1):
+        return []
+    return [named[name] for name in ("dim", "dim1", "dim2") if name in named]
 
 
 def _match_counts(indices: list[Any], values: Tensor, read_symbols: Set[sympy.Basic]) -> None:

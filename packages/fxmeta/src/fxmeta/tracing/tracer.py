@@ -315,7 +315,7 @@ class Tracer(_torch.TorchDispatchMode):
         return None
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        self.branches |= size_guards(op, args, self.read_symbols)
+        self.branches |= size_guards(op, args, kwargs, self.read_symbols)
         written = written_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
