@@ -416,6 +416,19 @@ def test_a_leaf_that_gives_a_constant_on_some_values_and_a_gradient_on_others(fi
     assert_same_steps(module, plain, [tagged(labelled=[n] * 4) for n in (0, 6, 0, 6)])
 
 
+@pytest.mark.filterwarnings("ignore:.*(runs as it is|keeps being planned)")
+def test_a_list_is_one_read_however_long():
+    def loss(net, h, y):
+        lengths = (y >= 0).sum(1).tolist()
+        return sum(net.b(row[:n]).sum() / (n + 1) for row, n in zip(h, lengths, strict=True))
+
+    model, plain = twins(Tagger(loss))
+    module = roomy(model, *tagged(labelled=[3, 2, 0, 1]))
+    assert sum(isinstance(node.target, Read) for node in graph_in_use(module).nodes) == 1
+    batches = [tagged(labelled=[n, 2, 6 - n, 1]) for n in (3, 0, 1, 6, 5, 4, 2)]
+    assert_same_steps(module, plain, batches)
+
+
 def test_an_op_that_needs_values_is_a_leaf_by_itself():
     model, plain = twins(Tagger(lambda net, h, y: net.b(h).flatten(0, 1).T.cov().square().sum()))
     module = roomy(model, *tagged())

@@ -127,6 +127,12 @@ def intercept_functions(handler: Callable[..., Any]) -> Patch:
     return base, "apply", classmethod(apply)
 
 
+def intercept_lists(handler: Callable[..., Any]) -> Patch:
+    """Routes a fake tensor's `tolist` to `handler(tensor, tolist)`. No mode sees that call."""
+    original = FakeTensor.tolist
+    return FakeTensor, "tolist", lambda tensor: handler(tensor, original)
+
+
 def skip_idle_casts() -> Patch:
     """Makes a module's `to` do nothing where it would change nothing. Torch's assigns `.data`."""
     original = nn.Module._apply

@@ -52,8 +52,7 @@ class PythonWatch(TorchFunctionMode):
             if isinstance(kwargs.get("generator"), torch.Generator):
                 tracer.make_leaf("draws random numbers from a generator of its own")
             if func is Tensor.tolist:
-                with tracer.watch.events.listening(False):
-                    return self.reader.constant(tracer.adopt(args[0]))
+                return self.reader.tolist(args[0], func)
             if self.shows_values and func in (Tensor.__format__, Tensor.__repr__):
                 return self._shown(func, args, kwargs)
             if func in self.REFUSED_ON_WEIGHTS and isinstance(args[0], torch.nn.Parameter):

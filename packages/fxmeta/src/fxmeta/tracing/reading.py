@@ -16,6 +16,7 @@ import inspect
 import math
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -111,6 +112,15 @@ class Reader:
         is_size = is_whole and not is_for_error
         return self.number(tensor) if is_size else self.constant(tensor)
 
+    def tolist(self, tensor: Tensor, native: Callable[[Tensor], Any]) -> Any:
+        """What `tensor.tolist()` gives. A list is one read, however long it is."""
+        tracer = self.tracer
+        if tracer.spy or tracer.inside_op:
+            return native(tensor)
+        with tracer.watch.events.listening(False):
+            tensor = tracer.adopt(tensor)
+            return self.constant(tensor) if tensor.ndim else tensor.item()
+
     def _counted_by(self, tensor: Tensor) -> Tensor | None:
         """The mask whose sum a tensor is. That number is the size of what the mask picks."""
         node = self.tracer.recorder.argument(tensor)
@@ -129,7 +139,7 @@ class Reader:
         return bool(asked.answer)
 
     def constant(self, tensor: Tensor) -> Any:
-        """What `tensor.tolist()` gives."""
+        """A tensor's values, as plain numbers."""
         depends = self.depends(self.tracer.recorder.argument(tensor))
         is_real = tensor.is_floating_point() or tensor.is_complex()
         if is_about_to_raise(self.tracer.frame()):

@@ -251,6 +251,7 @@ class _Tracing:
         watch.lend_to_class(*_torch.intercept_functions(self.opaque.function))
         for patch in (*_torch.watch_branches(tracer.note_branch), _torch.skip_idle_casts()):
             watch.lend_to_class(*patch)
+        watch.lend_to_class(*_torch.intercept_lists(self.reader.tolist))
         if self.hints.is_as_released:
             watch.lend_to_class(*_torch.DISTRIBUTIONS_UNCHECKED)
         watch.lend_to_class(logging.Logger, "handle", log_handler(tracer))
