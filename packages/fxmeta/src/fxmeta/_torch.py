@@ -67,6 +67,9 @@ TO_COPY = aten._to_copy.default
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 GROUPED_MM = aten._grouped_mm
+FOREACH = "_foreach_"
+FOREACH_MAX, FOREACH_NORM = aten._foreach_max, aten._foreach_norm
+FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
 
 
 class FakeTensorMode(fake_tensor.FakeTensorMode):
@@ -200,6 +203,11 @@ def written_tensors(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
     return [t for t in pytree.tree_leaves(list(found)) if isinstance(t, Tensor)]
 
 
+def wrapper_tensor(cls: Any, shape: Any, stride: Any, like: Tensor) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=like.dtype, device=like.device)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -213,7 +221,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -421,6 +429,16 @@ def differentiated_inputs() -> list[Any]:
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     frames = (f for stack in stacks for f, _ in stack if f.f_code is torch.autograd.grad.__code__)
     return pytree.tree_leaves([frame.f_locals["inputs"] for frame in frames])
+
+
+def keeps_graph() -> bool:
+    """Whether the backward that is now running was told to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, without importing the compiler until it is called."""
+    return torch._disable_dynamo(function)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ from shardruntime.passes import (
 from shardruntime.planner import Solution, calibrate, plan, solve
 from shardruntime.plans import Plan
 from shardruntime.running import Bucket
-from shardruntime.weights import prepare
+from shardruntime.weights import gathered, prepare
 
 __all__ = [
     # Most users need only these.
@@ -19,6 +19,7 @@ __all__ = [
     "plan",
     "Plan",
     "calibrate",
+    "gathered",
     # The passes.
     "solve",
     "Solution",

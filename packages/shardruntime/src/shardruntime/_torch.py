@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 CHECK_AND_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+LOAD_OWN_STATE = "_load_from_state_dict"
+# DDP reads this of the module that it wraps, before it touches a weight.
+READ_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 ITEM = torch.ops.aten._local_scalar_dense.default
 
 
@@ -33,6 +38,45 @@ def reconnect_gradient_hooks(parameter: Tensor) -> None:
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers, as the tables that it looks them up in."""
     return module._parameters, module._buffers
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def refresh_flat_weights(module: nn.Module) -> None:
+    """A recurrent layer keeps a list of the weights that it last saw."""
+    if isinstance(module, nn.RNNBase):
+        module._update_flat_weights()
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What calling a module runs: its hooks and its forward."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def route_calls(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Have calls of a module go to a function. Unlike a hook, capture doesn't see that."""
+    module._compiled_call_impl = call
+
+
+def route_of(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+@contextmanager
+def without_function_mode(kind: type) -> Iterator[None]:
+    """Leave the innermost `TorchFunctionMode` for a while, if it is of this kind."""
+    if isinstance(torch.overrides._get_current_function_mode(), kind):
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the backward that is now running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -75,3 +119,21 @@ def handle_op(op: Any, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]],
 def version(tensor: Tensor) -> int:
     """How often a tensor has been changed in place, where that is counted."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def wrap_steps(optimizer: type, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a class's `step` inside the function that runs its hooks, once.
+
+    That function is changed in place, as a scheduler holds on to it and it may be running.
+    """
+    for cls in optimizer.__mro__:
+        step: Any = vars(cls).get("step")
+        while hasattr(step, "__wrapped__") and hasattr(step, "__code__"):
+            runs_hooks = "_optimizer_step_pre_hooks" in step.__code__.co_names
+            for cell in step.__closure__ if runs_hooks else ():
+                if cell.cell_contents is step.__wrapped__:
+                    cell.cell_contents = wrap(step.__wrapped__)
+            step = step.__wrapped__
+
+
+without_last_mode = _pop_mode_temporarily

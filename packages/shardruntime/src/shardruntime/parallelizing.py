@@ -31,7 +31,15 @@ from shardruntime.planner import (
     whole_graph,
 )
 from shardruntime.plans import Plan
-from shardruntime.running import MeshLike, Peers, join_world, open_mesh, shape_of, sharding_of
+from shardruntime.running import (
+    MeshLike,
+    Peers,
+    check_optimizer,
+    join_world,
+    open_mesh,
+    shape_of,
+    sharding_of,
+)
 from shardruntime.weights import Init, check_preparable, prepare
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import mesh_shapes
@@ -134,6 +142,7 @@ def parallelize(
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
+    check_optimizer(optimizer, model, peers)
     given = [n for n in peers.gather(nbytes) if n is not None]
     links = links or (saved.cluster if saved else None)
     with measuring_within(calibration_room(model, peers, min(given, default=None))):

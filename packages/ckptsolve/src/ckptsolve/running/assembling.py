@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +57,9 @@ class DeviceDispatcher(Dispatcher[Executor]):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         def run(variant: Variant[Executor], inputs: Binding) -> Any:
-            forward = partial(variant.runner.run, inputs.numbers, inputs.tensors)
+            def forward(tensors: list[Tensor], weights: dict[str, Tensor]) -> Any:
+                return variant.runner.run(inputs.numbers, tensors, weights)
+
             return self.run(variant, inputs, (args, kwargs), forward)
 
         return self.serve(Demand([(args, kwargs)]), run)

@@ -72,13 +72,16 @@ class Executor(PreparedPlan):
 class _StageBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Execution, stage: int, token: Tensor | None, *_: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.call, ctx.stage, ctx.is_last = call, stage, token is None or not token.requires_grad
         return torch.empty(0, device=call.prepared.device)
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Execution = ctx.call
         prepared = call.prepared
+        if token is None:
+            return (None,) * len(ctx.needs_input_grad)
         call.advance(prepared.ends[0 if ctx.is_last else ctx.stage])
         gradients = [call.gradients.pop(node, None) for node in prepared.deliveries[ctx.stage]]
         if ctx.is_last:
@@ -97,17 +100,10 @@ class _Outputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A planned step has no second derivative, so backward can't take create_graph=True."
-                " Use the original model for that."
-            )
-        if ctx.has_run:
-            raise RuntimeError(
-                "A planned step frees its memory as backward proceeds, so backward can run only "
-                "once for each forward, even with retain_graph=True. Add the losses up and call "
-                "backward once, or run forward again."
-            )
+        if torch.is_grad_enabled() or ctx.has_run:
+            # The dispatcher has served this backward, by running forward again.
+            assert all(gradient is None for gradient in gradients)
+            return None, None, None, None
         ctx.has_run = True
         ctx.call.check()
         for node, gradient in zip(ctx.nodes, gradients, strict=True):

@@ -5,10 +5,11 @@ the result node by node. `chunking.py` and `compiling.py` rewrite a graph before
 """
 
 from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
+from ckptsolve.staging.breakdown import memory_by_kind
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.forms import Forms, computing_seconds
-from ckptsolve.staging.plan import Plan, PlannedStep
+from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, saving_phrases
 from ckptsolve.staging.prediction import note_schedule
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
@@ -37,10 +38,13 @@ __all__ = [
     "computing_seconds",
     "fastest_plan",
     "has_chunked_loss",
+    "is_weight_copy",
     "linearize",
+    "memory_by_kind",
     "note_schedule",
     "plan_within",
     "restore",
+    "saving_phrases",
     "smallest_plan",
     "solve",
 ]

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
 from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
+from ckptsolve.staging.chunking import has_chunked_loss
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
 from fxmeta import RestingMemory
-from fxmeta.costing import value_facts, value_lines
-from fxmeta.graph import cost_of
-from fxmeta.hardware import format_bytes, format_seconds
+from fxmeta.costing import (
+    Workload,
+    format_share,
+    listed,
+    printable,
+    text_table,
+    value_facts,
+    value_lines,
+)
+from fxmeta.graph import cost_of, graph_meta, node_meta, op_name
+from fxmeta.hardware import format_bytes
+
+STEP_LEGEND = {
+    Action.RECORD: "record runs forward and keeps what backward needs",
+    Action.PIN: "pin runs forward and keeps only its input and output",
+    Action.PASS: "pass runs forward and keeps only its output",
+    Action.BACKWARD: "backward runs backward and frees the record",
+    Action.OFFLOAD: "offload starts a copy off the device",
+    Action.RELEASE: "release frees what was copied",
+    Action.PREFETCH: "prefetch copies it back",
+}
 
 
 @dataclass(frozen=True)
@@ -96,6 +117,13 @@ class Plan:
         once = sum(cost_of(node).forward_seconds for node in self.stages.flow.calls)
         return max(0.0, float(ran - once))
 
+    @property
+    def recomputed_share(self) -> float:
+        """That time over forward's own, without gathers and casts of weights. It can pass 1."""
+        runs = Counter(node for step in self.steps for node in step.ran)
+        once = {n: cost_of(n).forward_seconds for n in runs if not is_weight_copy(n)}
+        return sum(once[node] * (runs[node] - 1) for node in once) / (sum(once.values()) or 1)
+
     def to_dict(self) -> dict[str, Any]:
         """The decisions as plain data, with nodes by name."""
         redone: list[list[str]] = [[] for _ in self.stages.nodes]
@@ -110,13 +138,49 @@ class Plan:
         }
 
     def __str__(self) -> str:
-        parts = self.resting.parts
+        graph, device = self.stages.graph, self.stages.device
+        parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in self.resting.parts.items())
+        # A rank's graph has only its share of the batch and the work.
+        is_whole = "sharding" not in graph_meta(graph)
+        workload = Workload.of(graph, self.resting.optimizer, device) if is_whole else Workload()
+        savings = saving_phrases(
+            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph)
+        )
+        budget = "" if self.budget is None else f"; the budget is {format_bytes(self.budget)}"
+        rows = [
+            *workload.labelled(self.accumulate).items(),
+            ("Hardware", f"{device.name} with {format_bytes(device.memory_bytes)}{budget}"),
+            ("Predicted", workload.speed_text(self.seconds, device)),
+            ("", f"a peak of {format_bytes(self.peak_bytes)}, with {parts}"),
+        ]
+        used = {step.action for step in self.schedule}
+        legend = [text for action, text in STEP_LEGEND.items() if action in used]
+        if any(step.recording for step in self.schedule):
+            legend.append("/1 numbers a way to record that redoes some ops in backward")
         return "\n".join([
-            f"Predicted for {self.stages.device.name}: {format_seconds(self.seconds)} a step, "
-            f"and a peak of {format_bytes(self.peak_bytes)}.",
-            "Fixed: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in parts.items()) + ".",
-            f"{len(self.stages)} stages; recomputes for {format_seconds(self.recomputed_seconds)}"
-            f" and offloads {format_bytes(self.offloaded_bytes)}.",
-            *value_lines(value_facts(self.stages.graph, self.stages.device)),
-            f"Schedule: {self.schedule}",
+            f"{'One device' if is_whole else 'One rank'}, with {listed(savings)}.",
+            "",
+            text_table(rows),
+            *map(printable, value_lines(value_facts(graph, device))),
+            "",
+            f"Schedule of {len(self.stages)} stages: {self.schedule}",
+            textwrap.fill(f"Numbers are stages, and 0..3 a run; {'; '.join(legend)}.", 100),
         ])  # fmt: skip
+
+
+def is_weight_copy(node: fx.Node) -> bool:
+    """Whether a node only gathers a weight, or casts it to the dtype of the computation."""
+    is_cast = op_name(node.target) == "to" and node.all_input_nodes[0].op == "get_attr"
+    return "weight" in node_meta(node) or is_cast
+
+
+def saving_phrases(recomputed_share: float, offloaded_bytes: int, is_chunked: bool) -> list[str]:
+    """How a plan saves memory on a device, in phrases that follow "with"."""
+    phrases = ["nothing recomputed"]
+    if recomputed_share:
+        phrases = [f"{format_share(recomputed_share)} of forward recomputed"]
+    if offloaded_bytes:
+        phrases.append(f"{format_bytes(offloaded_bytes)} of activations offloaded")
+    if is_chunked:
+        phrases.append("the loss in chunks")
+    return phrases

@@ -20,13 +20,18 @@ COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
 
 
 def predict(
-    stages: Stages, schedule: Schedule, resting: RestingMemory, accumulate: bool, bandwidth: float
+    stages: Stages,
+    schedule: Schedule,
+    resting: RestingMemory,
+    accumulate: bool,
+    bandwidth: float,
+    memory: StageMemory | None = None,
 ) -> Plan:
     """The plan that runs a schedule. Raises `ValueError` if the schedule is illegal."""
     timed = replay(stages.chain, schedule, bandwidth)
     forwards, finished = _forwards(stages, schedule), stages.finished_at()
     flow, device = stages.flow, stages.device
-    memory = StageMemory(device.kind == "cpu")
+    memory = memory or StageMemory(device.kind == "cpu")
     fixed = device.workspace_bytes + resting.before_step(accumulate)
     memory.held.append(memory.allocate(fixed, "resting"))
     for node in stages.graph.graph.nodes:

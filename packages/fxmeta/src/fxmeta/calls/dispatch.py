@@ -6,18 +6,20 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxmeta.calls.backward_again import PLAINLY, Forward, Rerun, Sources, run_plainly
 from fxmeta.calls.causes import Causes
 from fxmeta.calls.divergences import Divergences
 from fxmeta.calls.equivalence import computes_the_same
 from fxmeta.calls.held_gradients import watch_held_gradients
 from fxmeta.calls.inner_outputs import watch_inner_outputs
 from fxmeta.calls.leaf_memory import limit_leaves
+from fxmeta.calls.outside import OutsideUses
 from fxmeta.calls.packing import position_inputs, warn_if_packed
 from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.variants import Binding, Demand, Runner, Variant, present_modes
@@ -34,7 +36,7 @@ from fxmeta.graph import (
     real_call,
     signature_of,
 )
-from fxmeta.state import Change, Structure
+from fxmeta.state import Change, Structure, current_visits
 from fxmeta.tracing import hinting
 
 MOST_VARIANTS = 16
@@ -52,6 +54,7 @@ class Dispatcher(Generic[R]):
         plan: The plan of the first variant, which is the example's.
         structure: The model's modules, hooks and weights at the last call.
         changing: The names of the numbers that have changed between calls.
+        outside: The uses that the budget doesn't cover, and that the user has been told of.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -67,6 +70,7 @@ class Dispatcher(Generic[R]):
         self._causes, self._cause = Causes(), list[Change]()
         self._has_told_of_packing = False
         self._divergences = Divergences()
+        self.outside = OutsideUses()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy plans again when it is first called."""
@@ -75,7 +79,7 @@ class Dispatcher(Generic[R]):
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("variants", "plan", "structure", "changing", "_causes", "_cause", "_divergences")
-        return {k: v for k, v in vars(self).items() if k not in own}
+        return {k: v for k, v in vars(self).items() if k not in (*own, "outside")}
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         """Capture the model for a call, whose tensors may be on `meta`."""
@@ -99,6 +103,14 @@ class Dispatcher(Generic[R]):
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model's forward by its plan."""
         raise NotImplementedError
+
+    def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run another method of the model, as it is."""
+        with self.outside.telling_if_it_computes(f"{method.__name__}()"):
+            return method(*args, **kwargs)
+
+    def check_attribute(self, name: str) -> None:
+        """Refuse a library that gives itself away by reading this, and would give wrong numbers."""
 
     def check_weights(self) -> None:
         """Refuse a model whose layers or weights have changed in a way that no plan can follow."""
@@ -182,7 +194,7 @@ class Dispatcher(Generic[R]):
         python.guards.accept_tensors()
         then = python.structure if python.structure and python.structure.changed_layer(now) else now
         variant: Variant[R] = Variant(present_modes(self.model), then, runner.graph)
-        variant.runner = runner
+        variant.runner, variant.is_adopted = runner, True
         limit_leaves(runner.graph, runner.plan)
         self._put_first(variant)
 
@@ -212,10 +224,12 @@ class Dispatcher(Generic[R]):
         variant: Variant[R],
         inputs: Binding,
         call: CallArguments,
-        forward: Callable[[dict[str, Tensor]], Any],
+        forward: Forward,
+        plain: Forward | None = None,
     ) -> Any:
-        """Call `forward` with the model's present weights, and then do what the model's would.
+        """Call `forward` with the inputs and present weights, and then do what the model's would.
 
+        `plain` gives the same outputs with a second derivative; by default it is `run_plainly`.
         Warns of gradients that the plan has no room for.
         """
         runner, python = variant.runner, variant.signature.surroundings
@@ -229,12 +243,32 @@ class Dispatcher(Generic[R]):
             else fetch(runner.graph if is_constant(name) else self.model, name)
             for name in runner.weight_names
         }
+        plan, rerun = runner.plan, None
+        if torch.is_grad_enabled():
+            sources: Sources = {**dict(enumerate(inputs.tensors)), **weights}  # type: ignore[dict-item]
+            room = math.inf if plan.budget is None else plan.budget - plan.peak_bytes
+            plain = plain or partial(self.run_plainly, variant, inputs)
+            rerun = Rerun(variant.rerun_needs, sources, max(room, 0), forward, plain, self.outside)
         with real_call():
-            outputs = forward(weights)
-        watch_held_gradients(outputs, runner.plan.peak_bytes, runner.plan.budget)
+            outputs, visits = forward(inputs.tensors, weights), current_visits()
+        if rerun:
+            outputs = rerun.attach(outputs, list(variant.inner_outputs), visits)
+        watch_held_gradients(outputs, plan.peak_bytes, plan.budget)
         outputs = watch_inner_outputs(outputs, variant.inner_outputs)
         finish(outputs)
         return variant.signature.restore(outputs)
+
+    def run_plainly(
+        self,
+        variant: Variant[R],
+        inputs: Binding,
+        tensors: list[Tensor],
+        weights: dict[str, Tensor],
+    ) -> Any:
+        """The flat outputs of a variant's graph as it was captured, from whole tensors."""
+        if variant.is_adopted:
+            raise RuntimeError(f"An assembled module has no second derivative. {PLAINLY}")
+        return run_plainly(variant.graph, inputs.numbers, tensors, weights)
 
     def _present_structure(self) -> Structure:
         if self.structure is None or not self.structure.is_current():

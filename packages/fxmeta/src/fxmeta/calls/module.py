@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Self, TypeVar, cast
 
+import torch
 from torch import nn
 
 from fxmeta import _torch
@@ -21,7 +24,8 @@ class PlannedModule(nn.Module, Generic[P]):
     """Has the weights, state dict, mode and attributes of a model, and runs a plan in its place.
 
     `fit`, `parallelize` and both `assemble`s return one. `.module` is the model, as with DDP.
-    It adds few names of its own, as each would hide one of the model's.
+    It adds few names of its own, as each would hide one of the model's. It also passes for an
+    instance of the model's class, by which trainers find its labels and choose how to save it.
     """
 
     _dispatcher: Dispatcher[Any]
@@ -33,6 +37,26 @@ class PlannedModule(nn.Module, Generic[P]):
         own.update({name: getattr(model, name) for name in _torch.DELEGATED_METHODS})
         del own["training"]
         own["_dispatcher"] = dispatcher
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        model = getattr(vars(self).get("_dispatcher"), "model", None)
+        # Code treats torch's own classes by their kind, as by indexing a `Sequential`.
+        is_users = model is not None and not model.__class__.__module__.startswith("torch.")
+        return model.__class__ if is_users else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The usual way would ask `__class__`."""
+        return object.__new__, (type(self),), self.__getstate__()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _call_uncompiled(self, args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, as a plan is compiled when it is made: pass `compile=True`."""
+        _warn_of_compiling()
 
     @property
     def plan(self) -> P:
@@ -63,7 +87,12 @@ class PlannedModule(nn.Module, Generic[P]):
         model = self._dispatcher.model
         if name == "module" and not hasattr(model, name):  # As scripts for DDP expect.
             return model
-        return getattr(model, name)
+        self._dispatcher.check_attribute(name)
+        found = getattr(model, name)
+        if inspect.ismethod(found) and found.__self__ is model and not running_watch():
+            call = functools.partial(self._dispatcher.call_method, found)
+            return functools.update_wrapper(call, found)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or "_dispatcher" not in vars(self):
@@ -76,6 +105,20 @@ class PlannedModule(nn.Module, Generic[P]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._dispatcher.model!r})"
+
+
+@_torch.uncompiled
+def _call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    _warn_of_compiling()
+    return nn.Module.__call__(module, *args, **kwargs)
+
+
+def _warn_of_compiling() -> None:
+    warnings.warn(
+        "torch.compile leaves a planned module as it is. To compile its stages, pass compile=True "
+        "to fit or parallelize.",
+        stacklevel=1,
+    )
 
 
 def _forward(

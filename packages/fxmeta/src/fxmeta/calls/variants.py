@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxmeta import _torch
+from fxmeta.calls.backward_again import RerunNeeds
 from fxmeta.calls.inner_outputs import inner_outputs
 from fxmeta.calls.plans import StepPlan
 from fxmeta.graph import (
@@ -94,6 +95,7 @@ class Variant(Generic[R]):
         admitted: Sizes that fail a guard, at which the graph was found to be right anyway, with
             what forward read there.
         positions: Its `position_inputs`, once it has run.
+        is_adopted: It came with its plan, so `graph` is what the passes have made of it.
         runner: What runs it, once it is planned. Variants with the same graph share one.
     """
 
@@ -102,6 +104,7 @@ class Variant(Generic[R]):
     graph: fx.GraphModule
     admitted: dict[Sizes, Surroundings] = field(default_factory=dict)
     positions: list[int] | None = None
+    is_adopted: bool = False
     runner: R = field(init=False, repr=False)
 
     @property
@@ -113,6 +116,11 @@ class Variant(Generic[R]):
     def inner_outputs(self) -> dict[int, str | None]:
         """Where each output is made, if others are computed from it."""
         return inner_outputs(self.graph)
+
+    @cached_property
+    def rerun_needs(self) -> RerunNeeds:
+        """What backward needs to run it again."""
+        return RerunNeeds.of(self.graph, self.runner.graph)
 
     @cached_property
     def reads(self) -> list[Read]:

@@ -75,6 +75,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--dtype", type=str.lower, choices=PRECISIONS, help="of the weights (default: the config's)"
     )
     group.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        help="to compute in, if not the weights' dtype",
+    )
+    group.add_argument(
         "--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw"
     )
     group.add_argument(

@@ -21,6 +21,10 @@ Example = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 _SCRIPT = re.compile(r"(.+\.py)(?::+(.*))?")
 
 
+class UntakenOptionError(ValueError):
+    """The user's function doesn't take the options that it would be given."""
+
+
 def is_script(spec: str) -> bool:
     """Whether a model is named as `file.py:function`."""
     return _SCRIPT.fullmatch(spec) is not None
@@ -78,7 +82,7 @@ def _call_function(path: Path, name: str | None, options: dict[str, Any]) -> Exa
     try:
         inspect.signature(function).bind(**options)
     except TypeError as error:
-        raise ValueError(f"cannot call {path}:{name}: {error}") from None
+        raise UntakenOptionError(f"cannot call {path}:{name}: {error}") from None
     try:
         result = function(**options)
     except (Exception, SystemExit) as error:

@@ -12,9 +12,17 @@ from torch import fx, nn
 
 from fxmeta.costing.annotating import annotate
 from fxmeta.costing.memory import Memory, differentiated
-from fxmeta.costing.optimizers import OptimizerFactory
-from fxmeta.costing.simulation import Timeline, output_nodes, timeline
+from fxmeta.costing.optimizer_building import OptimizerFactory
+from fxmeta.costing.simulation import (
+    RestingMemory,
+    Timeline,
+    output_nodes,
+    resting_memory,
+    timeline,
+)
+from fxmeta.costing.text import printable, text_table
 from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
+from fxmeta.costing.workload import Workload
 from fxmeta.graph import attributes_of, cost_of, graph_meta, node_meta
 from fxmeta.hardware import Device, describe_device, format_bytes, format_flops, format_seconds
 from fxmeta.tracing import Leaves, Precision, capture, hinting
@@ -54,6 +62,8 @@ class Profile:
         timeline: Memory over time, and what is alive at the peak.
         device: The device that the figures are for.
         graph: The annotated graph.
+        resting: The memory that doesn't depend on what is kept for backward.
+        accumulate: Whether gradients from an earlier batch are there during the step.
     """
 
     flops: int
@@ -64,15 +74,32 @@ class Profile:
     timeline: Timeline = field(repr=False)
     device: Device = field(repr=False)
     graph: fx.GraphModule = field(repr=False)
+    resting: RestingMemory = field(repr=False)
+    accumulate: bool = field(default=False, repr=False)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the peak is within the device's memory, less the allocator's headroom."""
+        return self.peak_bytes <= self.device.peak_within(self.device.memory_bytes)
+
+    def _workload(self) -> Workload:
+        return Workload.of(self.graph, self.resting.optimizer, self.device)
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain data."""
+        workload = self._workload()
         return {
             "device": self.device.name,
             "flops": self.flops,
             "forward_flops": self.forward_flops,
             "seconds": self.seconds,
             "peak_bytes": self.peak_bytes,
+            "memory_bytes": self.device.memory_bytes,
+            "fits": self.fits,
+            "unit": workload.unit,
+            "per_second": workload.per_second(self.seconds),
+            "mfu": workload.mfu(self.seconds, self.device),
+            "workload": asdict(workload),
             "peak_phase": self.timeline.peak_phase,
             "at_peak": self._by_kind(),
             "modules": {path: asdict(module) for path, module in self.modules.items()},
@@ -90,26 +117,28 @@ class Profile:
         for label, module in _table_rows(self.modules):
             sizes = (module.weight_bytes, module.activation_bytes, module.bytes_at_peak)
             work = (format_flops(module.flops), format_seconds(module.seconds))
-            rows.append((label, *work, *map(format_bytes, sizes)))  # type: ignore[arg-type]
+            rows.append((printable(label), *work, *map(format_bytes, sizes)))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in rows
         ]
-        fits = (
-            "fits"
-            if self.peak_bytes <= (1 - self.device.headroom) * self.device.memory_bytes
-            else "exceeds"
-        )
+        device, workload = self.device, self._workload()
+        fits = f"fits its {format_bytes(device.memory_bytes)}"
+        if not self.fits:
+            usable = format_bytes(device.peak_within(device.memory_bytes))
+            fits = f"exceeds the usable {usable} of its {format_bytes(device.memory_bytes)}"
         parts = ", ".join(f"{kind} {format_bytes(n)}" for kind, n in self._by_kind().items())
         return "\n".join([
             *lines,
             "",
-            f"Predicted for {self.device.name}: {format_seconds(self.seconds)} a step, and a peak "
-            f"of {format_bytes(self.peak_bytes)} in {self.timeline.peak_phase}, which {fits} its "
-            f"{format_bytes(self.device.memory_bytes)}.",
+            text_table(workload.labelled(self.accumulate).items()),
+            "",
+            f"Predicted for {printable(device.name)}: {workload.speed_text(self.seconds, device)}.",
+            f"The peak is {format_bytes(self.peak_bytes)} in {self.timeline.peak_phase}, "
+            f"which {fits}.",
             f"At the peak: {parts}.",
-            *value_lines(value_facts(self.graph, self.device)),
+            *map(printable, value_lines(value_facts(self.graph, device))),
         ])  # fmt: skip
 
 
@@ -168,6 +197,8 @@ def profile(
         step,
         graph_meta(graph)["device"],
         graph,
+        resting_memory(graph, optimizer, measure),
+        accumulate,
     )
 
 

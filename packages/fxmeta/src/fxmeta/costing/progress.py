@@ -17,6 +17,9 @@ class _Bar(tqdm):  # type: ignore[misc]
 _Bar.set_lock(threading.RLock())
 
 
-def progress_bar(title: str, items: Iterable[Any] | None = None, shown: bool = True) -> Any:
-    """A `tqdm` bar."""
-    return _Bar(items, title, disable=None if shown else True, delay=2, leave=False)
+def progress_bar(
+    title: str, items: Iterable[Any] | None = None, shown: bool = True, total: int | None = None
+) -> Any:
+    """A `tqdm` bar. One with a `total` is of a few long tasks, so it shows before the first."""
+    delay = 2 if total is None else 0
+    return _Bar(items, title, total, disable=None if shown else True, delay=delay, leave=False)

@@ -8,9 +8,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxmeta.costing.dataless_shards import WeightShard
 from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
-from fxmeta.costing.optimizers import OptimizerCost, OptimizerFactory, optimizer_cost
-from fxmeta.graph import TensorSpec, attributes_of, graph_meta, signature_of, spec_of, tensor_specs
+from fxmeta.costing.optimizer_building import OptimizerFactory
+from fxmeta.costing.optimizers import OptimizerCost, optimizer_cost
+from fxmeta.graph import (
+    TensorSpec,
+    attributes_of,
+    graph_meta,
+    node_meta,
+    signature_of,
+    spec_of,
+    tensor_specs,
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,15 @@ def trained_weights(graph: fx.GraphModule) -> dict[str, TensorSpec]:
     """The weights that get a gradient from an annotated graph."""
     reached = differentiated(output_nodes(graph))
     weights = graph.graph.find_nodes(op="get_attr")
-    return {str(node.target): spec_of(node) for node in weights if node in reached}
+    return {str(node.target): _stored_spec(node) for node in weights if node in reached}
+
+
+def _stored_spec(node: fx.Node) -> TensorSpec:
+    """An optimizer's step for a shard depends on the whole weight, and on how that is split."""
+    if "stored" not in node_meta(node):
+        return spec_of(node)
+    whole, mesh, axes = node_meta(node)["stored"]
+    return WeightShard.cut(whole, spec_of(node).dtype, mesh, axes)
 
 
 def resting_memory(
@@ -94,7 +112,7 @@ def resting_memory(
     # A node's spec comes first: in a per-rank graph it is the largest shard's.
     specs = {name: TensorSpec.of(tensor) for name, tensor in attributes_of(graph).items()}
     specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}
-    trained = [spec for name, spec in specs.items() if name in reached]
+    trained = [reached[name] for name in specs if name in reached]
     inputs = [s for n in graph.graph.find_nodes(op="placeholder") for s in tensor_specs(n)]
     # What one call leaves in Python objects stays there until the next has ended.
     outputs: Any = graph.graph.output_node().args[0]

@@ -42,6 +42,8 @@ class NodeMeta(TypedDict, total=False):
         messages: The collectives of such a node, in forward and in backward, once annotated.
         whole_sizes: For a conversion, the symbolic shape of the unsharded tensor.
         weight: For a conversion of a parameter, that parameter's name.
+        stored: For a parameter of a per-rank graph, its whole shape, the mesh's shape, and the
+            mesh axes that split each dimension.
     """
 
     spec: Spec
@@ -61,6 +63,7 @@ class NodeMeta(TypedDict, total=False):
     messages: tuple[tuple[Message, ...], tuple[Message, ...]]
     whole_sizes: tuple[Dim, ...]
     weight: str
+    stored: tuple[tuple[int, ...], tuple[int, ...], tuple[tuple[int, ...], ...]]
 
 
 class GraphMeta(TypedDict, total=False):

@@ -32,7 +32,7 @@ from fxmeta.state.holders import (
     StateSlot,
     is_atom,
 )
-from fxmeta.state.kept import KeptState, current_visits, has_history, visiting
+from fxmeta.state.kept import KeptState, Visits, current_visits, has_history, visiting
 from fxmeta.state.ledger import Actor
 from fxmeta.state.numbers import (
     Counted,
@@ -96,6 +96,7 @@ __all__ = [
     "parts_of",
     "replaces",
     "running_watch",
+    "Visits",
     "shown",
     "source_of",
     "visiting",

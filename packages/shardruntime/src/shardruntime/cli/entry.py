@@ -30,10 +30,10 @@ from fxmeta.cli import (
 )
 from fxmeta.graph import BatchFinder
 from fxmeta.hardware import write_atomically
-from fxmeta.tracing import PRECISIONS
 from shardruntime.cli.launching import launched_ranks, on_ranks
+from shardruntime.cli.sizing import parse_clusters, parse_counts, survey, survey_data, survey_text
 from shardruntime.cli.verification import verdict_text, verify
-from shardruntime.planner import calibrate, plan
+from shardruntime.planner import Sizer, calibrate, plan
 from shardruntime.plans import Plan
 from shardruntime.running import join_world, open_mesh
 from shardsolve import Cluster, describe_cluster
@@ -69,6 +69,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     planning.add_argument("-o", "--output", **written, help="save the plan here")
     planning.add_argument("--report", **written, help="write an HTML report here")
 
+    sizing = command("size", _size, "tell which kinds and counts of devices fit, and how fast")
+    _add_planning_options(sizing, has_mesh=False)
+    sizing.add_argument(
+        "--cluster",
+        type=option_type(parse_clusters),
+        action="extend",
+        required=True,
+        help=f"one or more, as in a100,h100: {clusters}",
+    )
+    sizing.add_argument(
+        "--devices",
+        type=option_type(parse_counts),
+        metavar="N,N",
+        help="the counts to try (default: 1,2,4,8,16, then doubling until one fits)",
+    )
+    sizing.add_argument(
+        "--thorough", action="store_true", help="search every mesh, as plan does, which is slower"
+    )
+
     showing = command("show", _show, "print a saved plan")
     showing.add_argument("plan", metavar="PLAN", help="a plan file")
     showing.add_argument("--report", **written, help="write an HTML report here")
@@ -84,13 +103,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run(parser, argv)
 
 
-def _add_planning_options(parser: argparse.ArgumentParser) -> None:
+def _add_planning_options(parser: argparse.ArgumentParser, has_mesh: bool = True) -> None:
     add_model_options(parser)
     add = parser.add_argument_group("the plan").add_argument
     add("--budget", type=option_type(parse_bytes), help="for each device, such as 70GiB")
     add("--strategy", choices=STRATEGIES, default="auto", help="default: auto")
     add("--solver", choices=SOLVERS, default="auto", help="default: auto")
-    add("--precision", choices=PRECISIONS, help="to compute in, if not the weights' dtype")
     add("--local-batch", action="store_true", help="the batch is one rank's, as batch='local'")
     add(
         "--batch-dims",
@@ -99,13 +117,14 @@ def _add_planning_options(parser: argparse.ArgumentParser) -> None:
         help="where the inputs' rows are, such as 1, '1,None' or \"{'x': 1}\"",
     )
     add("--keep", choices=("loss", "all"), help="outputs (default: a script's all, else the loss)")
-    add(
-        "--pin",
-        type=option_type(_pin),
-        action="append",
-        metavar="PATTERN=LAYOUT",
-        help="a stored layout",
-    )
+    if has_mesh:
+        add(
+            "--pin",
+            type=option_type(_pin),
+            action="append",
+            metavar="PATTERN=LAYOUT",
+            help="a stored layout",
+        )
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -148,8 +167,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "accumulate": options.accumulate,
         "output": operator.attrgetter("loss") if keep == "loss" else None,
         "leaves": options.leaf,
-        "pins": dict(options.pin or ()),
-    }
+    } | ({"pins": dict(options.pin or ())} if "pin" in options else {})
 
 
 def _plan(options: argparse.Namespace) -> None:
@@ -160,6 +178,13 @@ def _plan(options: argparse.Namespace) -> None:
     if options.output:
         made.save(options.output)
     _present(made, options)
+
+
+def _size(options: argparse.Namespace) -> None:
+    sizer = Sizer(*model_from_options(options), thorough=options.thorough, **_settings(options))
+    with contextlib.redirect_stdout(sys.stderr):
+        found = survey(sizer, list(dict.fromkeys(options.cluster)), options.devices)
+    print(json.dumps(survey_data(found), indent=2) if options.json else survey_text(found))
 
 
 def _show(options: argparse.Namespace) -> None:

@@ -40,6 +40,7 @@ from shardsolve.spmd import (
     Frame,
     R,
     WholeCount,
+    axes_by_dim,
     communicates,
     conversion,
     format_layout,
@@ -126,6 +127,9 @@ class _Builder:
             spec = spec.resized(shape)
         new = self.nodes[node] = self.result.create_node(node.op, node.target, name=node.name)
         node_meta(new)["spec"] = spec
+        if is_parameter(self.graph, node):
+            whole = spec_of(node).shape
+            node_meta(new)["stored"] = whole, self.sharding.mesh, axes_by_dim(layout, len(whole))
         if node.op == "placeholder":
             node_meta(new)["batch_dim"] = self.batch_dims.get(node)
         add_note(new, "layout", format_layout(layout))

@@ -10,10 +10,13 @@ from shardruntime.planner.planning import plan, whole_graph
 from shardruntime.planner.request import Request, check_options, precision_name
 from shardruntime.planner.room import calibration_room
 from shardruntime.planner.search import Solution, solve
+from shardruntime.planner.sizing import Sizer, Sizing
 
 __all__ = [
     "PlanningDispatcher",
     "Request",
+    "Sizer",
+    "Sizing",
     "Solution",
     "calibrate",
     "calibrated",

@@ -5,17 +5,18 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import fx
 
 from ckptsolve import Action, tradeoff
-from ckptsolve.staging import computing_seconds
-from fxmeta.costing import value_facts
+from ckptsolve.staging import computing_seconds, is_weight_copy, memory_by_kind
+from fxmeta.costing import Workload, value_facts
 from fxmeta.graph import cost_of, node_meta
 from shardruntime.planner.request import Request
 from shardruntime.planner.search import Solution
+from shardruntime.planner.styles import axis_styles
 from shardruntime.running import cluster_of, example_frame, messages_of
 from shardsolve import Sharding
 from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, link_seconds
@@ -33,7 +34,11 @@ def explain(
     """The figures, by block and over time, and beside the presets among `shardings`."""
     schedule = solution.schedule
     return {
+        "workload": asdict(Workload.of(graph, schedule.resting.optimizer, request.cluster.device)),
+        "axes": axis_styles(graph, solution.sharding),
         "memory": schedule.resting.parts,
+        "memory_by_kind": _memory_by_kind(solution),
+        "recomputed_share": schedule.recomputed_share,
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
         "unruled": solution.sharding.unruled,
@@ -62,12 +67,16 @@ def _preset(shardings: Sequence[Sharding], best: Solution, request: Request) -> 
     # The ILP's estimates, at the speed that the winner turned out to have.
     floor = computing_seconds(best.schedule.stages.graph) + best.schedule.resting.optimizer.seconds
     scale = floor / max(Goal().seconds(best.sharding.costs), 1e-12)
+    device = request.cluster.device
     points = [
-        (max(scale * goal.seconds(sharding.costs), overlap.seconds), int(goal.peak(sharding.costs)))
+        (
+            max(scale * goal.seconds(sharding.costs), overlap.seconds),
+            int(goal.peak(sharding.costs)) + device.workspace_bytes,
+        )
         for sharding in shardings
         for goal in goals
     ]
-    fitting = [point for point in points if point[1] <= request.budget]
+    fitting = [point for point in points if point[1] <= device.peak_within(request.budget)]
     seconds, peak = min(fitting) if fitting else (None, min(peak for _, peak in points))
     return {"seconds": seconds, "peak_bytes": peak, "is_estimate": True}
 
@@ -98,8 +107,9 @@ def _blocks(solution: Solution) -> list[dict[str, Any]]:
     runs = Counter(node for step in schedule.steps for node in step.ran)
     for node in schedule.stages.flow.calls:
         block, cost = block_of(node), cost_of(node)
-        block.seconds += cost.forward_seconds
-        block.repeated_seconds += cost.forward_seconds * (runs[node] - 1)
+        if not is_weight_copy(node):
+            block.seconds += cost.forward_seconds
+            block.repeated_seconds += cost.forward_seconds * (runs[node] - 1)
         if cost.flops and "layout" in node_meta(node).get("notes", ()):
             block.computed[re.sub(r"\(.*?\)", "", node_meta(node)["notes"]["layout"])] += 1
         for counts, messages in zip(block.sent, node_meta(node).get("messages", ()), strict=False):
@@ -148,7 +158,12 @@ def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
             continue
         is_first = step.action.is_forward and schedule.forwards[position].is_first
         kind = "forward" if is_first else "recompute" if step.action.is_forward else "backward"
-        add("compute", start, start + step.seconds, kind, name)
+        redone = 0.0
+        if step.action is Action.BACKWARD:
+            redone = sum(cost_of(n).forward_seconds for n in step.ran if not is_weight_copy(n))
+        if redone:
+            add("compute", start, start + redone, "recompute", name)
+        add("compute", start + redone, start + step.seconds, kind, name)
         blocking = sum(
             link_seconds(messages_of(node, backward), frame, cluster)
             for backward, nodes in ((False, step.ran), (True, step.differentiated))
@@ -165,6 +180,16 @@ def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
     stepping = schedule.steps[-1].resident_bytes + resting.optimizer.scratch_bytes
     pairs = zip(overlap.starts, (*overlap.peaks, stepping), strict=True)
     return lanes | {"memory": [[_rounded(start), nbytes] for start, nbytes in pairs]}
+
+
+def _memory_by_kind(solution: Solution) -> dict[str, list[int]]:
+    """For each kind, its part of each of the timeline's rows of memory."""
+    steps = memory_by_kind(solution.schedule)
+    # What the overlap pass adds to a step's own peak is its buckets.
+    for kinds, peak in zip(steps, solution.overlap.peaks, strict=False):
+        kinds["buffers"] += peak - kinds.total()
+    names = dict.fromkeys(name for kinds in steps for name in +kinds)
+    return {name: [kinds[name] for kinds in steps] for name in names}
 
 
 def _tradeoff(solution: Solution) -> list[list[float]]:

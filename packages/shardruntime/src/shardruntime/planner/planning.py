@@ -31,6 +31,7 @@ from fxmeta.graph import (
     BatchDims,
     BatchFinder,
     CallArguments,
+    attributes_of,
     check_model,
     is_parameter,
     normalize_call,
@@ -96,26 +97,41 @@ def plan(
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
         time_limit=time_limit,
     )  # fmt: skip
+    graph = described_graph(
+        model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
+        precision=precision,
+    )  # fmt: skip
+    made = make_plan(model, graph, request)
+    warn_of_leaves(made.explanation["values"])
+    return made
+
+
+def described_graph(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    ranks: int,
+    batch: str,
+    batch_dims: BatchDims,
+    **options: Any,
+) -> fx.GraphModule:
+    """The graph of the whole batch with its rows marked, from one process's example."""
     check_model(model)
     call, finder = normalize_call(args, kwargs), BatchFinder(batch_dims, model)
     finder.check(call)
     demand = Demand([call])
     if batch == "local":
-        demand = LocalDemand(whole := WholeBatch.of_example(call, request.devices, finder))
+        demand = LocalDemand(whole := WholeBatch.of_example(call, ranks, finder))
         call = whole.largest()
     tensors, repeated = demand.values()
 
     def capture(call: CallArguments) -> fx.GraphModule:
-        return whole_graph(
-            model, *call, request.devices, output=output, leaves=leaves, precision=precision
-        )
+        return whole_graph(model, *call, ranks, **options)
 
     with torch.enable_grad(), hinting(tensors=tensors, repeated=repeated, switches_masks=True):
-        graph = capture_joined(capture, call, finder, request.devices if batch == "local" else 1)
-    mark_rows(graph, finder, batch, request.devices)
-    made = make_plan(model, graph, request)
-    warn_of_leaves(made.explanation["values"])
-    return made
+        graph = capture_joined(capture, call, finder, ranks if batch == "local" else 1)
+    mark_rows(graph, finder, batch, ranks)
+    return graph
 
 
 def whole_graph(
@@ -165,8 +181,9 @@ def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Requ
     if is_custom or has_overrides() or (content := content_digest(graph)) is None:
         return None
     # An optimizer has no name to trust, so it is known by what it costs for these weights.
-    weights = (spec_of(node) for node in graph.graph.nodes if is_parameter(graph, node))
-    trained = dict.fromkeys(spec for spec in weights if spec.requires_grad)
+    weights = {str(n.target): spec_of(n) for n in graph.graph.nodes if is_parameter(graph, n)}
+    ordered = (weights[name] for name in attributes_of(graph) if name in weights)
+    trained = [spec for spec in ordered if spec.requires_grad]
     stepping = optimizer_cost(request.optimizer, trained, request.cluster.device)
     settings = replace(request, optimizer=None, ragged=frozenset()), sorted(request.ragged)
     machine = machine_name(signature_of(graph).device if request.measure else torch.device("cpu"))

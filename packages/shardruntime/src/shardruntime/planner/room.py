@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.distributed.tensor import DTensor
 
 from fxmeta import Device, TensorSpec, describe_device
-from fxmeta.costing import given_bytes, lasting_bytes, local_part, weight_bytes
+from fxmeta.costing import WeightShard, given_bytes, lasting_bytes, weight_bytes
 from fxmeta.graph import signature_of, tensor_specs
 from shardruntime.planner.request import Request
-from shardruntime.running import Peers
+from shardruntime.running import Peers, split_axes_of
 
 # A whole model that takes more of the budget than this was never going to leave room in it.
 WHOLE_MODEL_SHARE = 7 / 8
@@ -44,8 +44,12 @@ def capture_room(model: nn.Module, on: torch.device, request: Request) -> float:
     return room if room > 0 else math.inf
 
 
-def _state_bytes(weights: Iterable[Tensor], request: Request) -> int:
-    shards = [TensorSpec.of(local_part(weight)) for weight in weights]
+def _state_bytes(weights: Iterable[DTensor], request: Request) -> int:
+    shards: list[TensorSpec] = [
+        WeightShard.cut(tuple(w.shape), w.dtype, tuple(w.device_mesh.shape), axes)
+        for w in weights
+        if (axes := split_axes_of(w)) is not None
+    ]
     return lasting_bytes(request.optimizer, shards, request.cluster.device)
 
 

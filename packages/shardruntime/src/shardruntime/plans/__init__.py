@@ -8,6 +8,7 @@ from shardruntime.plans.decisions import (
 )
 from shardruntime.plans.fingerprints import content_digest, difference, fingerprint, graph_digest
 from shardruntime.plans.plan import Plan
+from shardruntime.plans.summary import sentence, workload_of
 
 __all__ = [
     "Plan",
@@ -17,6 +18,8 @@ __all__ = [
     "graph_digest",
     "read_schedule",
     "read_sharding",
+    "sentence",
     "surviving_strategies",
+    "workload_of",
     "write_decisions",
 ]

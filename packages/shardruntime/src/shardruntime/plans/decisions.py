@@ -1,6 +1,6 @@
 """A plan's decisions, as its file has them.
 
-Format 2 knows a node by its *key*: the module that called the op, the op, and which of that
+From format 2 a node is known by its *key*: the module that called the op, the op, and which of that
 module's calls of that op it is, as in `layers.3.mlp:linear:2`. A change elsewhere in the graph
 leaves a key as it was. Format 1 has the nodes' names, which any earlier node can change.
 """

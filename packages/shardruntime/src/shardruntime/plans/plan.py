@@ -46,7 +46,7 @@ class Plan(PlanFields):
         return plan_text(self)
 
     def to_html(self) -> str:
-        """One self-contained page with the timeline, the layouts, and time against budget."""
+        """One self-contained page with memory by kind, the layouts, and time against budget."""
         return plan_page(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:

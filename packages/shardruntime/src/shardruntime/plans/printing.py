@@ -2,47 +2,73 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fxmeta.costing import value_lines
+from fxmeta.costing import format_share, printable, text_table, value_lines
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
+from shardruntime.plans.legend import COLLECTIVES, COLUMNS, entries_for
+from shardruntime.plans.older import EXPLAINED_SINCE
+from shardruntime.plans.summary import sentence, workload_of
 
-MOST_ROWS, WIDEST_CELL = 14, 34
-HEADINGS = ("block", "weights", "results", "forward", "backward", "redone", "offloaded")
-SHORT = {"all_gather": "AG", "reduce_scatter": "RS", "all_reduce": "AR", "all_to_all": "A2A"}
-LEGEND = (
-    "One placement an axis: R whole, S0 split on dimension 0, P partial sum, * gathered again in "
-    "backward.\nAG all-gather, RS reduce-scatter, AR all-reduce, A2A all-to-all, before merging."
-)
+MOST_ROWS, WIDEST_CELL, LEGEND_WIDTH = 14, 34, 112
+HEADINGS = tuple(COLUMNS)
 
 
 def plan_text(plan: PlanFields) -> str:
-    """The headline, a table by block, and the presets."""
-    rows = [[_fitted(cell) for cell in row] for row in block_rows(plan.explanation["blocks"])]
+    """The sentence, the figures, a table by block, and the presets."""
+    blocks = block_rows(plan.explanation["blocks"])
+    rows = [[_fitted(name, keeps_end=True), *map(_fitted, cells)] for name, *cells in blocks]
     if len(rows) > MOST_ROWS:
         left_out = [f"... {len(rows) - MOST_ROWS + 1} more", *[""] * (len(HEADINGS) - 1)]
         rows[MOST_ROWS - 5 : -4] = [left_out]
-    sections = ["\n".join(headline(plan)), _table([HEADINGS, *rows]) + "\n" + LEGEND]
-    return "\n\n".join([*sections, _table(comparison_rows(plan))])
-
-
-def headline(plan: PlanFields) -> list[str]:
-    """The predictions, in sentences."""
-    facts = plan.explanation
-    fixed = ", ".join(f"{name} {format_bytes(n)}" for name, n in facts["memory"].items())
-    lines = [
-        f"{plan.model['name']} on {' x '.join(map(str, plan.mesh))} "
-        f"{plan.cluster.device.name} devices of {format_bytes(plan.budget)}, {plan.batch} batch.",
-        f"Predicted: {format_seconds(plan.seconds)} a step, "
-        f"and a peak of {format_bytes(plan.peak_bytes)}.",
-        f"Each device holds {fixed}.",
-        f"It recomputes for {format_seconds(facts['recomputed_seconds'])} and offloads "
-        f"{format_bytes(facts['offloaded_bytes'])}"
-        + (", and runs the loss in chunks." if plan.decisions["chunked_loss"] else "."),
+    compared = comparison_rows(plan)
+    legend = entries_for(cell for row in (HEADINGS, *rows, *compared) for cell in row)
+    sections = [
+        sentence(plan),
+        "\n".join([text_table(figure_rows(plan)), *map(printable, remarks(plan))]),
+        text_table([HEADINGS, *rows]),
+        _legend_text(legend),
+        text_table(compared),
     ]
+    return "\n\n".join(sections)
+
+
+def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
+    """What the plan is for and what is predicted of it, each with a label."""
+    workload, device, count = workload_of(plan), plan.cluster.device, math.prod(plan.mesh)
+    given = workload.labelled(plan.accumulate)
+    if "Batch" in given and count > 1:
+        passed = "its own rows" if plan.batch == "local" else "the whole batch"
+        given["Batch"] += f" in all; each rank is given {passed}"
+    if plan.version < EXPLAINED_SINCE:
+        given["Dtypes"] = f"compute {plan.precision}; the rest " if plan.precision else ""
+        given["Dtypes"] += (
+            f"unknown, as are the optimizer and MFU, in a file of format {plan.version}"
+        )
+    mesh = f" as a {' x '.join(map(str, plan.mesh))} mesh" if len(plan.mesh) > 1 else ""
+    each = " each" if count > 1 else ""
+    excess = ", which is more than that" if plan.budget > device.memory_bytes else ""
+    held = ", ".join(f"{name} {format_bytes(n)}" for name, n in plan.explanation["memory"].items())
+    return [
+        ("Model", f"{plan.model['name']}, {plan.model['parameters']:,} parameters"),
+        *given.items(),
+        (
+            "Hardware",
+            f"{count:,} x {device.name}{mesh}, with {format_bytes(device.memory_bytes)}{each}; "
+            f"the budget is {format_bytes(plan.budget)}{each}{excess}",
+        ),
+        ("Predicted", workload.speed_text(plan.seconds, device, count)),
+        ("", f"a peak of {format_bytes(plan.peak_bytes)} a device, with {held}"),
+    ]
+
+
+def remarks(plan: PlanFields) -> list[str]:
+    """What else a reader should know of this plan, in sentences."""
+    facts, lines = plan.explanation, []
     if given := [text for text in plan.model["inputs"] if BATCH_DIM in text]:
         lines.append(f"It takes {'; '.join(given)}.")
     if facts["unruled"]:
@@ -50,7 +76,7 @@ def headline(plan: PlanFields) -> list[str]:
     lines += value_lines(facts.get("values", {}))
     if facts["gap"] > 0.01:
         lines.append(f"The sharding search stopped within {facts['gap']:.0%} of its optimum.")
-    return [_printable(line) for line in lines]
+    return lines
 
 
 def comparison_rows(plan: PlanFields) -> list[Sequence[str]]:
@@ -75,14 +101,17 @@ def block_rows(blocks: Sequence[Mapping[str, Any]]) -> list[list[str]]:
         name = stem + _ranges([block["name"][len(stem) :] for block in alike])
         redone = sum(block["recomputed"] for block in alike) / len(alike)
         offloaded = sum(block["offloaded_bytes"] for block in alike)
-        extras = f"{redone:.0%}" if redone else "", format_bytes(offloaded) if offloaded else ""
+        extras = (
+            format_share(redone) if redone else "",
+            format_bytes(offloaded) if offloaded else "",
+        )
         rows.append([name or "(model)", *cells, *extras])
     return rows
 
 
 def _counts(counts: Mapping[str, int]) -> str:
     ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    short = ((SHORT.get(name, name), n) for name, n in ordered)
+    short = ((COLLECTIVES.get(name, name.replace(" ", "+")), n) for name, n in ordered)
     return "; ".join(f"{n}x{name}" if n > 1 else name for name, n in short)
 
 
@@ -94,19 +123,25 @@ def _ranges(indices: Sequence[str]) -> str:
         else:
             runs.append([index])
     texts = ["-".join(run) for run in runs]
-    return ",".join(texts if len(texts) < 5 else [*texts[:2], "..", texts[-1]])
+    return ",".join(texts if len(texts) < 5 else [*texts[:2], "...", texts[-1]])
 
 
-def _printable(text: str) -> str:
-    """A name from the user's model must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def _fitted(cell: str, keeps_end: bool = False) -> str:
+    """A name's end says most, and a list's start."""
+    if len(cell := printable(cell)) <= WIDEST_CELL:
+        return cell
+    return "..." + cell[3 - WIDEST_CELL :] if keeps_end else cell[: WIDEST_CELL - 3] + "..."
 
 
-def _fitted(cell: str) -> str:
-    cell = _printable(cell)
-    return cell if len(cell) <= WIDEST_CELL else "..." + cell[3 - WIDEST_CELL :]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def _legend_text(legend: Mapping[str, Mapping[str, str]]) -> str:
+    """Under each label, as many whole entries to a line as fit."""
+    rows = []
+    for label, entries in legend.items():
+        rows.append([label, ""])
+        for symbol, meaning in entries.items():
+            entry = f"{symbol} = {meaning};  "
+            if len(rows[-1][1] + entry) > LEGEND_WIDTH:
+                rows.append(["", ""])
+            rows[-1][1] += entry
+        rows[-1][1] = rows[-1][1].removesuffix(";  ")
+    return text_table(rows)

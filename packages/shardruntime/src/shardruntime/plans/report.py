@@ -3,38 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import PlanFields
-from shardruntime.plans.printing import HEADINGS, LEGEND, block_rows, comparison_rows, headline
+from shardruntime.plans.legend import COLUMNS, COMPARISON, MFU, SYMBOLS
+from shardruntime.plans.older import explanation_of
+from shardruntime.plans.printing import HEADINGS, block_rows, comparison_rows, figure_rows, remarks
+from shardruntime.plans.summary import sentence
 
 WIDTH, LEFT, RIGHT, LANE = 960, 110, 40, 26
-COLOURS = {
-    "forward": "#3b7dd8",
-    "recompute": "#e69f00",
-    "backward": "#2a9d78",
-    "optimizer": "#888888",
-    "gather": "#8e6bbf",
-    "reduce": "#cc79a7",
-    "blocking": "#d55e00",
-    "offload": "#56b4e9",
-    "prefetch": "#b5a642",
+RECOMPUTED, MARKED = "#f0a202", "#e0482d"
+# The bands of the memory curve from the bottom up, with their colours and what they hold.
+BANDS = {
+    "weights": ("#4b5fa8", "this device's parameters and buffers, as stored"),
+    "optimizer state": ("#8a8f98", "what the optimizer keeps between steps"),
+    "inputs": ("#8c6d4f", "the batch"),
+    "gradients": ("#2a9d78", "of the weights"),
+    "weight copies": ("#a27fd6", "weights that are gathered, or cast to compute in"),
+    "activations": ("#6db3ee", "made by forward"),
+    "recomputed": (RECOMPUTED, "activations that are made again"),
+    "buffers": ("#e58bb8", "of collectives, and what waits in their buckets"),
+    "temporaries": ("#b9c46a", "gradients of activations, and scratch of ops and the optimizer"),
+    "the rest": ("#6db3ee", "gradients, activations and buffers, which this file has as one"),
 }
+WORK = {
+    "forward": ("#6db3ee", "its first run"),
+    "recompute": (RECOMPUTED, "forward, run again"),
+    "backward": ("#2a9d78", "the gradients"),
+    "optimizer": ("#8a8f98", "its step"),
+    "gather": ("#a27fd6", "of weights, sent ahead"),
+    "reduce": ("#e58bb8", "of gradients, sent behind"),
+    "blocking": (MARKED, "collectives that their op waits for"),
+    "offload": ("#4b5fa8", "a copy off the device"),
+    "prefetch": ("#b9c46a", "a copy back"),
+}
+DASHED = f'stroke="{MARKED}" stroke-width="1.5" stroke-dasharray="6 4"'
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; }
-h1, p, td { overflow-wrap: anywhere; }
-p { margin: .2em 0; }
+h1, p, td, dd { overflow-wrap: anywhere; }
+h1 { font-size: 1.6em; line-height: 1.25; margin: .1em 0 .6em; }
+p { margin: .3em 0; }
 h2 { margin: 1.6em 0 .3em; font-size: 1.2em; }
-svg { width: 100%; font-size: 13px; fill: currentColor; }
+h3 { margin: .6em 0 .1em; font-size: 1em; break-after: avoid; }
+svg { width: 100%; min-width: 700px; font-size: 13px; fill: currentColor; }
 table { border-collapse: collapse; margin: .5em 0; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .25em 1.4em .25em 0; border-bottom: 1px solid #8884; }
-.note { opacity: .75; font-size: 13px; }
-.key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .1em 1em; margin: 0; }
+dt { font-weight: 600; }
+dd { margin: 0; }
+.wide { overflow-x: auto; }
+.wide td { min-width: 5em; }
+.note { opacity: .8; font-size: 13px; }
+.legend { columns: 24em; font-size: 13px; }
+.legend section { break-inside: avoid; padding-top: 1px; }
+.key { display: inline-block; width: .8em; height: .8em; margin-right: .4em; }
 """
 
 
@@ -45,20 +73,38 @@ def plan_page(plan: PlanFields) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-        f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>",
-        *(f"<p>{escape(line)}</p>" for line in headline(plan)),
+        f"<title>{title}</title><style>{STYLE}</style><h1>{escape(sentence(plan))}</h1>",
+        _definitions(figure_rows(plan)),
+        *(f"<p>{escape(line)}</p>" for line in remarks(plan)),
+        f'<p class="note">Times and memory are predictions. MFU is {escape(MFU)}.</p>',
         "<h2>One step on one device, as predicted</h2>",
         _timeline(plan),
         "<h2>Layouts</h2>",
         _table([HEADINGS, *block_rows(plan.explanation["blocks"])]),
-        f'<p class="note">{escape(LEGEND)}</p>',
+        _legend(
+            {"Columns": _definitions(COLUMNS.items()), "Symbols": _definitions(SYMBOLS.items())}
+        ),
         "<h2>Time against budget, as predicted</h2>",
         _tradeoff(plan),
         '<p class="note">The line is this sharding with more or less recomputation. A plan for '
         "another budget may also shard, chunk or offload differently.</p>",
         _table(comparison_rows(plan)),
+        _legend({"Presets within the same budget": _definitions(COMPARISON.items())}),
     ]
     return "\n".join([*parts, "</html>\n"])
+
+
+def _definitions(rows: Iterable[tuple[str, str]], colours: Mapping[str, str] | None = None) -> str:
+    def entry(term: str, meaning: str) -> str:
+        key = f'<span class="key" style="background:{colours[term]}"></span>' if colours else ""
+        return f"<dt>{key}{escape(term)}</dt><dd>{escape(meaning)}</dd>"
+
+    return f"<dl>{''.join(entry(*row) for row in rows)}</dl>"
+
+
+def _legend(sections: Mapping[str, str]) -> str:
+    parts = (f"<section><h3>{name}</h3>{content}</section>" for name, content in sections.items())
+    return f'<div class="legend">{"".join(parts)}</div>'
 
 
 @dataclass(frozen=True)
@@ -102,9 +148,8 @@ def _grid(x: _Axis, y: _Axis, bottom: float) -> list[str]:
 
 
 def _svg(name: str, height: float, parts: Sequence[str]) -> str:
-    return (
-        f'<svg role="img" aria-label="{name}" viewBox="0 0 {WIDTH} {height}">{"".join(parts)}</svg>'
-    )
+    start = f'<svg role="img" aria-label="{name}" viewBox="0 0 {WIDTH} {height}">'
+    return f'<div class="wide">{start}{"".join(parts)}</svg></div>'
 
 
 def _shown_budget(plan: PlanFields, largest: float) -> float:
@@ -113,47 +158,66 @@ def _shown_budget(plan: PlanFields, largest: float) -> float:
 
 
 def _timeline(plan: PlanFields) -> str:
-    lanes = dict(plan.explanation["timeline"])
-    memory = lanes.pop("memory")
+    facts = explanation_of(plan)
+    timeline, kinds = facts["timeline"], facts["memory_by_kind"]
+    lanes = {n: timeline[n] for n in ("compute", "communication", "offload") if timeline[n]}
     end = max(row[1] for rows in lanes.values() for row in rows)
+    starts, totals = zip(*timeline["memory"], strict=True)
     budget = _shown_budget(plan, plan.peak_bytes)
     x = _Axis(end, LEFT, WIDTH - RIGHT, format_seconds)
-    y = _Axis(1.1 * max(budget, plan.peak_bytes), 240, 10, format_bytes)
+    y = _Axis(1.1 * max(budget, plan.peak_bytes), 290, 10, format_bytes)
     bottom = y.start + 14 + LANE * len(lanes)
-    parts = _grid(x, y, bottom)
-    stairs = [(x.start, y.start)]
-    for (start, nbytes), (stop, _) in zip(memory, [*memory[1:], (end, 0)], strict=True):
-        stairs += [(x(start), y(nbytes)), (x(stop), y(nbytes))]
-    parts.append(_line([*stairs, (x.end, y.start)], 'fill="#3b7dd855" stroke="#3b7dd8"'))
+    bands = {kind: kinds[kind] for kind in BANDS if kind in kinds}
+    parts = [*_grid(x, y, bottom), *_stack(bands, [*starts, end], x, y)]
     if budget:
-        parts.append(
-            _line(
-                [(x.start, y(budget)), (x.end, y(budget))],
-                'stroke="#d55e00" stroke-dasharray="6 4"',
-            )
-        )
-    parts.append(
-        _text(x.end, y(budget or plan.peak_bytes) - 6, f"budget {format_bytes(plan.budget)}", "end")
-    )
-    for index, lane in enumerate(("compute", "communication", "offload")):
+        parts.append(_line([(x.start, y(budget)), (x.end, y(budget))], DASHED))
+    label = f"budget {format_bytes(plan.budget)}" + ("" if budget else ", far above")
+    parts.append(_text(x.end, y(budget or plan.peak_bytes) - 6, label, "end"))
+    for index, (lane, rows) in enumerate(lanes.items()):
         top = y.start + 14 + LANE * index
         parts.append(_text(x.start - 8, top + 15, lane, "end"))
-        for start, stop, kind, label in lanes[lane]:
-            tip = escape(f"{kind} {label}: {format_seconds(stop - start)}")
-            parts.append(
-                f'<rect x="{x(start)}" y="{top}" width="{max(0.4, x(stop) - x(start)):.2f}" '
-                f'height="{LANE - 6}" fill="{COLOURS.get(kind, "gray")}">'
-                f"<title>{tip}</title></rect>"
-            )
-    kinds = {row[2] for rows in lanes.values() for row in rows}
-    keys = (
-        f'<span class="key" style="background:{c}"></span>{k}'
-        for k, c in COLOURS.items()
-        if k in kinds
-    )
+        parts += (_bar(row, x, top) for row in rows)
+    peak = totals.index(max(totals))
+    held = [(k, f"{format_bytes(bands[k][peak])}: {BANDS[k][1]}") for k in reversed(bands)]
+    done = {row[2] for rows in lanes.values() for row in rows}
+    work = [(kind, meaning) for kind, (_, meaning) in WORK.items() if kind in done]
+    keys = {
+        "Memory, and its size at the peak": _definitions(held, _colours(BANDS)),
+        "Work": _definitions(work, _colours(WORK)),
+    }
     return (
         _svg("Memory and work over one step", bottom + 28, parts)
-        + f'<p class="note">{"".join(keys)}</p>'
+        + '<p class="note">Memory is drawn as it is at the peak of each stage\'s forward or '
+        f"backward.</p>{_legend(keys)}"
+    )
+
+
+def _colours(table: Mapping[str, tuple[str, str]]) -> dict[str, str]:
+    return {kind: colour for kind, (colour, _) in table.items()}
+
+
+def _stack(
+    bands: Mapping[str, Sequence[int]], edges: Sequence[float], x: _Axis, y: _Axis
+) -> list[str]:
+    """A staircase for each kind, on top of those before it."""
+    parts, levels = [], [0] * (len(edges) - 1)
+    below = [(x(edges[0]), y(0)), (x(edges[-1]), y(0))]
+    for kind, sizes in bands.items():
+        levels = [level + nbytes for level, nbytes in zip(levels, sizes, strict=True)]
+        above = [(x(edge), y(n)) for i, n in enumerate(levels) for edge in edges[i : i + 2]]
+        points = " ".join(f"{left},{top}" for left, top in [*above, *reversed(below)])
+        tip = f"<title>{kind}: up to {format_bytes(max(sizes))}</title>"
+        parts.append(f'<polygon points="{points}" fill="{BANDS[kind][0]}">{tip}</polygon>')
+        below = above
+    return parts
+
+
+def _bar(row: Sequence[Any], x: _Axis, top: float) -> str:
+    start, stop, kind, label = row
+    tip = escape(f"{kind} {label}: {format_seconds(stop - start)}")
+    return (
+        f'<rect x="{x(start)}" y="{top}" width="{max(0.4, x(stop) - x(start)):.2f}" '
+        f'height="{LANE - 6}" fill="{WORK.get(kind, ["gray"])[0]}"><title>{tip}</title></rect>'
     )
 
 
@@ -172,16 +236,11 @@ def _tradeoff(plan: PlanFields) -> str:
     points = [(x(nbytes), y(seconds)) for nbytes, seconds in [*curve, (x.top, curve[-1][1])]]
     parts.append(_line(points, 'fill="none" stroke="#3b7dd8" stroke-width="2"'))
     if budget:
-        parts.append(
-            _line(
-                [(x(budget), y.end), (x(budget), y.start)],
-                'stroke="#d55e00" stroke-dasharray="6 4"',
-            )
-        )
+        parts.append(_line([(x(budget), y.end), (x(budget), y.start)], DASHED))
         parts.append(_text(x(budget) + 6, y.start - 8, "budget"))
     label_y = -math.inf
     for (nbytes, seconds), names in sorted(marks.items(), key=lambda mark: -mark[0][1]):
-        colour = COLOURS["blocking" if "this plan" in names else "optimizer"]
+        colour = MARKED if "this plan" in names else "gray"
         label_y = max(y(seconds) + 16, label_y + 15)
         parts.append(f'<circle cx="{x(nbytes)}" cy="{y(seconds)}" r="5" fill="{colour}"/>')
         parts.append(_text(x(nbytes) - 8, label_y, ", ".join(names), "end"))
@@ -193,8 +252,8 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     return (
-        "<table>"
+        '<div class="wide"><table>'
         + row(rows[0], "th")
         + "".join(row(cells, "td") for cells in rows[1:])
-        + "</table>"
+        + "</table></div>"
     )

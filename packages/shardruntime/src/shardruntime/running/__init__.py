@@ -2,19 +2,36 @@
 
 `transport.py` sends, `redistributing.py` changes a tensor's layout, and `exchange.py` runs the
 buckets that `passes/overlap.py` predicts. `peers.py` makes ranks agree and fail together.
+`eager.py` and `gathering.py` serve the model's code that runs outside the plan.
 """
 
 from shardruntime.running.batches import LocalDemand, WholeBatch
 from shardruntime.running.dispatch import RankDispatcher
 from shardruntime.running.dtensors import repair_dtensors
+from shardruntime.running.eager import allow_eager_use, eager_use
 from shardruntime.running.exchange import Bucket
 from shardruntime.running.executor import RankExecutor
+from shardruntime.running.gathering import (
+    Errand,
+    averaged,
+    meet,
+    own_part,
+    paused_for_plans,
+    replicated_like,
+    sharded_like,
+    stored_weights,
+    whole_value,
+)
 from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
+from shardruntime.running.methods import wrap_method
 from shardruntime.running.ops import Convert, Seeded
+from shardruntime.running.optimizer_steps import split_axes_of
+from shardruntime.running.optimizer_trial import check_optimizer
 from shardruntime.running.peers import Peers, portable
 from shardruntime.running.rank_graph import cluster_of, example_frame, messages_of, sharding_of
 from shardruntime.running.redistributing import Redistributor
 from shardruntime.running.transport import workspace_bytes
+from shardruntime.running.wrappers import refuse_ddp
 
 __all__ = [
     "LocalDemand",
@@ -27,7 +44,21 @@ __all__ = [
     "Redistributor",
     "Seeded",
     "WholeBatch",
+    "check_optimizer",
     "cluster_of",
+    "allow_eager_use",
+    "eager_use",
+    "Errand",
+    "averaged",
+    "meet",
+    "own_part",
+    "paused_for_plans",
+    "replicated_like",
+    "sharded_like",
+    "stored_weights",
+    "whole_value",
+    "wrap_method",
+    "refuse_ddp",
     "example_frame",
     "join_world",
     "messages_of",
@@ -36,5 +67,6 @@ __all__ = [
     "repair_dtensors",
     "shape_of",
     "sharding_of",
+    "split_axes_of",
     "workspace_bytes",
 ]

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from fxmeta.calls import Binding, Demand, Dispatcher, Variant
+from fxmeta.calls import PLAINLY, Binding, Demand, Dispatcher, Variant
 from fxmeta.graph import BatchDims, BatchFinder, CallArguments
 from fxmeta.state import Structure
 from shardruntime.running.agreement import Agreement
 from shardruntime.running.batches import FAILED, LocalDemand, WholeBatch
+from shardruntime.running.eager import eager_use
 from shardruntime.running.executor import RankExecutor
+from shardruntime.running.gathering import stored_weights, whole_value, with_gradient
+from shardruntime.running.local_gradients import (
+    inputs_averaged_later,
+    joined_rows,
+    with_scaled_gradient,
+)
 from shardruntime.running.ops import StepFrame
 from shardruntime.running.peers import Peers, summaries
+from shardruntime.running.wrappers import refuse_wrapper
 
 UNPLANNED, UNCAPTURED = -1, -2
 Chosen = tuple[Variant[RankExecutor], Binding]
@@ -128,7 +137,18 @@ class RankDispatcher(Dispatcher[RankExecutor]):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         run = self._call_with_own_rows if self._is_local else self._call_with_whole_batch
-        return run((args, kwargs))
+        with stored_weights():
+            return run((args, kwargs))
+
+    def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        use = eager_use(self.model)
+        return (
+            use.call_method(self.model, method, *args, **kwargs) if use else method(*args, **kwargs)
+        )
+
+    def check_attribute(self, name: str) -> None:
+        if self.peers.mesh.size() > 1:
+            refuse_wrapper(self.model, name)
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
         def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
@@ -137,7 +157,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
                 advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
                 sizes = {"the sizes and counts": dict(inputs.sizes)}
                 self.peers.agree(summaries(batch) | sizes, advice)
-            return self._run_on_rank(variant, inputs, call, None)
+            return self._run_on_rank(variant, inputs, call)
 
         return self.serve(Demand([call]), run)
 
@@ -145,8 +165,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         batch = self._whole_batch(call)
 
         def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
-            rows = batch.differences(variant, self.peers.mesh.shape)
-            return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, rows)
+            return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, batch)
 
         return self.serve(LocalDemand(batch), run)
 
@@ -155,25 +174,49 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         return WholeBatch.among(call, self.finder, self.peers, mode)
 
     def _run_on_rank(
-        self, variant: Variant[RankExecutor], inputs: Binding, call: CallArguments, rows: Any
+        self,
+        variant: Variant[RankExecutor],
+        inputs: Binding,
+        call: CallArguments,
+        batch: WholeBatch | None = None,
     ) -> Any:
-        peers = self.peers
-        mesh = tuple(peers.mesh.shape)
-        seed = self._seed if variant.runner.draws else 0
-        frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
-        frame.device = peers.device
-        tensors = [tensor.to(peers.device, non_blocking=True) for tensor in inputs.tensors]
+        """`batch` is given if `inputs` has only this rank's rows."""
+        peers, runner = self.peers, variant.runner
+        mesh, ranks = tuple(peers.mesh.shape), peers.mesh.size()
+        rows = batch.differences(variant, mesh) if batch else None
+        batch = batch if ranks > 1 else None
+        seed, has_drawn = self._seed if runner.draws else 0, False
+        averaged_later = inputs_averaged_later(batch) if batch else ()
 
-        def forward(weights: Mapping[str, Tensor]) -> Any:
-            outputs = variant.runner.run(frame, tensors, weights)
+        def forward(tensors: list[Tensor], weights: dict[str, Tensor]) -> Any:
+            nonlocal has_drawn
+            frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
+            frame.device = peers.device
+            tensors = [tensor.to(peers.device, non_blocking=True) for tensor in tensors]
+            for index in averaged_later:
+                tensors[index] = with_scaled_gradient(tensors[index], ranks)
+            outputs = runner.run(frame, tensors, weights)
             # An idle rank skips its draws, so only leaves, which all ranks run, can go without.
-            if frame.has_drawn or variant.runner.always_draws:
+            if has_drawn := frame.has_drawn or runner.always_draws:
                 _draw_seed()
-            if self._is_local:
-                return [_averaged(output, 1 / peers.mesh.size()) for output in outputs]
-            return outputs
+            # Each rank's loss counts for its share, as with DDP.
+            return [with_scaled_gradient(y, 1 / ranks) for y in outputs] if batch else outputs
 
-        return self.run(variant, inputs, call, forward)
+        def plain(tensors: list[Tensor], weights: dict[str, Tensor]) -> Any:
+            if has_drawn:
+                raise RuntimeError(
+                    "On several ranks create_graph=True can't repeat the random numbers that the "
+                    f"plan has drawn, as for dropout. {PLAINLY}"
+                )
+            tensors = [tensor.to(peers.device) for tensor in tensors]
+            whole = {
+                name: with_gradient(x, whole_value(x), name) if isinstance(x, DTensor) else x
+                for name, x in weights.items()
+            }
+            tensors = joined_rows(batch, tensors, peers) if batch else tensors
+            return self.run_plainly(variant, inputs, tensors, whole)
+
+        return self.run(variant, inputs, call, forward, plain)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -198,21 +241,3 @@ def _next_seed() -> int:
 
 def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
-
-
-def _averaged(output: Any, share: float) -> Any:
-    """Each rank's loss counts for its share, as with DDP."""
-    needs_gradient = isinstance(output, Tensor) and output.requires_grad and share != 1
-    return _ScaledGradient.apply(output, share) if needs_gradient else output
-
-
-class _ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, share: float) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.share = share
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if gradient is None else gradient * ctx.share, None

@@ -4,7 +4,7 @@
 - `GradScaler`'s overflow flag is reduced only over the axes that split the first gradient.
 - `view_as_real` of an unevenly split last dimension is a copy, which optimizers then update.
 - `.item()` of a sum, norm or maximum over shards is this rank's part. That only gets a warning: a
-  collective would hang a script that logs on one rank.
+  collective would hang a script that logs on one rank. `optimizer_steps.py` sees to optimizers.
 
 A subclass can't do this: gradients and optimizer state are plain `DTensor`s, and torch chooses its
 fast paths by the exact type. So the repairs hold for every `DTensor` of the process.
@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardruntime import _torch
+from shardruntime.running.optimizer_steps import repair_optimizer_steps
 from shardruntime.running.peers import Peers
 
 _DATA: Any = Tensor.data
@@ -36,6 +37,7 @@ def repair_dtensors() -> None:
     _torch.handle_op(torch.ops.aten.view_as_real.default, _view_as_real)
     _torch.handle_op(torch.ops.aten.view_as_complex.default, _view_as_complex)
     _torch.handle_op(_torch.ITEM, _item)
+    repair_optimizer_steps()
 
 
 def warn_of_copied_data() -> None:

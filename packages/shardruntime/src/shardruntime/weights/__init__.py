@@ -1,5 +1,18 @@
-"""Turns a model's parameters into `DTensor`s: from rank 0, an init function or safetensors."""
+"""Turns a model's parameters into `DTensor`s: from rank 0, an init function or safetensors.
+
+`whole_weights.py` makes them whole again for a while, and `saving.py` in files.
+"""
 
 from shardruntime.weights.preparation import Init, check_preparable, prepare
+from shardruntime.weights.saving import load_whole_state, peers_of, whole_state_dicts
+from shardruntime.weights.whole_weights import gathered
 
-__all__ = ["Init", "check_preparable", "prepare"]
+__all__ = [
+    "Init",
+    "check_preparable",
+    "gathered",
+    "load_whole_state",
+    "peers_of",
+    "prepare",
+    "whole_state_dicts",
+]

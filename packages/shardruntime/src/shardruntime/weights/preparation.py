@@ -11,10 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardruntime import _torch
-from shardruntime.running import Peers, repair_dtensors
+from shardruntime.running import Peers, allow_eager_use, refuse_ddp, repair_dtensors
 from shardruntime.weights.initialization import TensorPlaces, initialized_shards
 from shardruntime.weights.safetensors_files import saved_tensors
 from shardruntime.weights.safetensors_source import loaded_shards
+from shardruntime.weights.saving import allow_whole_files
 from shardruntime.weights.shards import LocalShards
 from shardsolve import Sharding
 
@@ -56,6 +57,10 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
             slots.assign(tensor, _succeed(tensor, shards.distributed(tensor, local)))
         elif local.device != tensor.device or not local.is_set_to(tensor):
             slots.assign(tensor, local)
+    allow_whole_files(model)
+    allow_eager_use(model, peers)
+    if mesh.size() > 1:
+        refuse_ddp(model)
 
 
 def check_preparable(model: nn.Module, init: Init) -> None:

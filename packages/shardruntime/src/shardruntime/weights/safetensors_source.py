@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from shardruntime import _torch
 from shardruntime.weights.initialization import TensorPlaces, blank, refuse_unset
-from shardruntime.weights.safetensors_files import SavedTensor, saved_tensors
+from shardruntime.weights.safetensors_adapters import fresh_adapters
+from shardruntime.weights.safetensors_files import saved_tensors
+from shardruntime.weights.safetensors_mapping import TensorSource
 from shardruntime.weights.shards import LocalShards
 
 
@@ -23,20 +25,22 @@ def loaded_shards(
     def load() -> tuple[dict[Tensor, Tensor], dict[str, Tensor]]:
         with saved_tensors(model, path) as found:
             made = {tensor: _piece(tensor, entries, shards) for tensor, entries in found.items()}
-        unsaved = {name: buffer for name, buffer in model.named_buffers() if buffer not in made}
-        made |= {buffer: blank(buffer, peers.device) for buffer in unsaved.values()}
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        unsaved = {name: tensor for name, tensor in tensors if tensor not in made}
+        made |= {tensor: blank(tensor, peers.device) for tensor in unsaved.values()}
         _fill_unsaved_buffers(model, made)
+        _fill_new_adapters(model, {tensor: made[tensor] for tensor in unsaved.values()})
         refuse_unset(model, made, "neither the files nor its module's init")
         return made, unsaved
 
     made, unsaved = peers.together(load)
-    peers.agree({"the buffers that the files lack": list(unsaved)}, "Give all the same files.")
-    for buffer in unsaved.values():  # It may be random.
-        peers.overwrite(made[buffer])
+    peers.agree({"the tensors that the files lack": list(unsaved)}, "Give all the same files.")
+    for tensor in unsaved.values():  # It may be random.
+        made[tensor] = shards.piece(tensor, peers.overwrite(made[tensor]))
     return made
 
 
-def _piece(tensor: Tensor, entries: list[SavedTensor], shards: LocalShards) -> Tensor:
+def _piece(tensor: Tensor, entries: list[TensorSource], shards: LocalShards) -> Tensor:
     first, *tied = entries
     piece = first.read(index := shards.index(tensor))
     for other in tied:
@@ -47,6 +51,14 @@ def _piece(tensor: Tensor, entries: list[SavedTensor], shards: LocalShards) -> T
             )
     device = shards.peers.device
     return piece.to(device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fill_new_adapters(model: nn.Module, unsaved: dict[Tensor, Tensor]) -> None:
+    slots = TensorPlaces(model)
+    for weights, reset in fresh_adapters(model):
+        if values := {p: unsaved[p] for p in weights if p.is_meta and p in unsaved}:
+            with slots.holding(values), torch.no_grad():
+                reset()
 
 
 def _fill_unsaved_buffers(model: nn.Module, made: dict[Tensor, Tensor]) -> None:

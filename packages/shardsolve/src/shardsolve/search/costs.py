@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fxmeta import Cost, TensorSpec
-from fxmeta.costing import OptimizerFactory, op_cost, optimizer_cost
+from fxmeta.costing import OptimizerFactory, WeightShard, op_cost, weight_step
 from fxmeta.graph import Message
 from shardsolve.spmd import (
     Cluster,
@@ -17,6 +17,7 @@ from shardsolve.spmd import (
     Layout,
     Redistribution,
     Strategy,
+    axes_by_dim,
     communicates,
     conversion,
     local_numel,
@@ -129,14 +130,24 @@ def _scaled(cost: Cost, share: float, launch: float) -> Cost:
 
 
 def storage_cost(
-    spec: TensorSpec, layout: Layout, optimizer: OptimizerFactory, frame: Frame, cluster: Cluster
+    spec: TensorSpec,
+    layout: Layout,
+    optimizer: OptimizerFactory,
+    trained: list[TensorSpec],
+    index: int,
+    frame: Frame,
+    cluster: Cluster,
 ) -> Vector:
-    """A parameter's piece, its gradient, and the optimizer's state and step."""
+    """A parameter's piece, its gradient, and the optimizer's cost for it, as `trained[index]`."""
     nbytes = local_numel(spec.sizes, layout, frame) * spec.dtype.itemsize
     if not spec.requires_grad:
         return vector({RESTING: nbytes})
-    one, four = (optimizer_cost(optimizer, [spec] * n, cluster.device) for n in (1, 4))
-    share, at_once = nbytes / max(1, spec.nbytes), four.scratch_bytes > 3 * one.scratch_bytes
+    one, at_once, elementwise = weight_step(optimizer, trained, index, cluster.device)
+    share = nbytes / max(1, spec.nbytes)
+    if not elementwise:  # It may keep or gather more than its share.
+        axes = axes_by_dim(layout, len(spec.shape))
+        shard = WeightShard.cut(spec.shape, spec.dtype, frame.mesh, axes)
+        one, share = weight_step(optimizer, trained, index, cluster.device, shard).cost, 1.0
     scratch = one.scratch_bytes * share
     return vector({
         SECONDS: one.seconds * share,

@@ -12,7 +12,7 @@ import numpy as np
 from torch import fx
 
 from fxmeta import Cost, OpCall, TensorSpec
-from fxmeta.costing import OptimizerFactory, op_cost
+from fxmeta.costing import OptimizerFactory, first_alike, op_cost
 from fxmeta.graph import attributes_of, spec_of, symbols_in, tensor_inputs
 from shardsolve.search.costs import (
     LENGTH,
@@ -122,9 +122,19 @@ def build_problem(
             [cached_cost(s, cost, keep) for s in node_options.strategies],
             repeats,
         )
-    weights = Counter((port, spec_of(node)) for node, port in decisions.parameters.items())
-    for (port, spec), repeats in weights.items():
-        rows = [storage_cost(spec, s.layout, optimizer, frame, cluster) for s in port.layouts]
+    specs = {str(node.target): spec_of(node) for node in decisions.parameters}
+    names = [name for name in attributes_of(graph) if name in specs and specs[name].requires_grad]
+    trained = [specs[name] for name in names]
+    places = dict(zip(names, first_alike(optimizer, trained), strict=True))
+    weights = Counter(
+        (port, spec_of(node), places.get(str(node.target), 0))
+        for node, port in decisions.parameters.items()
+    )
+    for (port, spec, index), repeats in weights.items():
+        rows = [
+            storage_cost(spec, s.layout, optimizer, trained, index, frame, cluster)
+            for s in port.layouts
+        ]
         _add(options, port.decision, rows, repeats)
 
     readers: dict[Value, dict[Port, bool]] = {}

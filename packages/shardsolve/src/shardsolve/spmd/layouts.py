@@ -106,6 +106,12 @@ def split_axes(layout: Layout) -> dict[Split, tuple[int, ...]]:
     return axes
 
 
+def axes_by_dim(layout: Layout, ndim: int) -> tuple[tuple[int, ...], ...]:
+    """The axes that cut each dimension of a stored tensor."""
+    cuts = {split.dim: axes for split, axes in split_axes(layout).items()}
+    return tuple(cuts.get(dim, ()) for dim in range(ndim))
+
+
 def precedes(first: Split, second: Split, sizes: Sequence[Dim]) -> bool:
     """Whether `first` cuts a factor within `second`'s outer part."""
     if first.dim != second.dim:
