@@ -137,3 +137,10 @@ def wrap_steps(optimizer: type, wrap: Callable[[Any], Any]) -> None:
 
 
 without_last_mode = _pop_mode_temporarily
+
+
+def mapping_loaded_files() -> Any:
+    """A context in which `torch.load` maps a file, and so reads only what is used."""
+    from torch.utils.serialization import config
+
+    return config.patch("load.mmap", True)  # type: ignore[attr-defined]

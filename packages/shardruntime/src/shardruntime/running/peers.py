@@ -67,13 +67,18 @@ class Peers:
 
     def together(self, work: Callable[[], T]) -> T:
         """Do something on every rank. If it fails on any, it fails on all."""
+        with self.failing_together():
+            return work()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """The same for a block, which all ranks also leave together."""
         try:
-            result = work()
+            yield
         except Exception as error:
             self.share_failure(error)
             raise
         self.share_failure(None)
-        return result
 
     def share_failure(self, error: Exception | None) -> None:
         """On ranks that have no error of their own, raise the first other rank's."""

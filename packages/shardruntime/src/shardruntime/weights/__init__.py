@@ -4,7 +4,7 @@
 """
 
 from shardruntime.weights.preparation import Init, check_preparable, prepare
-from shardruntime.weights.saving import load_whole_state, peers_of, whole_state_dicts
+from shardruntime.weights.saving import load_whole_state, on_the_host, peers_of, whole_state_dicts
 from shardruntime.weights.whole_weights import gathered
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "check_preparable",
     "gathered",
     "load_whole_state",
+    "on_the_host",
     "peers_of",
     "prepare",
     "whole_state_dicts",

@@ -154,6 +154,19 @@ def whole_state_dicts(
         yield
 
 
+def on_the_host(state: dict[str, Any]) -> Any:
+    """A state dict with whole tensors in the host's memory. Call it on every rank. Ties hold."""
+    whole: dict[Any, Tensor] = {}
+
+    def gather(tensor: DTensor) -> Tensor:
+        if (key := _identity(tensor)) not in whole:
+            meet(Peers(tensor.device_mesh), Errand.SAVE, len(whole))
+            whole[key] = whole_value(tensor).cpu()
+        return whole[key]
+
+    return _mapped(state, gather)
+
+
 @contextmanager
 def whole_state(state: Any, peers: Peers, folder: Folder, writes: bool) -> Iterator[Any]:
     """Nested dicts and lists, with whole tensors in place of the sharded ones. Ties hold."""
