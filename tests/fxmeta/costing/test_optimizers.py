@@ -58,3 +58,12 @@ def test_the_peak_is_that_of_the_weights_that_are_picked(name):
 def test_a_function_must_return_optimizers():
     with pytest.raises(TypeError, match="must return an optimizer"):
         fxmeta.profile(layers(), (torch.randn(2, 256),), optimizer=lambda p: [{"params": p}])
+
+
+def test_a_function_that_picks_nothing_gets_a_warning():
+    model = layers()
+    own = set(model[0].parameters())
+    with pytest.warns(UserWarning, match="picks none"):
+        fxmeta.profile(
+            model, (torch.randn(2, 256),), optimizer=lambda ps: optim.AdamW([*own & {*ps}])
+        )

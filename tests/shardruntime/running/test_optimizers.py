@@ -139,6 +139,13 @@ class InNumpy(optim.SGD):
             p.detach().numpy()[...] -= p.grad.numpy()
 
 
+class FailingOnOneRank(optim.SGD):
+    def step(self):
+        if isinstance(self.param_groups[0]["params"][0], DTensor) and dist.get_rank() == 1:
+            raise RuntimeError("this shard is too small")
+        super().step()
+
+
 class Unseeded(optim.SGD):
     def step(self):
         self.param_groups[0]["lr"] = np.random.default_rng().uniform(0.01, 0.1) * random.random()
@@ -154,7 +161,7 @@ def test_an_optimizer_that_fails_on_shards_is_named_and_nothing_changes():
         large = [p for p in weights if p.numel() > 30 and p.shape[0] == 5]
         return [optim.AdamW([p for p in weights if p.ndim == 1]), OnLocalParts(large)]
 
-    for build in (optim.LBFGS, optim.SparseAdam, OnLocalParts, InNumpy):
+    for build in (optim.LBFGS, optim.SparseAdam, OnLocalParts, InNumpy, FailingOnOneRank):
         with pytest.raises(ValueError, match=f"optimizer={build.__name__} can't"):
             parallel(example, optimizer=build)
     with pytest.raises(ValueError, match="optimizer=OnLocalParts can't"):

@@ -80,6 +80,23 @@ def optimizer_cost(
     measure_on: torch.device | None = None,
 ) -> OptimizerCost:
     """The cost of stepping these weights, in this order; timed if a real device is given."""
+    specs = list(weights)
+    cost = _cost(factory, specs, device, measure_on)
+    if factory is not None and specs and not cost.name:
+        warnings.warn(
+            "optimizer= picks none of the weights that this call trains, so the budget has no room "
+            "for its state. It is given stand-ins: pick by shape or dtype, not by identity.",
+            stacklevel=1,
+        )
+    return cost
+
+
+def _cost(
+    factory: OptimizerFactory,
+    weights: list[TensorSpec],
+    device: Device,
+    measure_on: torch.device | None = None,
+) -> OptimizerCost:
     shards = [_as_shard(spec) for spec in weights]
     if factory is None or not shards:
         return OptimizerCost()
@@ -147,7 +164,7 @@ def lasting_bytes(
 ) -> int:
     """What training leaves between steps: optimizer state, and gradients if they `accumulate`."""
     gradients = sum(device.allocated(spec.nbytes) for spec in weights if accumulate)
-    return gradients + optimizer_cost(factory, weights, device).state_bytes
+    return gradients + _cost(factory, weights, device).state_bytes
 
 
 def _groups(factory: Any, listed: tuple[Weight, ...]) -> Any:

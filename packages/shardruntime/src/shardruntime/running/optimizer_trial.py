@@ -74,10 +74,8 @@ class _OptimizerTrial:
         try:
             want, again = self._trained(None), self._trained(None)
         except Exception:  # It needs larger weights, so this trial shows nothing.
-            want = again = {}
-        is_judged = self.peers.gather((bool(want), self._alike(again, want)))
-        if not all(runs for runs, _ in is_judged):
             return
+        is_repeatable = all(self.peers.gather(self._alike(again, want)))
         advice = "Use another optimizer, or fit the model on one device."
         try:
             results = [self._trained(first_dim) for first_dim in (0, 1)]
@@ -87,7 +85,6 @@ class _OptimizerTrial:
                 f"{type(error).__name__}: {str(error).rstrip('.'):.300}. {advice}"
             ) from error
         # One with randomness of its own can only be seen to run.
-        is_repeatable = all(repeats for _, repeats in is_judged)
         if is_repeatable and not all(self._alike(got, want) for got in results):
             raise ValueError(
                 f"optimizer={name} can't work on sharded weights: in a trial it gave other "
@@ -96,7 +93,13 @@ class _OptimizerTrial:
 
     def _trained(self, first_dim: int | None) -> dict[int, Tensor]:
         """The weights after some steps: whole, or split from this dimension on."""
+        # A step may fail on only some ranks, such as those whose shards are empty.
+        parameters = self.peers.together(lambda: self._stepped(first_dim))
+        rules = RankOps(self.peers)
+        parts: dict[int, Any] = {i: rules.unwrap(p.detach()) for i, p in parameters.items()}
+        return {i: rules.gathered(part) for i, part in parts.items()}
 
+    def _stepped(self, first_dim: int | None) -> dict[int, nn.Parameter]:
         def stored(whole: Tensor) -> Tensor:
             if first_dim is None:
                 return whole.clone()
@@ -114,9 +117,7 @@ class _OptimizerTrial:
                     parameter.grad = stored(self.values[i][step])
                 for optimizer in optimizers:
                     optimizer.step()
-        rules = RankOps(self.peers)
-        parts: dict[int, Any] = {i: rules.unwrap(p.detach()) for i, p in parameters.items()}
-        return {i: rules.gathered(part) for i, part in parts.items()}
+        return parameters
 
     def _alike(self, got: dict[int, Tensor], want: dict[int, Tensor]) -> bool:
         def is_close(i: int) -> bool:
