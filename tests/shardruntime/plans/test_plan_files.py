@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import re
 import warnings
 from html.parser import HTMLParser
 from pathlib import Path
@@ -178,12 +179,21 @@ def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
     assert [p.read_text() for p in tmp_path.iterdir()] == ["old"]
 
 
+def test_a_plan_of_each_version_says_what_it_does(saved):
+    text, page = str(saved), saved.to_html()
+    opening = text.partition("\n")[0]
+    assert re.match(r"FSDP over 2 CPU ranks, with \d+% of forward recomputed", opening)
+    assert f"<h1>{opening}</h1>" in page and "256 samples" in text and "samples/s" in text
+    # What an older file lacks is not made up.
+    assert ("AdamW" in text) == ("% MFU" in text) == ("unknown" not in text) == (saved.version > 2)
+
+
 def test_a_printed_plan_fits_a_screen():
     with torch.device("meta"):
         example = BUILDERS["llama"](layers=6)
     lines = str(shardruntime.plan(*example, mesh=2, cluster="h100")).splitlines()
     assert len(lines) <= 32 and max(map(len, lines)) <= 132
-    assert [line.split()[0] for line in lines[-3:]] == ["data", "fsdp", "tensor"]
+    assert [line.split()[0] for line in lines[-4:-1]] == ["data", "fsdp", "tensor"]
 
 
 def test_names_from_the_model_stay_text():

@@ -26,14 +26,15 @@ from fxmeta.costing import (
 from fxmeta.graph import cost_of, graph_meta, node_meta, op_name
 from fxmeta.hardware import format_bytes
 
+TEXT_WIDTH = 100
 STEP_LEGEND = {
-    Action.RECORD: "record runs forward and keeps what backward needs",
-    Action.PIN: "pin runs forward and keeps only its input and output",
-    Action.PASS: "pass runs forward and keeps only its output",
-    Action.BACKWARD: "backward runs backward and frees the record",
-    Action.OFFLOAD: "offload starts a copy off the device",
-    Action.RELEASE: "release frees what was copied",
-    Action.PREFETCH: "prefetch copies it back",
+    Action.RECORD: "runs forward and keeps what backward needs",
+    Action.PIN: "runs forward and keeps only its input and output",
+    Action.PASS: "runs forward and keeps only its output",
+    Action.BACKWARD: "runs backward and frees the record",
+    Action.OFFLOAD: "starts a copy off the device",
+    Action.RELEASE: "frees what was copied",
+    Action.PREFETCH: "copies it back",
 }
 
 
@@ -147,24 +148,27 @@ class Plan:
             self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph)
         )
         budget = "" if self.budget is None else f"; the budget is {format_bytes(self.budget)}"
+        speed = workload.speed_text(self.seconds, device)
         rows = [
             *workload.labelled(self.accumulate).items(),
             ("Hardware", f"{device.name} with {format_bytes(device.memory_bytes)}{budget}"),
-            ("Predicted", workload.speed_text(self.seconds, device)),
-            ("", f"a peak of {format_bytes(self.peak_bytes)}, with {parts}"),
+            ("Stored", parts),
+            ("Predicted", f"{speed}, and a peak of {format_bytes(self.peak_bytes)}"),
         ]
         used = {step.action for step in self.schedule}
-        legend = [text for action, text in STEP_LEGEND.items() if action in used]
+        legend = [(action.value, text) for action, text in STEP_LEGEND.items() if action in used]
+        legend.append(("0..3", "each of these stages in turn"))
         if any(step.recording for step in self.schedule):
-            legend.append("/1 numbers a way to record that redoes some ops in backward")
+            legend.append(("/1", "numbers a way to record that redoes some ops in backward"))
         return "\n".join([
             f"{'One device' if is_whole else 'One rank'}, with {listed(savings)}.",
             "",
             text_table(rows),
             *map(printable, value_lines(value_facts(graph, device))),
             "",
-            f"Schedule of {len(self.stages)} stages: {self.schedule}",
-            textwrap.fill(f"Numbers are stages, and 0..3 a run; {'; '.join(legend)}.", 100),
+            textwrap.fill(f"Schedule of {len(self.stages)} stages: {self.schedule}", TEXT_WIDTH),
+            "",
+            text_table(legend),
         ])  # fmt: skip
 
 
@@ -174,13 +178,16 @@ def is_weight_copy(node: fx.Node) -> bool:
     return "weight" in node_meta(node) or is_cast
 
 
-def saving_phrases(recomputed_share: float, offloaded_bytes: int, is_chunked: bool) -> list[str]:
+def saving_phrases(
+    recomputed_share: float, offloaded_bytes: int, is_chunked: bool, is_brief: bool = False
+) -> list[str]:
     """How a plan saves memory on a device, in phrases that follow "with"."""
+    forward, activations = ("", "") if is_brief else (" of forward", " of activations")
     phrases = ["nothing recomputed"]
     if recomputed_share:
-        phrases = [f"{format_share(recomputed_share)} of forward recomputed"]
+        phrases = [f"{format_share(recomputed_share)}{forward} recomputed"]
     if offloaded_bytes:
-        phrases.append(f"{format_bytes(offloaded_bytes)} of activations offloaded")
+        phrases.append(f"{format_bytes(offloaded_bytes)}{activations} offloaded")
     if is_chunked:
-        phrases.append("the loss in chunks")
+        phrases.append("chunked loss" if is_brief else "the loss in chunks")
     return phrases

@@ -12,7 +12,7 @@ from typing import Any
 from fxmeta.costing import format_rate, format_share, printable, progress_bar, text_table
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.planner import Sizer, Sizing
-from shardruntime.plans import sentence, workload_of
+from shardruntime.plans import few_words, sentence, workload_of
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import mesh_shapes
 
@@ -20,6 +20,9 @@ USUAL_COUNTS, MOST_UNASKED = (1, 2, 4, 8, 16), 1024
 # Twice the devices that leave more than this share of the need are no way to fit.
 USEFUL_SHARE = 0.9
 WHAT_TO_TRY = "Try more --devices, a smaller --batch-size or --length, or --optimizer adafactor."
+FOOTNOTE = """\
+All figures are predictions, and memory is for each device. `shardruntime plan` with the same
+options and a row's --cluster and --mesh gives that plan in full."""
 
 
 def parse_clusters(text: str) -> list[Cluster]:
@@ -114,8 +117,7 @@ def survey_text(found: Sequence[Sizing]) -> str:
     return "\n\n".join([
         text_table([("Model", model), *given.items()]),
         text_table(rows),
-        "All figures are predictions, and memory is for each device. `shardruntime plan` with the "
-        "same\noptions and a row's --mesh gives that plan in full.",
+        FOOTNOTE,
     ])  # fmt: skip
 
 
@@ -132,7 +134,7 @@ def _row_cells(sizing: Sizing) -> tuple[str, ...]:
         format_rate(data["per_second"]) if data["per_second"] else "",
         format_share(data["mfu"]) if data["mfu"] else "",
         "x".join(map(str, plan.mesh)),
-        sentence(plan, is_brief=True),
+        few_words(plan),
     )
 
 

@@ -114,9 +114,11 @@ def _blocks(solution: Solution) -> list[dict[str, Any]]:
             block.computed[re.sub(r"\(.*?\)", "", node_meta(node)["notes"]["layout"])] += 1
         for counts, messages in zip(block.sent, node_meta(node).get("messages", ()), strict=False):
             counts.update(message.collective for message in messages)
+    # The sharding's own list also has weights that are used as stored, and never gathered.
+    regathered = {meta.get("weight") for meta in map(node_meta, runs) if meta.get("redo")}
     for name, layout in sharding.stored.items():
         owner = _block_name(name.rpartition(".")[0])
-        again = "*" if name in sharding.regathered else ""
+        again = "*" if name in regathered else ""
         blocks.setdefault(owner, _BlockSummary()).stored[format_layout(layout) + again] += 1
     for copy in schedule.transfers:
         if copy.action is Action.OFFLOAD:

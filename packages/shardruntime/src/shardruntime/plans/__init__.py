@@ -8,12 +8,13 @@ from shardruntime.plans.decisions import (
 )
 from shardruntime.plans.fingerprints import content_digest, difference, fingerprint, graph_digest
 from shardruntime.plans.plan import Plan
-from shardruntime.plans.summary import sentence, workload_of
+from shardruntime.plans.summary import few_words, sentence, workload_of
 
 __all__ = [
     "Plan",
     "content_digest",
     "difference",
+    "few_words",
     "fingerprint",
     "graph_digest",
     "read_schedule",

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 COLUMNS = {
     "block": "modules laid out alike",
-    "weights": "layouts of stored parameters",
-    "results": "layouts of heavy ops' outputs",
-    "forward": "collectives, before merging",
+    "weights": "layouts of their stored parameters",
+    "results": "layouts of products, convolutions and attention",
+    "forward": "its collectives, before merging",
     "backward": "likewise",
-    "recomputed": "share of its forward that runs again",
-    "offloaded": "bytes that leave the device",
+    "recomputed": "share of forward that runs again",
+    "offloaded": "activations that leave",
 }
 COLLECTIVES = {
     "all_gather": "AG",
@@ -24,48 +24,41 @@ SYMBOLS = {
     "R": "whole on every rank",
     "V": "whole, with its gradient summed over ranks",
     "P": "partial sum",
-    "S0": "split along dimension 0",
-    "S0(3|64)": "that dimension as 3 x n x 64, with n split",
+    "Sn": "split along dimension n",
     "S0,R": "one for each mesh axis",
-    "S0+R": "one for each output of an op",
+    "S0+R": "one for each result of an op",
     "*": "gathered again in backward",
     **{short: name.replace("_", "-") for name, short in COLLECTIVES.items()},
-    "4x": "four of them",
+    "4x": "four in each block",
     "0-7": "each of these blocks",
     "(model)": "ops outside submodules",
     "...": "more, left out",
 }
-COMPARISON = {
-    "step": "its time",
-    "peak": "most memory on a device",
-    "data": "batch split, weights whole",
-    "fsdp": "batch split, weights sharded",
-    "tensor": "weights and their products split",
-    "about": "it lost, so this is a rough estimate, without offloading or a chunked loss",
-    "doesn't fit": "by that estimate",
-}
-LEGEND = {"Columns": COLUMNS, "Symbols": SYMBOLS, "Presets": COMPARISON}
-MFU = "the model's FLOPs, without recomputation, over what the devices' peak rate would allow"
 # How to spot the symbols that stand for a family, or that touch their neighbours.
 FORMS = {
-    "0-7": r"\d-\d",
+    "0-7": r"\d[-,]\d",
     "...": r"\.\.\.",
     "S0,R": r",[RVPS]",
-    "S0": r"S\d",
-    "S0(3|64)": r"S\d+\(",
+    "Sn": r"S\d",
     "*": r"\*",
     "S0+R": r"\+",
     "4x": r"\dx",
 }
+PRESETS = {
+    "data": "the batch split, the weights whole",
+    "fsdp": "the batch split, the weights stored in shards",
+    "tensor": "the weights and their products split",
+}
+ESTIMATES = "A preset that lost has only rough estimates, without offloading or a chunked loss."
+MFU = "the share of the devices' peak FLOP rate that does the model's work, without recomputation"
 
 
-def entries_for(cells: Iterable[str]) -> dict[str, dict[str, str]]:
-    """The part of the legend that these cells need. A screen has no room for more."""
+def symbols_for(cells: Iterable[str]) -> dict[str, str]:
+    """The symbols that these cells use. A screen has no room for more."""
     shown = " ".join(cells)
 
     def is_shown(symbol: str) -> bool:
         form = FORMS.get(symbol, rf"(?:^|[ ,+]|\dx){re.escape(symbol)}(?!\w)")
         return re.search(form, shown) is not None
 
-    parts = {name: {k: part[k] for k in part if is_shown(k)} for name, part in LEGEND.items()}
-    return {name: part for name, part in parts.items() if part}
+    return {symbol: meaning for symbol, meaning in SYMBOLS.items() if is_shown(symbol)}

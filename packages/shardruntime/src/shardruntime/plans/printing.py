@@ -10,9 +10,9 @@ from typing import Any
 from fxmeta.costing import format_share, printable, text_table, value_lines
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
-from shardruntime.plans.legend import COLLECTIVES, COLUMNS, entries_for
+from shardruntime.plans.legend import COLLECTIVES, COLUMNS, ESTIMATES, MFU, PRESETS, symbols_for
 from shardruntime.plans.older import EXPLAINED_SINCE
-from shardruntime.plans.summary import sentence, workload_of
+from shardruntime.plans.summary import mixes, sentence, workload_of
 
 MOST_ROWS, WIDEST_CELL, LEGEND_WIDTH = 14, 34, 112
 HEADINGS = tuple(COLUMNS)
@@ -25,14 +25,15 @@ def plan_text(plan: PlanFields) -> str:
     if len(rows) > MOST_ROWS:
         left_out = [f"... {len(rows) - MOST_ROWS + 1} more", *[""] * (len(HEADINGS) - 1)]
         rows[MOST_ROWS - 5 : -4] = [left_out]
-    compared = comparison_rows(plan)
-    legend = entries_for(cell for row in (HEADINGS, *rows, *compared) for cell in row)
+    legend = {"Columns": COLUMNS, "Symbols": symbols_for(cell for row in rows for cell in row)}
+    if workload_of(plan).flops:
+        legend["Symbols"]["MFU"] = MFU
     sections = [
         sentence(plan),
         "\n".join([text_table(figure_rows(plan)), *map(printable, remarks(plan))]),
         text_table([HEADINGS, *rows]),
         _legend_text(legend),
-        text_table(compared),
+        "\n".join([text_table(comparison_rows(plan)), *comparison_notes(plan)]),
     ]
     return "\n\n".join(sections)
 
@@ -50,7 +51,8 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
             f"unknown, as are the optimizer and MFU, in a file of format {plan.version}"
         )
     mesh = f" as a {' x '.join(map(str, plan.mesh))} mesh" if len(plan.mesh) > 1 else ""
-    each = " each" if count > 1 else ""
+    each, a_device = (" each", " a device") if count > 1 else ("", "")
+    speed = workload.speed_text(plan.seconds, device, count)
     excess = ", which is more than that" if plan.budget > device.memory_bytes else ""
     held = ", ".join(f"{name} {format_bytes(n)}" for name, n in plan.explanation["memory"].items())
     return [
@@ -61,8 +63,9 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
             f"{count:,} x {device.name}{mesh}, with {format_bytes(device.memory_bytes)}{each}; "
             f"the budget is {format_bytes(plan.budget)}{each}{excess}",
         ),
-        ("Predicted", workload.speed_text(plan.seconds, device, count)),
-        ("", f"a peak of {format_bytes(plan.peak_bytes)} a device, with {held}"),
+        *(("" if index else "Sharding", mix) for index, mix in enumerate(mixes(plan))),
+        ("Stored", f"{held}{a_device}"),
+        ("Predicted", f"{speed}, and a peak of {format_bytes(plan.peak_bytes)}{a_device}"),
     ]
 
 
@@ -80,14 +83,27 @@ def remarks(plan: PlanFields) -> list[str]:
 
 
 def comparison_rows(plan: PlanFields) -> list[Sequence[str]]:
-    """This plan beside each preset's best within the same budget."""
-    rows: list[Sequence[str]] = [("predicted", "step", "peak")]
-    rows.append(("this plan", format_seconds(plan.seconds), format_bytes(plan.peak_bytes)))
+    """This plan beside each preset's best within the same budget, and what the preset does."""
+    rows: list[Sequence[str]] = [("predicted", "step", "peak", "")]
+    rows.append(("this plan", format_seconds(plan.seconds), format_bytes(plan.peak_bytes), ""))
     for preset in plan.explanation["presets"]:
         about, seconds = "about " if preset["is_estimate"] else "", preset["seconds"]
         step = "doesn't fit" if seconds is None else about + format_seconds(seconds)
-        rows.append((preset["name"], step, about + format_bytes(preset["peak_bytes"])))
+        if is_only_bounded(preset, plan):
+            step = "no faster"
+        peak = about + format_bytes(preset["peak_bytes"])
+        rows.append((preset["name"], step, peak, PRESETS[preset["name"]]))
     return rows
+
+
+def is_only_bounded(preset: Mapping[str, Any], plan: PlanFields) -> bool:
+    """Whether a preset that lost was estimated to win, so that the plan's time stands for it."""
+    return bool(preset["is_estimate"] and preset["seconds"] == plan.seconds)
+
+
+def comparison_notes(plan: PlanFields) -> list[str]:
+    """What to know of the figures of `comparison_rows`."""
+    return [ESTIMATES] if any(p["is_estimate"] for p in plan.explanation["presets"]) else []
 
 
 def block_rows(blocks: Sequence[Mapping[str, Any]]) -> list[list[str]]:
@@ -137,6 +153,8 @@ def _legend_text(legend: Mapping[str, Mapping[str, str]]) -> str:
     """Under each label, as many whole entries to a line as fit."""
     rows = []
     for label, entries in legend.items():
+        if not entries:
+            continue
         rows.append([label, ""])
         for symbol, meaning in entries.items():
             entry = f"{symbol} = {meaning};  "

@@ -10,9 +10,17 @@ from typing import Any
 
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import PlanFields
-from shardruntime.plans.legend import COLUMNS, COMPARISON, MFU, SYMBOLS
+from shardruntime.plans.legend import COLUMNS, MFU, SYMBOLS
 from shardruntime.plans.older import explanation_of
-from shardruntime.plans.printing import HEADINGS, block_rows, comparison_rows, figure_rows, remarks
+from shardruntime.plans.printing import (
+    HEADINGS,
+    block_rows,
+    comparison_notes,
+    comparison_rows,
+    figure_rows,
+    is_only_bounded,
+    remarks,
+)
 from shardruntime.plans.summary import sentence
 
 WIDTH, LEFT, RIGHT, LANE = 960, 110, 40, 26
@@ -22,21 +30,21 @@ BANDS = {
     "weights": ("#4b5fa8", "this device's parameters and buffers, as stored"),
     "optimizer state": ("#8a8f98", "what the optimizer keeps between steps"),
     "inputs": ("#8c6d4f", "the batch"),
-    "gradients": ("#2a9d78", "of the weights"),
+    "gradients": ("#2a9d78", "the weights' gradients"),
     "weight copies": ("#a27fd6", "weights that are gathered, or cast to compute in"),
-    "activations": ("#6db3ee", "made by forward"),
+    "activations": ("#6db3ee", "what forward makes and keeps for backward"),
     "recomputed": (RECOMPUTED, "activations that are made again"),
-    "buffers": ("#e58bb8", "of collectives, and what waits in their buckets"),
-    "temporaries": ("#b9c46a", "gradients of activations, and scratch of ops and the optimizer"),
+    "buffers": ("#e58bb8", "collectives' scratch, and their buckets"),
+    "temporaries": ("#b9c46a", "activations' gradients, and other scratch"),
     "the rest": ("#6db3ee", "gradients, activations and buffers, which this file has as one"),
 }
 WORK = {
-    "forward": ("#6db3ee", "its first run"),
+    "forward": ("#6db3ee", "forward's first run"),
     "recompute": (RECOMPUTED, "forward, run again"),
-    "backward": ("#2a9d78", "the gradients"),
-    "optimizer": ("#8a8f98", "its step"),
-    "gather": ("#a27fd6", "of weights, sent ahead"),
-    "reduce": ("#e58bb8", "of gradients, sent behind"),
+    "backward": ("#2a9d78", "computing gradients"),
+    "optimizer": ("#8a8f98", "the optimizer's step"),
+    "gather": ("#a27fd6", "weights, fetched ahead of use"),
+    "reduce": ("#e58bb8", "gradients, summed in the background"),
     "blocking": (MARKED, "collectives that their op waits for"),
     "offload": ("#4b5fa8", "a copy off the device"),
     "prefetch": ("#b9c46a", "a copy back"),
@@ -50,7 +58,7 @@ h1, p, td, dd { overflow-wrap: anywhere; }
 h1 { font-size: 1.6em; line-height: 1.25; margin: .1em 0 .6em; }
 p { margin: .3em 0; }
 h2 { margin: 1.6em 0 .3em; font-size: 1.2em; }
-h3 { margin: .6em 0 .1em; font-size: 1em; break-after: avoid; }
+h3 { margin: .6em 0 .1em; font-size: 1em; }
 svg { width: 100%; min-width: 700px; font-size: 13px; fill: currentColor; }
 table { border-collapse: collapse; margin: .5em 0; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .25em 1.4em .25em 0; border-bottom: 1px solid #8884; }
@@ -60,8 +68,8 @@ dd { margin: 0; }
 .wide { overflow-x: auto; }
 .wide td { min-width: 5em; }
 .note { opacity: .8; font-size: 13px; }
-.legend { columns: 24em; font-size: 13px; }
-.legend section { break-inside: avoid; padding-top: 1px; }
+.legend { display: flex; flex-wrap: wrap; gap: 0 3em; font-size: 13px; }
+.legend section { flex: 1 1 auto; max-width: 44em; }
 .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em; }
 """
 
@@ -89,7 +97,7 @@ def plan_page(plan: PlanFields) -> str:
         '<p class="note">The line is this sharding with more or less recomputation. A plan for '
         "another budget may also shard, chunk or offload differently.</p>",
         _table(comparison_rows(plan)),
-        _legend({"Presets within the same budget": _definitions(COMPARISON.items())}),
+        *(f'<p class="note">{escape(line)}</p>' for line in comparison_notes(plan)),
     ]
     return "\n".join([*parts, "</html>\n"])
 
@@ -122,7 +130,7 @@ class _Axis:
     def ticks(self) -> list[float]:
         """Round values, in the unit that they are printed in."""
         top = self.top or 1
-        unit = 1024 ** int(math.log(max(top, 1), 1024)) if self.label is format_bytes else 1
+        unit = 1024 ** int(math.log(max(top / 4, 1), 1024)) if self.label is format_bytes else 1
         power = unit * 10 ** math.floor(math.log10(top / unit / 4))
         step = next(power * n for n in (1, 2, 5, 10) if top / (power * n) <= 7)
         return [step * i for i in range(int(top / step) + 1)]
@@ -160,7 +168,14 @@ def _shown_budget(plan: PlanFields, largest: float) -> float:
 def _timeline(plan: PlanFields) -> str:
     facts = explanation_of(plan)
     timeline, kinds = facts["timeline"], facts["memory_by_kind"]
-    lanes = {n: timeline[n] for n in ("compute", "communication", "offload") if timeline[n]}
+    lanes = {
+        "compute": [row for row in timeline["compute"] if row[2] != "recompute"],
+        # Between backward's bars, short ones would blend into another colour.
+        "recompute": [row for row in timeline["compute"] if row[2] == "recompute"],
+        "communication": timeline["communication"],
+        "offload": timeline["offload"],
+    }
+    lanes = {name: rows for name, rows in lanes.items() if rows}
     end = max(row[1] for rows in lanes.values() for row in rows)
     starts, totals = zip(*timeline["memory"], strict=True)
     budget = _shown_budget(plan, plan.peak_bytes)
@@ -178,7 +193,7 @@ def _timeline(plan: PlanFields) -> str:
         parts.append(_text(x.start - 8, top + 15, lane, "end"))
         parts += (_bar(row, x, top) for row in rows)
     peak = totals.index(max(totals))
-    held = [(k, f"{format_bytes(bands[k][peak])}: {BANDS[k][1]}") for k in reversed(bands)]
+    held = [(k, f"{format_bytes(bands[k][peak])}; {BANDS[k][1]}") for k in reversed(bands)]
     done = {row[2] for rows in lanes.values() for row in rows}
     work = [(kind, meaning) for kind, (_, meaning) in WORK.items() if kind in done]
     keys = {
@@ -226,7 +241,8 @@ def _tradeoff(plan: PlanFields) -> str:
     marks = {(plan.peak_bytes, plan.seconds): ["this plan"]}
     for preset in plan.explanation["presets"]:
         # One that is far slower would flatten the curve. The table has it.
-        if preset["seconds"] is not None and preset["seconds"] < 2 * curve[0][1]:
+        is_near = preset["seconds"] is not None and preset["seconds"] < 2 * curve[0][1]
+        if is_near and not is_only_bounded(preset, plan):
             marks.setdefault((preset["peak_bytes"], preset["seconds"]), []).append(preset["name"])
     largest, slowest = (max(column) for column in zip(*curve, *marks, strict=True))
     budget = _shown_budget(plan, largest)

@@ -1,15 +1,14 @@
 """What a plan does, in a sentence such as "FSDP over 8 GPUs, with 13% of forward recomputed".
 
 Its subject names each mesh axis by how most of the weights are used along it, which the planner
-records as shares of `STYLES`. The phrases after "with" come from `PHRASES`. To tell of something
-new, such as pipeline stages or micro-batches, add a style to the first or a function to the second.
+records as shares of `STYLES`. The phrases after "with" are those of a plan for one device.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import Counter
+from typing import NamedTuple
 
 from ckptsolve.staging import saving_phrases
 from fxmeta.costing import Workload, format_share, listed
@@ -32,33 +31,35 @@ STYLES = {
 LEAST_NAMED_SHARE = 0.05
 
 
-def _savings(plan: PlanFields, facts: Mapping[str, Any]) -> list[str]:
-    is_chunked = plan.decisions["chunked_loss"]
-    return saving_phrases(facts["recomputed_share"], facts["offloaded_bytes"], is_chunked)
+class _AxisGroup(NamedTuple):
+    """The mesh axes that have one main style: their ranks together, and their styles by share."""
+
+    ranks: int
+    shares: list[tuple[str, float]]
 
 
-PHRASES: list[Callable[[PlanFields, Mapping[str, Any]], list[str]]] = [_savings]
-
-
-def sentence(plan: PlanFields, is_brief: bool = False) -> str:
-    """The sentence; or, if `is_brief`, its words for a table that has the devices already."""
-    facts, count = explanation_of(plan), math.prod(plan.mesh)
-    phrases = [phrase for source in PHRASES for phrase in source(plan, facts)]
+def sentence(plan: PlanFields) -> str:
+    """How the plan shards, over what, and how it saves memory."""
     noun = "GPU" if plan.cluster.device.kind == "cuda" else "CPU rank"
-    groups = _groups(plan, facts)
-    names = []
-    for style, (ranks, others) in groups.items():
-        name = f"{ranks}-way {STYLES[style]}" if len(groups) > 1 else STYLES[style]
-        if others and is_brief:
-            name = f"mostly {name}"
-        elif others:
-            parts = (f"{STYLES[other]} for {format_share(n)}" for other, n in others.items())
-            name += f" (but {listed(parts)} of the weights)"
-        names.append(name)
-    if is_brief:
-        return ", ".join([listed(names) or "unsharded", *phrases])
-    subject = f"{listed(names)} over {count:,} {noun}s" if names else f"one {noun}"
-    return f"{subject[0].upper()}{subject[1:]}, with {listed(phrases)}."
+    names, count = _style_names(plan), math.prod(plan.mesh)
+    subject = f"{names} over {count:,} {noun}s" if names else f"one {noun}"
+    return f"{subject[0].upper()}{subject[1:]}, with {listed(_savings(plan))}."
+
+
+def few_words(plan: PlanFields) -> str:
+    """The same for a table that has the devices already."""
+    return ", ".join([_style_names(plan) or "unsharded", *_savings(plan, is_brief=True)])
+
+
+def mixes(plan: PlanFields) -> list[str]:
+    """For the axes that the sentence calls "mostly" or "partly" something, what else they do."""
+    groups, texts = _groups(plan), []
+    for ranks, ((main, share), *others) in groups:
+        parts = [f"{STYLES[main]} for {format_share(share)} of the weights"]
+        parts += (f"{STYLES[style]} for {format_share(n)}" for style, n in others)
+        if others:
+            texts.append(f"{ranks}-way: " * (len(groups) > 1) + listed(parts))
+    return texts
 
 
 def workload_of(plan: PlanFields) -> Workload:
@@ -66,16 +67,28 @@ def workload_of(plan: PlanFields) -> Workload:
     return Workload(**explanation_of(plan)["workload"])
 
 
-def _groups(plan: PlanFields, facts: Mapping[str, Any]) -> dict[str, tuple[int, dict[str, float]]]:
-    """For each main style, the ranks of its axes together, and the shares of other styles there."""
-    groups: dict[str, tuple[int, dict[str, float]]] = {}
-    for size, shares in zip(plan.mesh, facts["axes"], strict=True):
-        if size == 1:
-            continue
-        main, *rest = sorted(shares, key=lambda style: (-shares[style], style))
-        ranks, others = groups.get(main, (1, {}))
-        for style in rest:
-            if shares[style] >= LEAST_NAMED_SHARE:
-                others[style] = max(shares[style], others.get(style, 0))
-        groups[main] = ranks * size, others
+def _savings(plan: PlanFields, is_brief: bool = False) -> list[str]:
+    facts, is_chunked = explanation_of(plan), plan.decisions["chunked_loss"]
+    return saving_phrases(facts["recomputed_share"], facts["offloaded_bytes"], is_chunked, is_brief)
+
+
+def _style_names(plan: PlanFields) -> str:
+    groups, names = _groups(plan), []
+    for ranks, ((main, share), *others) in groups:
+        degree = "" if not others else "mostly " if share > 0.5 else "partly "
+        names.append(degree + f"{ranks}-way " * (len(groups) > 1) + STYLES[main])
+    return listed(names)
+
+
+def _groups(plan: PlanFields) -> list[_AxisGroup]:
+    axes: dict[str, list[tuple[int, dict[str, float]]]] = {}
+    for size, shares in zip(plan.mesh, explanation_of(plan)["axes"], strict=True):
+        if size > 1:
+            axes.setdefault(max(sorted(shares), key=shares.__getitem__), []).append((size, shares))
+    groups = []
+    for alike in axes.values():
+        sums = sum((Counter(dict(sorted(shares.items()))) for _, shares in alike), Counter[str]())
+        means = [(style, total / len(alike)) for style, total in sums.most_common()]
+        named = [(style, share) for style, share in means if share >= LEAST_NAMED_SHARE]
+        groups.append(_AxisGroup(math.prod(size for size, _ in alike), named))
     return groups
