@@ -53,16 +53,22 @@ def test_the_largest_batch_is_that_of_trying_them_all(peak_of):
     for limit in range(0, 2000, 37):
         for start in (1, 40, 1000):
             rows, peaks = largest_batch(peak_of, limit, start)
-            assert rows == max((n for n in range(1, 1000) if peak_of(n) <= limit), default=None)
+            most = max((n for n in range(1, 1000) if peak_of(n) <= limit), default=0)
+            assert 0.99 * most <= (rows or 0) <= most
             assert len(peaks) <= 2 * math.log2(1000) + 6
 
 
+def test_a_batch_of_millions_takes_few_profiles():
+    rows, peaks = largest_batch(lambda n: 10**6 + -(-n // 7) * 512, 10**9, 2**25)
+    assert rows == pytest.approx(7 * (10**9 - 10**6) / 512, rel=0.01) and len(peaks) <= 5
+
+
 @pytest.mark.parametrize("call", [("build", f"--batch-size {2**22}"), ("fixed", "")])
-def test_the_advised_batch_fits_and_the_next_does_not(capsys, call):
+def test_the_advised_batch_fits_and_a_hundredth_more_does_not(capsys, call):
     found = profiled(capsys, call[0], f"{call[1]} --precision bf16 --json")
     rows = found["advice"]["batch_size"]
     assert not found["fits"] and list(found["workload"]["flops"]) == ["bfloat16"]
-    for size in (rows, rows + 1):
+    for size in (rows, rows + rows // 100):
         with torch.device("meta"):
             example = models.mlp(layers=1, width=1024, rows=size)
         assert fxmeta.profile(*example, device="h100", precision="bf16").fits == (size == rows)

@@ -16,13 +16,15 @@ from fxmeta.hardware import DEVICE_NAMES, format_bytes
 
 # Interpolation crawls where the curve bends, so after this many guesses the range is halved.
 INTERPOLATED_GUESSES = 4
+# A prediction is no finer than this share, and each further digit costs more profiles.
+CLOSE_ENOUGH = 0.01
 MOST_ROWS = 2**31
 
 
 def largest_batch(
     peak_of: Callable[[int], int], limit: int, start: int, least: int = 1
 ) -> tuple[int | None, dict[int, int]]:
-    """A batch whose peak is within `limit` while the next one's isn't, and the peaks found.
+    """The largest batch whose peak is within `limit`, to within 1%, and the peaks found.
 
     It is `None` if not even the `least` fits. `start` is a batch that is thought not to.
     """
@@ -42,11 +44,11 @@ def largest_batch(
             if high >= MOST_ROWS:
                 raise ValueError("its memory doesn't grow with batch_size")
             low, high = high, 2 * high
-        while high - low > 1:
+        while high - low > (margin := max(1, int(CLOSE_ENOUGH * low))):
             guess = low + (high - low) * (limit - peaks[low]) // (peaks[high] - peaks[low])
             if len(peaks) >= 2 + INTERPOLATED_GUESSES:
                 guess = (low + high) // 2
-            guess = min(max(guess, low + 1), high - 1)
+            guess = min(max(guess, low + margin), high - margin)
             low, high = (guess, high) if fits(guess) else (low, guess)
     return low, peaks
 
@@ -77,17 +79,16 @@ def advice(
                 problem = str(error).strip().partition("\n")[0]
 
     if rows:
+        more = min(size for size in peaks if size > rows)
         verdict = (
             f"A batch of {rows:,} is predicted to fit, with a peak of {format_bytes(peaks[rows])}. "
-            f"One of {rows + 1:,} would take {format_bytes(peaks[rows + 1])}."
+            f"One of {more:,} would take {format_bytes(peaks[more])}."
         )
     elif problem:
         verdict = f"No other batch could be tried: {problem:.300}."
     elif peaks:
         least = min(peaks)
-        verdict = (
-            f"No batch fits: one of {least} is predicted to take {format_bytes(peaks[least])}."
-        )
+        verdict = f"No batch fits: even a batch of {least} would take {format_bytes(peaks[least])}."
     else:
         verdict = (
             f"No batch fits: weights, gradients and the optimizer alone take {format_bytes(floor)}."

@@ -143,5 +143,5 @@ def _shortfall(sizing: Sizing) -> str:
         return sizing.problem or ""
     needed = format_bytes(sizing.needed_bytes)
     if sizing.is_lower_bound:
-        return f"needs {needed} for weights, gradients and optimizer state alone"
+        return f"needs at least {needed}, for weights, gradients and optimizer state alone"
     return f"needs {needed}"
