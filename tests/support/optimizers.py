@@ -12,7 +12,7 @@ def adafactor_of_transformers(parameters, **options):
 
 def muon_and_adamw(parameters):
     return [
-        optim.Muon([p for p in parameters if p.ndim == 2]),
+        optim.Muon([p for p in parameters if p.ndim == 2], ns_steps=2),
         optim.AdamW([p for p in parameters if p.ndim != 2]),
     ]
 

@@ -102,7 +102,7 @@ def test_closures_and_hooks_may_log_on_one_rank_and_errors_leave_nothing_behind(
     def log(side):
         if dist.get_rank() == 0:
             with warnings.catch_warnings(action="ignore"):
-                next(side.parameters()).norm().item()
+                next(side.parameters()).detach().sum().item()
 
     def closure(side):
         side.zero_grad()

@@ -24,7 +24,7 @@ VISION = TEXT | {"model_type": "clip_vision_model", "image_size": 8, "patch_size
 # With more than ten experts, their order is not that of their names.
 MODELS = {
     "MixtralForCausalLM": TEXT | {"num_local_experts": 11},
-    "Qwen3MoeForCausalLM": TEXT | {"num_experts": 3, "moe_intermediate_size": 8},
+    "Qwen3MoeForCausalLM": TEXT | {"num_experts": 8, "moe_intermediate_size": 8},
     "GPTNeoXForCausalLM": TEXT | {"tie_word_embeddings": True},
     "LlavaForConditionalGeneration": {"text_config": TEXT, "vision_config": VISION},
     "BertModel": TEXT,

@@ -80,6 +80,8 @@ class KeyConversion:
         for pattern, saved in self.sources:
             converter.add_tensor(self.target, saved.key, pattern, partial(read, saved))
         made = converter.convert(self.target, model=self.owner, config=self.owner.config)
+        if isinstance(made, tuple):  # Version 5.0 returns its errors too.
+            made = made[0]
         return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
     def __str__(self) -> str:
