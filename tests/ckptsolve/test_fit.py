@@ -265,7 +265,7 @@ def test_an_exception_leaves_the_module_usable():
     with pytest.raises(IndexError):
         module(**example.kwargs | {"labels": example.kwargs["labels"].abs() + 1000})
     loss = example.loss(module)
-    loss.backward(retain_graph=True)
+    loss.backward()
     with pytest.raises(RuntimeError, match="only once"):
         loss.backward()
     module.zero_grad()

@@ -332,6 +332,27 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+@contextmanager
+def without_guards(mode: FakeTensorMode) -> Iterator[list[Any]]:
+    """Inside, code sees the example's sizes unguarded. Gives those that it makes plain numbers."""
+    env: Any = mode.shape_env
+    evaluate, fixed = env.evaluate_expr, []
+
+    def noting(expression: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(expression, "is_integer", False) and expression.free_symbols:
+            fixed.append(expression)
+        return evaluate(expression, *args, **kwargs)
+
+    # A cached result would later skip its guards too.
+    was_caching, mode.cache_enabled, env.evaluate_expr = mode.cache_enabled, False, noting
+    try:
+        with env.suppress_guards():
+            yield fixed
+    finally:
+        mode.cache_enabled = was_caching
+        del env.evaluate_expr
+
+
 def shape_environment() -> ShapeEnv:
     """Symbolic sizes, none of which may depend on a tensor's values."""
     return ShapeEnv(

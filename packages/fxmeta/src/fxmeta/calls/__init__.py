@@ -2,7 +2,8 @@
 
 `dispatch.py` finds the variant for a call or has one planned, and `module.py` is the module that
 stands in for the model. `divergences.py` learns from calls whose values lead another way, and
-`backward_again.py` serves `retain_graph` and `create_graph`. The packages above say how a graph is planned and run.
+`backward_again.py` serves `retain_graph` and `create_graph`. The packages above say how a graph is
+planned and run.
 """
 
 from fxmeta.calls.backward_again import PLAINLY

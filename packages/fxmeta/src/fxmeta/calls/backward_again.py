@@ -1,10 +1,10 @@
 """Serves `retain_graph` and `create_graph`, which a plan can't, by running forward again.
 
-A plan frees its memory as backward proceeds, and its backward has no derivative. So a call's outputs
-pass through one more node, which also has edges to the inputs and weights. An ordinary first backward
-goes through it into the plan. Any other is served by the node itself: a second one from another run
-of the plan, and one with `create_graph` from the captured graph under plain autograd. Either run
-has the first one's random numbers and buffers, and leaves no trace.
+A plan frees its memory as backward proceeds, and its backward has no derivative. So a call's
+outputs pass through one more node, which also has edges to the inputs and weights. An ordinary
+first backward goes through it into the plan. Any other is served by the node itself: a second one
+from another run of the plan, and one with `create_graph` from the captured graph under plain
+autograd. Either run has the first one's random numbers and buffers, and leaves no trace.
 """
 
 from __future__ import annotations

@@ -223,10 +223,11 @@ class OpaqueRecorder:
         with tracer.paused(), _torch.autograd_dispatch(True):
             values = pytree.tree_map_only(Tensor, tracer.adopt, values)
             trial = OpaqueTrial(tracer, state, [v.value if is_scheduled(v) else v for v in values])
+            unguarded = None if state.is_leaf else trial.on_fakes_of_any_size(target)
             try:
                 if state.is_leaf:
                     raise NotImplementedError
-                results, guessed = trial.on_fakes(target), False
+                results, guessed = unguarded or trial.on_fakes(target), False
             except CaptureError:
                 raise
             except Exception:
@@ -247,7 +248,7 @@ class OpaqueRecorder:
             node = tracer.record_call(target, values, {}, results, random, tuple(sorted(written)))
             node_meta(node)["opaque"] = True
             check = LeafShape(op.scope) if op.scope else expect_shape
-            for result in results if guessed else ():
+            for result in results if guessed or unguarded else ():
                 value = tracer.recorder.values[id(result)]
                 if result.ndim or op.scope:
                     arguments = result, list(result.shape), op_name(op)

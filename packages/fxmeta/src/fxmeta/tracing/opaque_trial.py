@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -74,6 +75,30 @@ class OpaqueTrial(_torch.TorchDispatchMode):
     def on_fakes(self, op: Any) -> tuple[Any, ...]:
         return self._run(op, self.values)
 
+    def on_fakes_of_any_size(self, op: Any) -> tuple[Any, ...] | None:
+        """The results of code that loops over a size, as over chunks of rows, and needn't fix it.
+
+        It runs anew at each call, so only its results' shapes have to follow the symbols. They
+        are tried at smaller sizes. For any other code this is `None`.
+        """
+        if not any(isinstance(d, torch.SymInt) for d in self._dims()):
+            return None
+        example = self.tracer.example_sizes
+        with suppress(Exception):
+            with _torch.without_guards(self.tracer.fake_mode) as fixed:
+                results = self._run(op, self.values)
+            for divisor in (2, math.inf) if fixed else ():
+                sizes = {symbol: max(2, int(size / divisor)) for symbol, size in example.items()}
+                shapes = [[_at(d, sizes) for d in result.shape] for result in results]
+                found = self._run(op, [_fake_at(value, sizes) for value in self.values])
+                if shapes != [list(result.shape) for result in found]:
+                    return None
+            return results if fixed else None
+        return None
+
+    def _dims(self) -> list[Any]:
+        return [d for t in self.values if isinstance(t, Tensor) for d in t.shape]
+
     def on_values(
         self, op: Any, real_value: Callable[[Tensor], Tensor | None], is_trained: bool
     ) -> tuple[Any, ...]:
@@ -82,8 +107,7 @@ class OpaqueTrial(_torch.TorchDispatchMode):
         It gets the example's real values where there are any, and made-up ones for the rest.
         A result has a gradient if it had one in any run, or if the code `is_trained`.
         """
-        dims = [d for t in self.values if isinstance(t, Tensor) for d in t.shape]
-        symbolic = [d for d in [*dims, *self.values] if isinstance(d, torch.SymInt)]
+        symbolic = [d for d in [*self._dims(), *self.values] if isinstance(d, torch.SymInt)]
         symbols = sorted({s for d in symbolic for s in _torch.expression(d).free_symbols}, key=str)
         example = {s: self.tracer.example_sizes[s] for s in symbols}
         weights = {id(fake): self.tracer.attributes[n] for n, fake in self.tracer.named_fakes()}
@@ -191,6 +215,13 @@ class OpaqueTrial(_torch.TorchDispatchMode):
                     sample(spec, spec.device, None if like is None else cycled(like, shape))
                 )
             return self._run(op, values)
+
+
+def _fake_at(value: Any, sizes: dict[Any, int]) -> Any:
+    if not isinstance(value, Tensor):
+        return _at(value, sizes)
+    fake = torch.empty([_at(d, sizes) for d in value.shape], dtype=value.dtype, device=value.device)
+    return fake.requires_grad_(value.requires_grad).clone()
 
 
 def _at(value: Any, sizes: dict[Any, int]) -> Any:

@@ -84,8 +84,7 @@ def _use_whole_files(accelerator: Accelerator) -> None:
         on_each_node = accelerator.project_configuration.save_on_each_node
         writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
         with whole_state_dicts([*models, *optimizers], peers, folder, writes):
-            with peers.failing_together():
-                yield
+            yield
 
     @wraps(save_state)
     def save_whole_state(output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -122,8 +122,7 @@ class OnThePlan(Trainer):
             yield
             return
         with whole_state_dicts([owner], peers, folder, self.args.should_save, as_peft=True):
-            with peers.failing_together():
-                yield
+            yield
 
 
 class OwnRows(Trainer):
@@ -137,14 +136,14 @@ class OwnRows(Trainer):
 
 
 def _with_warning(loader: Any) -> Any:
-    is_filled = getattr(getattr(loader, "batch_sampler", None), "even_batches", False)
-    if is_filled and not loader.batch_sampler.drop_last:
-        if len(loader.dataset) % (loader.total_batch_size or 1):
-            warnings.warn(
-                "With batch='local', Accelerate fills the last batch with repeated rows, which "
-                "count in its loss. Pass dataloader_drop_last=True, or leave out batch=.",
-                stacklevel=1,
-            )
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    is_filled = getattr(sampler, "even_batches", False) and not sampler.drop_last
+    if is_filled and len(loader.dataset) % (loader.total_batch_size or 1):
+        warnings.warn(
+            "With batch='local', Accelerate fills the last batch with repeated rows, which count "
+            "in its loss. Pass dataloader_drop_last=True, or leave out batch=.",
+            stacklevel=1,
+        )
     return loader
 
 

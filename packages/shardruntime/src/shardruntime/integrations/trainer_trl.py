@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -20,12 +20,16 @@ from shardsolve import Operation, register_rule
 @register_rule(ChunkedLogProbFunction)
 def _log_probabilities(op: Operation) -> Any:
     """Each token's come from its own hidden state and the whole head."""
-    whole = [operand for operand in op.args[1:3] if operand is not None]  # The weight and bias.
-    inputs = [
-        [None if index or any(x is w for w in whole) else "n" for index in range(len(x.sizes))]
-        for x in op.operands
+    hidden, *others = op.operands  # Then the head's weight and bias, and ids for each token.
+    inputs = [_rows(hidden.sizes)]
+    inputs += [
+        [None] * len(x.sizes) if x.spec.dtype.is_floating_point else _rows(x.sizes) for x in others
     ]
-    return op.factors(inputs, [["n", *[None] * (len(shape) - 1)] for shape in op.results])
+    return op.factors(inputs, [_rows(shape) for shape in op.results])
+
+
+def _rows(shape: Sequence[Any]) -> list[str | None]:
+    return ["n", *[None] * (len(shape) - 1)]
 
 
 def _never(device: torch.device) -> bool:

@@ -128,13 +128,13 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
             f"This process sees {trainer.args.n_gpu} GPUs, so the trainer would use DataParallel. "
             "Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    if trainer.accelerator.num_processes > 1 and "batch" not in options:
-        if found := sorted(COLLECTIVES.intersection(_names_in_loss(trainer))):
-            raise ValueError(
-                f"The trainer's loss uses torch.distributed ({found[0]}), and by default every "
-                "rank has the whole batch. Pass batch='local' if it is written for DDP, or else "
-                "batch='global'."
-            )
+    found = sorted(COLLECTIVES.intersection(_names_in_loss(trainer)))
+    if found and trainer.accelerator.num_processes > 1 and "batch" not in options:
+        raise ValueError(
+            f"The trainer's loss uses torch.distributed ({found[0]}), and by default every rank "
+            "has the whole batch. Pass batch='local' if it is written for DDP, or else "
+            "batch='global'."
+        )
 
 
 def _names_in_loss(trainer: Trainer) -> Iterator[str]:

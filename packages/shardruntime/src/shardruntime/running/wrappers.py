@@ -6,8 +6,9 @@ None of them offers a hook. But each first reads an attribute of the model that 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from shardruntime import _torch
@@ -19,6 +20,10 @@ TRAINER = (
 ACCELERATE = (
     "For Accelerate, call shardruntime.integrations.accelerate.parallelize_model(accelerator, "
     "model, ...) in place of parallelize."
+)
+NO_DDP = (
+    f"A model that is parallel already needs no DistributedDataParallel. {TRAINER} {ACCELERATE} "
+    "For Lightning, use the strategies in shardruntime.integrations.lightning."
 )
 READERS = {
     "accepts_loss_kwargs": f"A stock Trainer would multiply this model's loss. {TRAINER}",
@@ -35,15 +40,17 @@ def refuse_wrapper(model: nn.Module, attribute: str) -> None:
 def refuse_ddp(model: nn.Module) -> None:
     """Make DDP raise if it is given the model, or the module that stands in for it."""
     vars(model)[_torch.READ_BY_DDP] = _NotForDDP()
+    # Given a module that only contains the model, DDP first shows by broadcasting the weights.
+    _torch.handle_op(torch.ops.c10d.broadcast_.default, _refuse_broadcast)
+
+
+def _refuse_broadcast(*_: Any) -> NoReturn:
+    raise RuntimeError(f"A sharded tensor can't be broadcast, as DDP would. {NO_DDP}")
 
 
 class _NotForDDP:
     def __iter__(self) -> Iterator[str]:
-        raise RuntimeError(
-            "This model is parallel already, so don't wrap it in DistributedDataParallel. "
-            f"{TRAINER} {ACCELERATE} For Lightning, use the strategies in "
-            "shardruntime.integrations.lightning."
-        )
+        raise RuntimeError(NO_DDP)
 
     def __reduce__(self) -> Any:
         """A copy of the model is not parallel."""

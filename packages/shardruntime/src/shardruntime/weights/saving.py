@@ -151,7 +151,8 @@ def whole_state_dicts(
             whole = stack.enter_context(whole_state(state, peers, folder, writes))
             vars(owner)["state_dict"] = lambda whole=whole: copy(whole)
             stack.callback(vars(owner).pop, "state_dict")
-        yield
+        with peers.failing_together():  # Nor does any rank go on before the files are there.
+            yield
 
 
 def on_the_host(state: dict[str, Any]) -> Any:

@@ -1,0 +1,203 @@
+"""Hugging Face's `Trainer` on a plan, against the same trainer on one process."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import cross_entropy
+
+import ckptsolve
+from fxmeta import BudgetError
+from support import models
+from support.launching import launched
+from support.parity import assert_close
+from support.ranks import on_ranks, parallel
+from support.trainers import (
+    assert_same_outcome,
+    assert_trains_as_one_process,
+    llama,
+    one_process,
+    outcome,
+    planned,
+    rows,
+    settings,
+    tokenizer,
+)
+
+
+def stock(folder, ranks, model=None, loss=None, masks=False, counts=(19, 7), extra=None, **changes):
+    """By default neither dataset divides into batches."""
+    import transformers as hf
+
+    words = tokenizer()
+    words.mask_token = "w4"
+    collator = hf.DataCollatorForLanguageModeling(words, mlm=masks, mlm_probability=0.5)
+    kind = type("Custom", (hf.Trainer,), {"compute_loss": loss}) if loss else hf.Trainer
+    arguments = hf.TrainingArguments(**settings(folder, ranks, **changes))
+    model = llama() if model is None else model()
+    extra = extra(model) if extra else {}
+    return kind(model, arguments, collator, *map(rows, counts), **extra)
+
+
+@on_ranks(2)
+def test_a_trainer_logs_saves_and_resumes_as_one_process(tmp_path):
+    import transformers
+
+    build = partial(stock, include_num_input_tokens_seen=True, load_best_model_at_end=True)
+    build = partial(build, greater_is_better=True, metric_for_best_model="loss")
+    want = one_process(build, tmp_path)
+    with launched():
+        trainer = planned(build, tmp_path)
+        assert trainer.plan.accumulate and isinstance(trainer.model.lm_head.weight, DTensor)
+        assert_same_outcome(outcome(trainer), want)
+        trainer.save_model(tmp_path / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    for name, value in saved.state_dict().items():
+        assert_close(value, want[name], name)
+    # Each side goes on from the other's checkpoint.
+    assert_same_outcome(one_process(build, tmp_path, tmp_path / "planned/checkpoint-2"), want)
+    with launched():
+        resumed = planned(build, tmp_path, strategy="tensor")
+        assert_same_outcome(outcome(resumed, tmp_path / "plain-0/checkpoint-2"), want)
+
+
+def weighted_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """A mean that the ranks' own means wouldn't give."""
+    labels = inputs.pop("labels")
+    outputs = model(**inputs)
+    loss = cross_entropy(outputs.logits.mT, labels, torch.linspace(0.1, 3, 96))
+    return (loss, outputs) if return_outputs else loss
+
+
+def with_metrics(model):
+    def metrics(found):
+        return {"right": (found.predictions.argmax(-1) == found.label_ids).sum() + len(found[0])}
+
+    groups = [{"params": [p], "lr": 0.01 * i} for i, p in enumerate(model.parameters())]
+    optimizer = torch.optim.Adagrad(groups, initial_accumulator_value=0.1)
+    return dict(compute_metrics=metrics, optimizers=(optimizer, None))
+
+
+@on_ranks(2)
+def test_a_subclass_with_its_own_loss_metrics_optimizer_and_random_masks(tmp_path):
+    build = partial(stock, loss=weighted_loss, masks=True, extra=with_metrics, max_steps=3)
+    assert_trains_as_one_process(build, tmp_path)
+
+
+def through_the_backbone(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    labels = inputs.pop("labels")
+    logits = model.model(**inputs).last_hidden_state @ model.lm_head.weight.T
+    loss = cross_entropy(logits.mT, labels, reduction="sum") / num_items_in_batch
+    return loss * self.accelerator.num_processes
+
+
+@on_ranks(2)
+def test_a_loss_that_calls_the_backbone_has_it_planned(tmp_path):
+    build = partial(stock, loss=through_the_backbone, eval_strategy="no", max_steps=2)
+    want = one_process(build, tmp_path)
+    with launched():
+        trainer = planned(build, tmp_path)
+        assert "layers.0" in str(trainer.plan)
+        with pytest.warns(UserWarning, match="outside the plan") as told:
+            assert_same_outcome(outcome(trainer), want)
+    assert {str(each.message).split(" runs")[0] for each in told} == {
+        "A weight's use in compute_loss"
+    }
+
+
+@on_ranks(2)
+def test_with_local_batches_a_routers_loss_counts_once(tmp_path):
+    def experts():
+        sizes = dict(layers=1, output_router_logits=True, router_aux_loss_coef=1.0)
+        return models.mixtral(**sizes).model
+
+    def build(folder, ranks):
+        trainer = stock(folder, ranks, experts, counts=(16,), eval_strategy="no", max_steps=2)
+        trainer.data_collator.pad_to_multiple_of = 16
+        return trainer
+
+    assert_trains_as_one_process(build, tmp_path, batch="local")
+
+
+@on_ranks(1)
+def test_one_process_keeps_plain_weights_and_the_trainers_precision(tmp_path):
+    build = partial(stock, bf16=True, max_steps=2, activation_checkpointing=True)
+    want = one_process(build, tmp_path)
+    with launched(alone=True):
+        trainer = build(tmp_path / "planned", 1)
+        from shardruntime.integrations.transformers import parallelize_trainer
+
+        kind, forward = type(trainer), trainer.model.forward
+        with pytest.raises(BudgetError) as refusal:
+            parallelize_trainer(trainer, budget=1000, measure=False)
+        assert type(trainer) is kind and trainer.model.forward == forward
+        assert trainer.args.activation_checkpointing
+        parallelize_trainer(trainer, budget=refusal.value.minimum_bytes, measure=False)
+        assert "bfloat16" in str(trainer.plan) or "bf16" in str(trainer.plan)
+        assert type(trainer.model.lm_head.weight) is torch.nn.Parameter
+        assert_same_outcome(outcome(trainer), want, 2e-2)
+
+
+@on_ranks(1)
+def test_a_stock_trainer_takes_what_fit_returns(tmp_path):
+    import transformers
+
+    def fitted():
+        batch = models.text_batch(4, 16, 96)
+        return ckptsolve.fit(llama(), kwargs=batch, budget="1GiB", measure=False, accumulate=True)
+
+    want = one_process(partial(stock, max_steps=2), tmp_path)
+    with launched(alone=True):
+        assert_same_outcome(outcome(stock(tmp_path / "fit", 1, fitted, max_steps=2)), want)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fit/checkpoint-2")
+    assert_close(saved.lm_head.weight, want["lm_head.weight"])
+
+
+def reduces(self, model, inputs, **_):
+    return model(**inputs).loss * dist.get_world_size()
+
+
+@on_ranks(2)
+def test_what_would_give_other_numbers_is_refused(tmp_path):
+    import accelerate
+    import transformers
+
+    from shardruntime.integrations.transformers import parallelize_trainer
+
+    module = parallel(models.mlp())
+    with launched():
+        for wrap in (
+            lambda: stock(tmp_path, 2, lambda: module),
+            lambda: torch.nn.parallel.DistributedDataParallel(module),
+            lambda: torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(module)),
+            lambda: accelerate.Accelerator(cpu=True).prepare(module),
+        ):
+            with pytest.raises(RuntimeError, match=r"parallelize_trainer\(trainer, budget"):
+                wrap()
+        arguments = transformers.TrainingArguments(**settings(tmp_path, 2, eval_strategy="no"))
+        with pytest.raises(ValueError, match="model_init"):
+            parallelize_trainer(transformers.Trainer(args=arguments, model_init=lambda: llama()))
+        with pytest.raises(ValueError, match="get_world_size.*batch='local'"):
+            parallelize_trainer(stock(tmp_path, 2, loss=reduces))
+        with pytest.raises(TypeError, match="no option 'budgt'"):
+            parallelize_trainer(stock(tmp_path, 2), budgt=1)
+
+
+@pytest.mark.parametrize("kind", ["list", "arrow", "stream"])
+def test_the_largest_batch_has_the_longest_of_each_field_and_a_padded_row(kind):
+    import datasets
+
+    from shardruntime.integrations.trainer_batches import largest_batch
+
+    def collate(examples):
+        pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        return {key: pad([torch.tensor(example[key]) for example in examples]) for key in "ab"}
+
+    examples = [{"a": [1] * (20 + i % 7), "b": [1] * (2 + i % 3)} for i in range(200)]
+    examples[150:152] = {"a": [1] * 40, "b": [1]}, {"a": [1], "b": [1] * 9}
+    arrow = datasets.Dataset.from_list(examples).shuffle(seed=0)
+    dataset = {"list": examples, "arrow": arrow, "stream": arrow.to_iterable_dataset()}[kind]
+    batch = largest_batch(torch.utils.data.DataLoader(dataset, 4, collate_fn=collate), 1)
+    assert batch["a"].shape == (4, 40) and batch["b"].shape == (4, 9) and not batch["a"].all()
