@@ -15,6 +15,7 @@ from shardruntime.cli.entry import main
 from shardruntime.cli.sizing import survey
 from shardruntime.planner import Sizing
 from shardsolve import describe_cluster
+from shardsolve.search import search
 from support.models import mlp
 
 SCRIPT = """
@@ -91,7 +92,10 @@ def test_size_gives_what_plan_gives_for_each_kind_and_count(model, tmp_path, cap
         made = plan(*mlp(rows=512), mesh=2, cluster="h100", strategy="fsdp")
     assert (rows[3]["seconds"], rows[3]["peak_bytes"]) == (made.seconds, made.peak_bytes)
     assert rows[3]["per_second"] == 512 / made.seconds and str(made).startswith(rows[3]["plan"])
-    table = run(capsys, "size", model, *options)[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "solve_ilp", None)  # A row's plan is in the cache.
+        assert run(capsys, "plan", model, "--cluster", "h100", "--mesh", 2, *options[4:])[0] == 0
+        table = run(capsys, "size", model, *options)[1]
     assert re.search(r"^2 x h100 .* yes .* FSDP, nothing recomputed$", table, re.MULTILINE)
     assert "samples/s" in table and "predictions" in table
 

@@ -167,7 +167,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "accumulate": options.accumulate,
         "output": operator.attrgetter("loss") if keep == "loss" else None,
         "leaves": options.leaf,
-    } | ({"pins": dict(options.pin or ())} if "pin" in options else {})
+    } | ({"pins": dict(options.pin)} if getattr(options, "pin", None) else {})
 
 
 def _plan(options: argparse.Namespace) -> None:

@@ -64,7 +64,7 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
             f"the budget is {format_bytes(plan.budget)}{each}{excess}",
         ),
         *(("" if index else "Sharding", mix) for index, mix in enumerate(mixes(plan))),
-        ("Stored", f"{held}{a_device}"),
+        ("Stored", f"{held}, on each device" if count > 1 else held),
         ("Predicted", f"{speed}, and a peak of {format_bytes(plan.peak_bytes)}{a_device}"),
     ]
 
