@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import models
+from support import models, trainers
 from support.processes import run_script
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
@@ -20,7 +20,11 @@ TORCHRUN = (
     "--local-addr=127.0.0.1",
     "--nproc-per-node=2",
 )
-RANKS, TESTED_BELOW = {"passes.py": 2}, {"train.py", "demo.py", "finetune.py"}
+FRAMEWORKS = ["with_accelerate.py", "with_lightning.py", "with_fabric.py"]
+RANKS, TESTED_BELOW = (
+    {"passes.py": 2},
+    {"train.py", "demo.py", "finetune.py", "sft.py", *FRAMEWORKS},
+)
 
 
 def run(name, launcher=()):
@@ -73,3 +77,24 @@ def test_fine_tuning_stops_resumes_and_saves(tmp_path):
     # Each of AdamW's first steps moves a weight by about the learning rate.
     moved = (tuned.lm_head.weight - base.lm_head.weight).abs().max()
     assert torch.isclose(moved, torch.tensor(2 * 5e-5), rtol=0.1)
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_frameworks_example_learns_and_saves(name, tmp_path):
+    printed = run_script(EXAMPLES / name, tmp_path / "run", ranks=2)
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert last < first / 2 and any((tmp_path / "run").iterdir())
+
+
+def test_sft_samples_and_saves(tmp_path):
+    import transformers
+
+    words = trainers.tokenizer()
+    words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    words.save_pretrained(tmp_path / "base")
+    (base := trainers.llama()).save_pretrained(tmp_path / "base")
+    options = "--model", tmp_path / "base", "--steps", 1
+    assert "Sample:" in run_script(EXAMPLES / "sft.py", tmp_path / "run", *options, ranks=2)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    moved = (tuned.lm_head.weight - base.lm_head.weight).abs().max()
+    assert torch.isclose(moved, torch.tensor(1e-4), rtol=0.1)

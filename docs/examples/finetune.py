@@ -11,12 +11,7 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
-    get_state_dict,
-    set_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardruntime
@@ -70,13 +65,8 @@ for step in range(done, options.steps):
 if done < options.steps:
     dcp.save(state(options.steps), checkpoint_id=options.folder / f"step-{options.steps:08}")
 
-whole = get_model_state_dict(
-    model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
-)
+model.save_pretrained(options.folder / "model")
 if dist.get_rank() == 0:
-    result = AutoModelForCausalLM.from_config(model.config)
-    result.load_state_dict(whole)
-    result.save_pretrained(options.folder / "model")
     tokenizer.save_pretrained(options.folder / "model")
 dist.barrier()
 dist.destroy_process_group()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 @contextmanager
 def launched(alone=False):
-    """The environment that `torchrun` would give. Nothing may be planned often, or leave its plan."""
+    """The environment that `torchrun` gives. Nothing may be planned often, or leave its plan."""
     from accelerate.state import AcceleratorState, GradientState
 
     world = {}

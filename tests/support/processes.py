@@ -49,6 +49,7 @@ def run_script(path, *arguments, ranks=0):
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         world = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=store.port, WORLD_SIZE=ranks)
         world |= dict(LOCAL_WORLD_SIZE=ranks, TORCHELASTIC_USE_AGENT_STORE=True)
+        world |= dict(GROUP_RANK=0, TORCHELASTIC_RUN_ID="test")
         settings = [world | dict(RANK=rank, LOCAL_RANK=rank) for rank in range(ranks)]
     with tempfile.TemporaryDirectory() as folder:
         command, start = list(map(str, (path, *arguments))), quick_context().Process

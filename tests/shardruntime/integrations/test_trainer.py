@@ -179,7 +179,7 @@ def test_what_would_give_other_numbers_is_refused(tmp_path):
         arguments = transformers.TrainingArguments(**settings(tmp_path, 2, eval_strategy="no"))
         with pytest.raises(ValueError, match="model_init"):
             parallelize_trainer(transformers.Trainer(args=arguments, model_init=lambda: llama()))
-        with pytest.raises(ValueError, match="get_world_size.*batch='local'"):
+        with pytest.raises(ValueError, match=r"get_world_size.*batch='local'"):
             parallelize_trainer(stock(tmp_path, 2, loss=reduces))
         with pytest.raises(TypeError, match="no option 'budgt'"):
             parallelize_trainer(stock(tmp_path, 2), budgt=1)

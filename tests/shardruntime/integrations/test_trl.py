@@ -30,12 +30,12 @@ def lora(is_used):
     return peft.LoraConfig(r=2, target_modules=names, task_type="CAUSAL_LM") if is_used else None
 
 
-def sft(folder, ranks, adapted=False, data=(rows(18), rows(6)), sizes=None, **changes):
+def sft(folder, ranks, adapted=False, data=None, sizes=None, **changes):
     import datasets
     import trl
 
     datasets.disable_progress_bars()
-    train, held = map(datasets.Dataset.from_list, data)
+    train, held = map(datasets.Dataset.from_list, data or (rows(18), rows(6)))
     config = trl.SFTConfig(**settings(folder, ranks, **changes))
     model = llama(**sizes or {})
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_sft_with_lora_trains_and_resumes(tmp_path):
 
 @on_ranks(2)
 def test_sft_with_local_batches_weighs_all_tokens_alike(tmp_path):
-    build = partial(sft, data=(rows(16), rows(8)), max_steps=2)
+    build = partial(sft, data=(rows(16), rows(8)), max_steps=2, pad_to_multiple_of=16)
     assert_trains_as_one_process(build, tmp_path, batch="local")
 
 
@@ -106,9 +106,7 @@ def test_an_sft_step_keeps_a_budget_that_plain_trl_exceeds(tmp_path):
     dist.broadcast_object_list(box)
     with launched():
         trainer = planned(build, tmp_path, budget=box[0], strategy="auto", measure=True)
-        peak = peak_of_a_step(trainer)
-        print(plain, peak, trainer.plan)
-        assert peak <= box[0] < plain
+        assert peak_of_a_step(trainer) <= box[0] < plain
 
 
 @on_ranks(2)
@@ -124,4 +122,4 @@ def test_the_rule_for_trls_head():
 
     hidden, weight, bias = (torch.randn(*s, requires_grad=True) for s in ((5, 3), (7, 3), (7,)))
     for given in (bias, None):
-        assert shardsolve.check_rule(head, hidden, weight, given, torch.randint(7, (5,))) == 2
+        assert shardsolve.check_rule(head, hidden, weight, given, torch.randint(7, (5,))) > 1

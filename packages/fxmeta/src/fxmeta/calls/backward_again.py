@@ -34,7 +34,7 @@ from fxmeta.state import Visits, visiting
 
 # A graph's tensors: its inputs by position, and its weights, buffers and constants by name.
 Sources = dict[int | str, Tensor]
-Forward = Callable[[list[Tensor], dict[str, Tensor]], Sequence[Any]]
+FlatForward = Callable[[list[Tensor], dict[str, Tensor]], Sequence[Any]]
 PLAINLY = "Call model.module in place of model for this, which runs outside the plan."
 
 
@@ -117,8 +117,8 @@ class Rerun:
         needs: RerunNeeds,
         sources: Sources,
         room: float,
-        planned: Forward,
-        plain: Forward,
+        planned: FlatForward,
+        plain: FlatForward,
         uses: OutsideUses,
     ) -> None:
         self.needs, self.sources, self.uses = needs, sources, uses

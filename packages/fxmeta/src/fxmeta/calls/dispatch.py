@@ -12,7 +12,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from fxmeta.calls.backward_again import PLAINLY, Forward, Rerun, Sources, run_plainly
+from fxmeta.calls.backward_again import PLAINLY, FlatForward, Rerun, Sources, run_plainly
 from fxmeta.calls.causes import Causes
 from fxmeta.calls.divergences import Divergences
 from fxmeta.calls.equivalence import computes_the_same
@@ -224,8 +224,8 @@ class Dispatcher(Generic[R]):
         variant: Variant[R],
         inputs: Binding,
         call: CallArguments,
-        forward: Forward,
-        plain: Forward | None = None,
+        forward: FlatForward,
+        plain: FlatForward | None = None,
     ) -> Any:
         """Call `forward` with the inputs and present weights, and then do what the model's would.
 

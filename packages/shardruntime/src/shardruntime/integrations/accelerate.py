@@ -20,7 +20,8 @@ from shardruntime.integrations.accelerators import (
 )
 from shardruntime.parallelizing import parallelize
 from shardruntime.plans import Plan
-from shardruntime.weights import on_the_host, peers_of, whole_state_dicts
+from shardruntime.running import assigned
+from shardruntime.weights import on_the_host, peers_of, whole_state_dicts, with_ties_only
 
 __all__ = ["parallelize_model"]
 
@@ -100,7 +101,10 @@ def _use_whole_files(accelerator: Accelerator) -> None:
 
     @wraps(load_state)
     def load_whole_state(*args: Any, **kwargs: Any) -> Any:
-        with loading_whole_state(accelerator._optimizers):
+        with loading_whole_state(accelerator._optimizers), ExitStack() as stack:
+            for model in accelerator._models:
+                ties = with_ties_only(model.state_dict())
+                stack.enter_context(assigned(model, state_dict=ties.copy))
             return load_state(*args, **{"map_location": "cpu"} | kwargs)
 
     @wraps(get_state_dict)

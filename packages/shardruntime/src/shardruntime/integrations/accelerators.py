@@ -13,6 +13,7 @@ from torch import nn
 
 from fxmeta import PlannedModule
 from shardruntime import _torch
+from shardruntime.running import assigned
 from shardruntime.weights import load_whole_state
 
 RIVALS = {
@@ -20,23 +21,6 @@ RIVALS = {
     DistributedType.DEEPSPEED: "DeepSpeed",
     DistributedType.MEGATRON_LM: "Megatron-LM",
 }
-_ABSENT = object()
-
-
-@contextmanager
-def assigned(owner: Any, **values: Any) -> Iterator[None]:
-    """Inside, an object has these attributes of its own."""
-    own = vars(owner)
-    before = {name: own.get(name, _ABSENT) for name in values}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is _ABSENT:
-                own.pop(name, None)
-            else:
-                own[name] = value
 
 
 @contextmanager

@@ -17,8 +17,7 @@ from torch import nn
 
 from fxmeta import PlannedModule
 from shardruntime import _torch
-from shardruntime.integrations.accelerators import assigned
-from shardruntime.running import eager_use
+from shardruntime.running import assigned, eager_use
 
 COUNT = "num_items_in_batch"
 

@@ -20,8 +20,9 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
-from shardruntime.integrations.accelerators import as_one_process, assigned, loading_whole_state
+from shardruntime.integrations.accelerators import as_one_process, loading_whole_state
 from shardruntime.integrations.trainer_calls import KeptOutput, PlannedEntry
+from shardruntime.running import assigned
 from shardruntime.weights import peers_of, whole_state_dicts
 
 
@@ -219,7 +220,7 @@ class AsOneProcess(Trainer):
 
 def share_random_state() -> None:
     """Give all ranks the first one's generators, so that they shuffle, mask and augment alike."""
-    states = [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]
+    states: list[Any] = [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]
     states.append(torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None)
     of_python, of_numpy, of_cpu, of_cuda = broadcast_object_list([states])[0]
     random.setstate(of_python)

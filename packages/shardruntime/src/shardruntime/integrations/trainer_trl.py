@@ -12,8 +12,8 @@ from trl import DPOTrainer, SFTTrainer
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 
-from shardruntime.integrations.accelerators import assigned
 from shardruntime.integrations.trainer_mixins import TrainerRun
+from shardruntime.running import assigned
 from shardsolve import Operation, register_rule
 
 

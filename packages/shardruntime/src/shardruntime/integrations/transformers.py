@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Trainer
 
 from fxmeta.costing import unchanged_random_state
-from shardruntime.integrations.accelerators import assigned, check_accelerator, prepare_unwrapped
+from shardruntime.integrations.accelerators import check_accelerator, prepare_unwrapped
 from shardruntime.integrations.trainer_batches import batch_bytes, largest_batch
 from shardruntime.integrations.trainer_calls import (
     COUNT,
@@ -42,6 +42,7 @@ from shardruntime.integrations.trainer_planning import (
     sharded_bytes,
 )
 from shardruntime.parallelizing import parallelize
+from shardruntime.running import assigned
 from shardruntime.weights import peers_of
 
 __all__ = ["parallelize_trainer"]
@@ -140,7 +141,9 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
 def _names_in_loss(trainer: Trainer) -> Iterator[str]:
     """Those in the code that a subclass or the user has given for a step."""
     added = (kind for kind in type(trainer).__mro__ if kind not in Trainer.__mro__)
-    steps = [vars(kind).get(name) for kind in added for name in ("compute_loss", "training_step")]
+    steps: list[Any] = [
+        vars(kind).get(name) for kind in added for name in ("compute_loss", "training_step")
+    ]
     codes = [
         getattr(inspect.unwrap(f), "__code__", None) for f in (*steps, trainer.compute_loss_func)
     ]

@@ -23,7 +23,7 @@ from shardruntime.running.gathering import (
     whole_value,
 )
 from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
-from shardruntime.running.methods import wrap_method
+from shardruntime.running.methods import assigned, wrap_method
 from shardruntime.running.ops import Convert, Seeded
 from shardruntime.running.optimizer_steps import split_axes_of
 from shardruntime.running.optimizer_trial import check_optimizer
@@ -49,6 +49,7 @@ __all__ = [
     "allow_eager_use",
     "eager_use",
     "Errand",
+    "assigned",
     "averaged",
     "meet",
     "own_part",

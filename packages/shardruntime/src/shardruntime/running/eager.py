@@ -56,7 +56,8 @@ def allow_eager_use(model: nn.Module, peers: Peers) -> None:
         if names:
             call = WrappedMethod(use.call_module, module, _torch.call_of(module))
             _torch.route_calls(module, call)
-        for name, mentioned in _own_methods(type(module)).items() if names else ():
+        kind: Any = type(module)
+        for name, mentioned in _own_methods(kind).items() if names else ():
             if name == "generate" or not names.isdisjoint(mentioned):
                 wrap_method(module, name, use.call_method)
 
@@ -67,7 +68,7 @@ def eager_use(model: nn.Module) -> EagerUse | None:
 
 
 @cache
-def _own_methods(kind: type) -> dict[str, tuple[str, ...]]:
+def _own_methods(kind: Any) -> dict[str, tuple[str, ...]]:
     """The public methods that a class adds to torch's, with the attributes that each names."""
     found = {}
     for base in reversed(kind.__mro__):

@@ -141,10 +141,10 @@ def with_gradient(tensor: DTensor, whole: Tensor, label: Any, share: float = 1.0
         label: Tells it from other tensors, on all ranks alike.
         share: What a rank's use of that gradient counts for in a second derivative.
     """
-    return _Whole.apply(tensor, whole, number_for(label), share)  # type: ignore[no-any-return]
+    return _WholeValue.apply(tensor, whole, number_for(label), share)  # type: ignore[no-any-return]
 
 
-class _Whole(torch.autograd.Function):
+class _WholeValue(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, whole: Tensor, subject: int, share: float) -> Tensor:
         ctx.rest = tensor, subject, share

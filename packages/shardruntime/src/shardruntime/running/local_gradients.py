@@ -72,13 +72,13 @@ def joined_rows(batch: WholeBatch, tensors: Sequence[Tensor], peers: Peers) -> l
     joined, mesh = [], peers.mesh
     for index, (x, dim) in enumerate(zip(tensors, _tensor_dims(batch), strict=True)):
         if dim is not None:
-            rows = _Rows.apply(x, mesh, dim)
+            rows = _OwnRows.apply(x, mesh, dim)
             x = with_gradient(rows, whole_value(rows), index, 1 / mesh.size())
         joined.append(x)
     return joined
 
 
-class _Rows(torch.autograd.Function):
+class _OwnRows(torch.autograd.Function):
     """`DTensor.from_local`, whose backward has a derivative in every version of torch."""
 
     @staticmethod

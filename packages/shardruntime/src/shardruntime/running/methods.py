@@ -1,14 +1,17 @@
-"""Wraps a method of one module, and leaves its class alone."""
+"""Replaces a method or an attribute of one object, and leaves its class alone."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from torch import nn
+
+_ABSENT = object()
 
 
 class WrappedMethod:
@@ -39,3 +42,19 @@ class WrappedMethod:
 def wrap_method(module: nn.Module, name: str, around: Callable[..., Any]) -> None:
     """Put a `WrappedMethod` in a method's place."""
     vars(module)[name] = WrappedMethod(around, module, getattr(module, name))
+
+
+@contextmanager
+def assigned(owner: Any, **values: Any) -> Iterator[None]:
+    """Inside, an object has these attributes of its own."""
+    own = vars(owner)
+    before = {name: own.get(name, _ABSENT) for name in values}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                own.pop(name, None)
+            else:
+                own[name] = value

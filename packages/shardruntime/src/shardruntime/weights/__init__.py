@@ -4,7 +4,13 @@
 """
 
 from shardruntime.weights.preparation import Init, check_preparable, prepare
-from shardruntime.weights.saving import load_whole_state, on_the_host, peers_of, whole_state_dicts
+from shardruntime.weights.saving import (
+    load_whole_state,
+    on_the_host,
+    peers_of,
+    whole_state_dicts,
+    with_ties_only,
+)
 from shardruntime.weights.whole_weights import gathered
 
 __all__ = [
@@ -16,4 +22,5 @@ __all__ = [
     "peers_of",
     "prepare",
     "whole_state_dicts",
+    "with_ties_only",
 ]

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from shardruntime import _torch
 from shardruntime.running import (
     Errand,
     Peers,
+    assigned,
     meet,
     replicated_like,
     sharded_like,
@@ -61,7 +63,7 @@ def _load_own_state(
     module: nn.Module, load: Any, state: dict[str, Any], prefix: str, *rest: Any
 ) -> None:
     for name, weight in _torch.tensor_tables(module)[0].items():
-        value = state.get(prefix + name)
+        value: Any = state.get(prefix + name)
         if isinstance(weight, DTensor) and _is_plain(value) and value.shape == weight.shape:
             # `load_state_dict` has made this dict for the module, so the caller's stays as it is.
             state[prefix + name] = sharded_like(value, weight)
@@ -149,10 +151,15 @@ def whole_state_dicts(
         for owner in owners:
             state = _without_base(owner, owner.state_dict()) if as_peft else owner.state_dict()
             whole = stack.enter_context(whole_state(state, peers, folder, writes))
-            vars(owner)["state_dict"] = lambda whole=whole: copy(whole)
-            stack.callback(vars(owner).pop, "state_dict")
+            stack.enter_context(assigned(owner, state_dict=partial(copy, whole)))
         with peers.failing_together():  # Nor does any rank go on before the files are there.
             yield
+
+
+def with_ties_only(state: dict[str, Any]) -> Any:
+    """A state dict with one plain number for each sharded tensor, for a loader that seeks ties."""
+    numbers: dict[Any, Tensor] = {}
+    return _mapped(state, lambda tensor: numbers.setdefault(_identity(tensor), torch.zeros(1)))
 
 
 def on_the_host(state: dict[str, Any]) -> Any:
@@ -196,10 +203,13 @@ def whole_state(state: Any, peers: Peers, folder: Folder, writes: bool) -> Itera
         whole = {key: _absent(tensor) for key, tensor in sharded.items()}
         if file:
             mapped = torch.UntypedStorage.from_file(file.name, False, file.tell())
+            file.close()  # The mapping outlives its name, and nothing is left if saving is killed.
             for key, (start, stop) in spans.items():
                 # A storage for each, as savers take a shared one for a tie.
                 empty = torch.empty(0, dtype=whole[key].dtype)
-                whole[key] = empty.set_(mapped[start:stop], 0, whole[key].shape)
+                whole[key] = empty.set_(
+                    mapped[start:stop], 0, whole[key].shape, whole[key].stride()
+                )
         yield _mapped(state, lambda tensor: whole[_identity(tensor)])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -76,7 +76,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
 class _WholeWeights:
     """A plain copy of each sharded parameter. It has the gradient, which the shard then lacks."""
 
-    def __init__(self, model: nn.Module, named: dict[str, DTensor], peers: Peers) -> None:
+    def __init__(self, model: nn.Module, named: Mapping[str, DTensor], peers: Peers) -> None:
         self.model, self.peers = model, peers
         self.names = {weight: name for name, weight in named.items()}
         self.copies = {weight: _plain_copy(weight) for weight in named.values()}
