@@ -60,7 +60,9 @@ nav:
       - shardsolve: start/shardsolve.md
       - shardruntime: start/shardruntime.md
   - Guides:
+      - Trainers: guides/trainers.md
       - Moving from DDP or FSDP2: guides/moving.md
+      - Generating, inspecting and saving: guides/outside.md
       - Hooks, attributes and settings: guides/python.md
       - Models that look at values: guides/values.md
       - Running on GPUs: guides/gpus.md
@@ -76,6 +78,7 @@ nav:
       - ckptsolve: api/ckptsolve.md
       - shardsolve: api/shardsolve.md
       - shardruntime: api/shardruntime.md
+      - Integrations: api/integrations.md
   - Reference:
       - Devices and clusters: formats/descriptions.md
       - Plan files: formats/plans.md

@@ -16,6 +16,7 @@ import shardruntime
 import shardsolve
 from fxmeta.costing import estimator
 from shardsolve.spmd import registry
+from support.launching import launched
 from support.models import BUILDERS
 from support.ranks import on_ranks
 
@@ -26,6 +27,10 @@ TEXTS = {str(page.relative_to(ROOT)): page.read_text() for page in sorted(PAGES)
     f"{prefix}.{name}": inspect.getdoc(getattr(package, name)) or ""
     for prefix, package in PACKAGES.items()
     for name in package.__all__
+}
+TEXTS |= {
+    f"integrations.{path.stem}": path.read_text()
+    for path in sorted(Path(shardruntime.__file__).parent.glob("integrations/*.py"))
 }
 SNIPPETS = {
     f"{source}-{index}": inspect.cleandoc(f"\n{code}")
@@ -63,13 +68,21 @@ def what_a_reader_has(code):
     if "from_config" in code:
         (llama := BUILDERS["llama"](layers=1).model).save_pretrained("path/to/safetensors/folder")
         names |= dict(config=llama.config, AutoModelForCausalLM=transformers.AutoModelForCausalLM)
+    if "(trainer," in code:
+        arguments = transformers.TrainingArguments(".", max_steps=1, use_cpu=True)
+        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        names["trainer"] = transformers.Trainer(model, arguments, train_dataset=rows)
+    if "(accelerator," in code:
+        from accelerate import Accelerator
+
+        names["accelerator"] = Accelerator(cpu=True)
     return names
 
 
 @pytest.mark.parametrize("source", SNIPPETS)
 @on_ranks(1)
 def test_a_snippet_runs(source, tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, launched(alone=True):
         patch.chdir(tmp_path)
         patch.setattr(estimator, "_overrides", {})
         patch.setattr(registry, "_rules", registry.registered())
