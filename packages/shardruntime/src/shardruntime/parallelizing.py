@@ -101,7 +101,8 @@ def parallelize(
             number, a tuple for `args`, or a dict by keyword. `None` in those is an input without
             rows. By default it is dimension 0, with a warning if the model puts that in doubt.
         plan: A `Plan` or its file, to run with no search.
-        optimizer: Builds the optimizer that you will use from parameters; `None` for none.
+        optimizer: Builds the optimizer that you will use from parameters; `None` for none. It may
+            pick among them by shape, and return several.
         accumulate: Whether gradients from an earlier batch are there during the step.
         measure: Measure the links, and each distinct op once, instead of using descriptions.
         output: Picks the part of the model's result to keep, such as `lambda out: out.loss`, so
