@@ -123,3 +123,16 @@ def test_the_rule_for_trls_head():
     hidden, weight, bias = (torch.randn(*s, requires_grad=True) for s in ((5, 3), (7, 3), (7,)))
     for given in (bias, None):
         assert shardsolve.check_rule(head, hidden, weight, given, torch.randint(7, (5,))) > 1
+
+
+@pytest.mark.cuda
+def test_sft_on_a_gpu(tmp_path):
+    pytest.importorskip("trl")
+    from shardruntime.integrations.transformers import parallelize_trainer
+
+    if torch.cuda.device_count() > 1:
+        pytest.skip("a trainer that sees several GPUs uses DataParallel")
+    with launched(alone=True):
+        want = outcome(sft(tmp_path / "plain", 1, use_cpu=False))
+        trainer = parallelize_trainer(sft(tmp_path / "planned", 1, use_cpu=False), budget="4GiB")
+        assert_same_outcome(outcome(trainer), want, 1e-3)

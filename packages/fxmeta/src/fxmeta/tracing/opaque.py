@@ -223,10 +223,11 @@ class OpaqueRecorder:
         with tracer.paused(), _torch.autograd_dispatch(True):
             values = pytree.tree_map_only(Tensor, tracer.adopt, values)
             trial = OpaqueTrial(tracer, state, [v.value if is_scheduled(v) else v for v in values])
-            unguarded = None if state.is_leaf else trial.on_fakes_of_any_size(target)
+            unguarded = None
             try:
                 if state.is_leaf:
                     raise NotImplementedError
+                unguarded = trial.on_fakes_of_any_size(target)
                 results, guessed = unguarded or trial.on_fakes(target), False
             except CaptureError:
                 raise

@@ -83,18 +83,21 @@ class OpaqueTrial(_torch.TorchDispatchMode):
         """
         if not any(isinstance(d, torch.SymInt) for d in self._dims()):
             return None
-        example = self.tracer.example_sizes
+        # Code that needs values fails here, before it has fixed any size.
+        with _torch.without_guards(self.tracer.fake_mode) as fixed:
+            results = self._run(op, self.values)
+        return (
+            results if fixed and all(self._follow(op, results, n) for n in (2, math.inf)) else None
+        )
+
+    def _follow(self, op: Any, results: tuple[Any, ...], divisor: float) -> bool:
+        """Whether the results' symbolic shapes also hold with all sizes divided."""
+        sizes = {s: max(2, int(size / divisor)) for s, size in self.tracer.example_sizes.items()}
         with suppress(Exception):
-            with _torch.without_guards(self.tracer.fake_mode) as fixed:
-                results = self._run(op, self.values)
-            for divisor in (2, math.inf) if fixed else ():
-                sizes = {symbol: max(2, int(size / divisor)) for symbol, size in example.items()}
-                shapes = [[_at(d, sizes) for d in result.shape] for result in results]
-                found = self._run(op, [_fake_at(value, sizes) for value in self.values])
-                if shapes != [list(result.shape) for result in found]:
-                    return None
-            return results if fixed else None
-        return None
+            found = self._run(op, [_fake_at(value, sizes) for value in self.values])
+            shapes = [[_at(d, sizes) for d in result.shape] for result in results]
+            return shapes == [list(result.shape) for result in found]
+        return False
 
     def _dims(self) -> list[Any]:
         return [d for t in self.values if isinstance(t, Tensor) for d in t.shape]

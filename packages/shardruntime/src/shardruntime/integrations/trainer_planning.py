@@ -91,12 +91,13 @@ def sharded_bytes(model: nn.Module, ranks: int) -> int:
 
 def optimizer_factory(trainer: Trainer) -> Callable[..., torch.optim.Optimizer]:
     """Builds one like the optimizer that the trainer has, or would make."""
-    given = trainer.optimizer
-    try:
-        if given is None:
-            trainer.create_optimizer()
-        optimizer = unwrapped(trainer.optimizer)
-    finally:
+    given, (_, keywords) = trainer.optimizer, trainer.optimizer_cls_and_kwargs or (None, {})
+    count = len(keywords)
+    if given is None:
+        trainer.create_optimizer()
+    optimizer = unwrapped(trainer.optimizer)
+    # The trainer makes it again from its arguments then, unless this has used up their `params`.
+    if len(keywords) == count:
         trainer.optimizer = given
     accepted = inspect.signature(type(optimizer)).parameters
     return partial(
