@@ -38,7 +38,9 @@ def stock(folder, ranks, model=None, loss=None, masks=False, counts=(19, 7), ext
     arguments = hf.TrainingArguments(**settings(folder, ranks, **changes))
     model = llama() if model is None else model()
     extra = extra(model) if extra else {}
-    return kind(model, arguments, collator, *map(rows, counts), **extra)
+    trainer = kind(model, arguments, collator, *map(rows, counts), **extra)
+    trainer.calls = []
+    return trainer
 
 
 @on_ranks(2)
@@ -66,8 +68,9 @@ def test_a_trainer_logs_saves_and_resumes_as_one_process(tmp_path):
 def weighted_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
     """A mean that the ranks' own means wouldn't give."""
     labels = inputs.pop("labels")
+    self.calls.append(len(self.calls))
     outputs = model(**inputs)
-    loss = cross_entropy(outputs.logits.mT, labels, torch.linspace(0.1, 3, 96))
+    loss = cross_entropy(outputs.logits.mT, labels, torch.linspace(0.1, 3, 96)) * len(self.calls)
     return (loss, outputs) if return_outputs else loss
 
 
@@ -84,6 +87,22 @@ def with_metrics(model):
 def test_a_subclass_with_its_own_loss_metrics_optimizer_and_random_masks(tmp_path):
     build = partial(stock, loss=weighted_loss, masks=True, extra=with_metrics, max_steps=3)
     assert_trains_as_one_process(build, tmp_path)
+
+
+@on_ranks(2)
+def test_a_stream_is_evaluated_and_then_predicted_as_by_one_process(tmp_path):
+    import datasets
+
+    def results(trainer):
+        stream = datasets.Dataset.from_list(rows(7)).to_iterable_dataset()
+        return trainer.evaluate(stream)["eval_loss"], trainer.predict(rows(3)).predictions
+
+    with launched(alone=True):
+        want = results(stock(tmp_path, 1))
+    with launched():
+        got = results(planned(stock, tmp_path))
+    for pair in zip(got, want, strict=True):
+        assert_close(*map(torch.tensor, pair))
 
 
 def through_the_backbone(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -191,7 +210,8 @@ def test_the_largest_batch_has_the_longest_of_each_field_and_a_padded_row(kind):
 
     from shardruntime.integrations.trainer_batches import largest_batch
 
-    def collate(examples):
+    def collate(calls, examples):
+        calls.append(examples)
         pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
         return {key: pad([torch.tensor(example[key]) for example in examples]) for key in "ab"}
 
@@ -199,5 +219,7 @@ def test_the_largest_batch_has_the_longest_of_each_field_and_a_padded_row(kind):
     examples[150:152] = {"a": [1] * 40, "b": [1]}, {"a": [1], "b": [1] * 9}
     arrow = datasets.Dataset.from_list(examples).shuffle(seed=0)
     dataset = {"list": examples, "arrow": arrow, "stream": arrow.to_iterable_dataset()}[kind]
-    batch = largest_batch(torch.utils.data.DataLoader(dataset, 4, collate_fn=collate), 1)
+    collator = partial(collate, calls := [])
+    batch = largest_batch(torch.utils.data.DataLoader(dataset, 4, collate_fn=collator), 1)
+    assert not calls  # The trainer's own collator is as it was.
     assert batch["a"].shape == (4, 40) and batch["b"].shape == (4, 9) and not batch["a"].all()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,12 +23,16 @@ RIVALS = {
 }
 
 
-@contextmanager
-def as_one_process(accelerator: Accelerator, as_first: bool = False) -> Iterator[None]:
+def as_one_process(accelerator: Accelerator) -> AbstractContextManager[None]:
     """Inside, Accelerate neither splits nor gathers anything, as every rank has all of it."""
-    alone = {"distributed_type": DistributedType.NO, "num_processes": 1}
-    alone |= {"process_index": 0} if as_first else {}
-    with assigned(PartialState(), **alone), assigned(accelerator.state, **alone):
+    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "process_index": 0}
+    return in_state(accelerator, **alone)
+
+
+@contextmanager
+def in_state(accelerator: Accelerator, **values: Any) -> Iterator[None]:
+    """Inside, both of Accelerate's records of this process say so."""
+    with assigned(PartialState(), **values), assigned(accelerator.state, **values):
         yield
 
 

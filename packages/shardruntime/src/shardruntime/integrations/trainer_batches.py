@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -18,8 +19,14 @@ MOST_EXAMPLES, MOST_STREAMED = 10_000, 1_000
 ALIKE = 64
 
 
-def largest_batch(loader: DataLoader[Any], rows: int) -> Any:
-    """A collated batch of the longest examples. It has a padded row if any batch may."""
+def largest_batch(loader: DataLoader[Any], rows: int, large: Iterable[Any] = ()) -> Any:
+    """A collated batch of the longest examples. It has a padded row if any batch may.
+
+    The collator is a copy where it can be, as it may count or draw. That shares what is `large`.
+    """
+    collate = loader.collate_fn
+    with suppress(TypeError):
+        collate = deepcopy(collate, {id(each): each for each in large})
     rows = getattr(loader.batch_sampler, "batch_size", None) or loader.batch_size or rows
     examples, sizes = _measured(loader.dataset)
     if not len(sizes):
@@ -29,7 +36,7 @@ def largest_batch(loader: DataLoader[Any], rows: int) -> Any:
     chosen = list(dict.fromkeys([*sizes.argmax(axis=0), *by_total[:rows]]))
     chosen = np.resize(chosen, rows).tolist()
     full, padded = (
-        loader.collate_fn([deepcopy(examples(index)) for index in indices])
+        collate([deepcopy(examples(index)) for index in indices])
         for indices in (chosen, [*chosen[:-1], int(by_total[-1])])
     )
     return padded if batch_bytes(padded) >= batch_bytes(full) else full

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from fxmeta import PlannedModule
+from fxmeta.state import running_watch
 from shardruntime import _torch
 from shardruntime.running import assigned, eager_use
 
@@ -81,6 +82,9 @@ class KeptOutput:
         self.only_loss = False
 
     def __call__(self, output: Any) -> Any:
+        if watch := running_watch():  # Capture doesn't see what the library's own code reads.
+            with watch.events.listening(False):
+                watch.use(vars(self), "output")
         if self.only_loss and isinstance(output, Mapping) and "loss" in output:
             return {"loss": output["loss"]}
         return output[:1] if self.only_loss and isinstance(output, tuple) else output

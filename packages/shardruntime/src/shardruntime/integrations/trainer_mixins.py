@@ -20,7 +20,7 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
-from shardruntime.integrations.accelerators import as_one_process, loading_whole_state
+from shardruntime.integrations.accelerators import as_one_process, in_state, loading_whole_state
 from shardruntime.integrations.trainer_calls import KeptOutput, PlannedEntry
 from shardruntime.running import assigned
 from shardruntime.weights import peers_of, whole_state_dicts
@@ -154,13 +154,12 @@ class AsOneProcess(Trainer):
     _run: TrainerRun
 
     @contextmanager
-    def _alone(self, as_first: bool = False) -> Iterator[None]:
+    def _alone(self) -> Iterator[None]:
         """Inside, the batch sizes are those of all ranks together."""
         accelerator, args = self.accelerator, self.args
         factor = 1 if accelerator.split_batches else accelerator.num_processes
         with (
-            as_one_process(accelerator, as_first),
-            assigned(accelerator.dataloader_config, dispatch_batches=False),
+            as_one_process(accelerator),
             assigned(self, _train_batch_size=self._train_batch_size * factor),
             assigned(
                 args,
@@ -171,33 +170,36 @@ class AsOneProcess(Trainer):
             yield
 
     def get_train_dataloader(self) -> Any:
-        with self._alone(as_first=True):
+        with self._alone():
             return super().get_train_dataloader()
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._alone(as_first=True):
+        with self._alone():
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._alone(as_first=True):
+        with self._alone():
             return super().get_test_dataloader(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         share_random_state()
-        with self._alone(as_first=True):
+        with self._alone():
             return super().get_batch_samples(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._alone(as_first=True):
+        with self._alone():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        with self._alone(as_first=True):
+        with self._alone():
             return super().compute_loss(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         share_random_state()
-        with self._alone():
+        # Metrics may write files on the main process.
+        as_itself = in_state(self.accelerator, process_index=self.args.process_index)
+        metrics = self.compute_metrics and as_itself(self.compute_metrics)
+        with self._alone(), assigned(self, compute_metrics=metrics):
             return super().evaluation_loop(*args, **kwargs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
@@ -129,6 +131,8 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
             f"This process sees {trainer.args.n_gpu} GPUs, so the trainer would use DataParallel. "
             "Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
+    if options.get("batch") == "local" and getattr(trainer, "padding_free", False):
+        raise ValueError("batch='local' can't join packed or padding-free rows. Leave it out.")
     found = sorted(COLLECTIVES.intersection(_names_in_loss(trainer)))
     if found and trainer.accelerator.num_processes > 1 and "batch" not in options:
         raise ValueError(
@@ -192,14 +196,17 @@ def _example(
 ) -> tuple[EntryCall, int]:
     """The call for the largest batch, and the bytes that the trainer holds beside the model."""
     settings = trainer.args
-    with unchanged_random_state(settings.device):
+    # A subclass may count or log before it calls the model.
+    own = {k: _copied(v) for k, v in vars(trainer).items() if not k.endswith("dataset")}
+    with unchanged_random_state(settings.device), assigned(trainer, **own):
         share_random_state()
         if batch is None:
             if trainer.train_dataset is None and trainer.eval_dataset is None:
                 raise ValueError("The trainer has no dataset. Pass the largest batch as kwargs=.")
             trains = trainer.train_dataset is not None
             loader = trainer.get_train_dataloader() if trains else trainer.get_eval_dataloader()
-            batch = largest_batch(loader, settings.train_batch_size)
+            large = trainer.processing_class, *trainer.model.modules()
+            batch = largest_batch(loader, settings.train_batch_size, large)
         nbytes = batch_bytes(batch)
         (inputs,), count = trainer.get_batch_samples(iter([batch]), 1, settings.device)
         inputs = trainer._prepare_inputs(inputs)
@@ -209,6 +216,16 @@ def _example(
                 call = first_call(trainer.model, step, run.output)
     # The trainer fetches all of a step's batches at once, and its loader one more.
     return call, nbytes * (settings.gradient_accumulation_steps + 1) + SCALAR_BYTES
+
+
+def _copied(value: Any) -> Any:
+    """New containers around the same things."""
+    if type(value) not in (dict, defaultdict, list, deque):
+        return value
+    copied = copy(value)
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        copied[key] = _copied(value[key])
+    return copied
 
 
 def _plan_model(
