@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import ckptsolve
 from fxmeta import BudgetError
+from fxmeta.hardware import Rise
 from support import models
 from support.launching import launched
 from support.parity import assert_close
@@ -157,6 +158,25 @@ def test_one_process_keeps_plain_weights_and_the_trainers_precision(tmp_path):
         assert "bfloat16" in str(trainer.plan) or "bf16" in str(trainer.plan)
         assert type(trainer.model.lm_head.weight) is torch.nn.Parameter
         assert_same_outcome(outcome(trainer), want, 2e-2)
+
+
+@on_ranks(1)
+def test_the_budget_has_room_for_a_loss_on_the_logits_of_evaluation(tmp_path):
+    def build(folder, ranks):
+        sizes = dict(per_device_train_batch_size=1, per_device_eval_batch_size=7)
+        model = partial(llama, vocab=20_000, width=8, heads=2)
+        return stock(folder, ranks, model, label_smoothing_factor=0.1, **sizes)
+
+    with launched(alone=True):
+        with pytest.raises(BudgetError) as refusal:
+            planned(build, tmp_path, budget="16MiB", measure=True)
+        assert "per_device_eval_batch_size" in refusal.value.__notes__[0]
+        budget = refusal.value.minimum_bytes
+        del refusal
+        trainer = planned(build, tmp_path, budget=budget, measure=True)
+        with Rise("cpu") as rise:
+            trainer.evaluate()
+        assert 0.7 * budget < rise.peak_bytes < budget
 
 
 @on_ranks(1)

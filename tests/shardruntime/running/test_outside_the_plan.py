@@ -157,6 +157,7 @@ def test_a_module_that_feeds_another_gets_its_whole_gradient_from_local_batches(
     chain = nn.Sequential(
         *(parallel(Example(part, (own,)), batch="local") for part in copy.deepcopy(plain))
     )
+    assert parallel(Example(copy.deepcopy(plain), (x,)))[1].out_features == 2
     chain(own).square().mean().backward()
     plain(x).square().mean().backward()
     assert_same_gradients(chain, plain)

@@ -25,7 +25,7 @@ from ckptsolve.staging import (
     plan_within,
 )
 from fxmeta import PlannedModule
-from fxmeta.calls import Demand
+from fxmeta.calls import Demand, beside_reserve
 from fxmeta.costing import (
     OptimizerFactory,
     given_bytes,
@@ -163,14 +163,17 @@ class _Fitter(DeviceDispatcher):
             given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
         )
         device = describe_device(on)
-        with measuring_within(self._room(given.budget, on) - given_bytes(graph)):
+        with (
+            beside_reserve(graph, given.budget) as budget,
+            measuring_within(self._room(budget, on) - given_bytes(graph)),
+        ):
             forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
             warn_of_leaves(value_facts(graph, device))
             trained = frozenset(trained_weights(graph))
             resting = self._specs(self._trained - trained)
             idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
             root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
-            plan = plan_within(root, given.budget, device, given.measure, idle)
+            plan = plan_within(root, budget, device, given.measure, idle)
         self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)
 

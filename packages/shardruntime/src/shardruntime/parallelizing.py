@@ -148,7 +148,7 @@ def parallelize(
     links = links or (saved.cluster if saved else None)
     with measuring_within(calibration_room(model, peers, min(given, default=None))):
         described = _cluster(world, mesh is None, links, measure)
-    free = free_budget(peers, model, described)
+    free = _free_budget(peers, model, described)
     shape = shape_of(mesh) or (saved.mesh if saved else None)
     mesh_shapes(shape, world.size(), described, pins)  # Refuses pins that have no mesh.
     request = Request(
@@ -192,9 +192,8 @@ def _cluster(world: DeviceMesh, is_free: bool, links: Cluster | None, measure: b
     return calibrated(world)
 
 
-def free_budget(peers: Peers, model: nn.Module, cluster: Cluster | None = None) -> int:
+def _free_budget(peers: Peers, model: nn.Module, cluster: Cluster) -> int:
     """What every rank has room for, rounded down so that a repeated run finds its cached plan."""
-    cluster = cluster or guess_cluster(peers)
     sharers = min(cluster.devices_per_node, peers.mesh.size()) if peers.device.type == "cpu" else 1
     free = min(peers.gather(available_bytes(peers.device, model) // sharers))
     return int(free - free % 2 ** max(0, free.bit_length() - 6))

@@ -11,6 +11,7 @@ from fxmeta.calls.dispatch import Dispatcher
 from fxmeta.calls.module import PlannedModule
 from fxmeta.calls.outside import OutsideUses
 from fxmeta.calls.plans import StepPlan
+from fxmeta.calls.reserves import Reserve, beside_reserve, reserving
 from fxmeta.calls.variants import Binding, Demand, Variant
 
 __all__ = [
@@ -22,4 +23,7 @@ __all__ = [
     "PlannedModule",
     "StepPlan",
     "Variant",
+    "Reserve",
+    "beside_reserve",
+    "reserving",
 ]

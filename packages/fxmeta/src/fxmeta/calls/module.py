@@ -94,6 +94,9 @@ class PlannedModule(nn.Module, Generic[P]):
             return functools.update_wrapper(call, found)
         return found
 
+    def __getitem__(self, key: Any) -> Any:
+        return self._dispatcher.model[key]  # type: ignore[index]
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or "_dispatcher" not in vars(self):
             vars(self)[name] = value

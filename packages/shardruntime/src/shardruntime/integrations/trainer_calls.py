@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from fxmeta import PlannedModule
+from fxmeta.calls import Reserve, reserving
 from fxmeta.state import running_watch
 from shardruntime import _torch
 from shardruntime.running import assigned, eager_use
@@ -97,6 +98,7 @@ class PlannedEntry:
         model: The model.
         entry: The module that the loss calls.
         plan: Gives the planned module for the model.
+        reserve: Gives the bytes that the trainer holds beside a graph's plan.
         count_factor: Multiplies `num_items_in_batch` on its way into the model.
     """
 
@@ -105,14 +107,16 @@ class PlannedEntry:
         model: nn.Module,
         entry: nn.Module,
         plan: Callable[[], PlannedModule[Any]],
+        reserve: Reserve,
         count_factor: int = 1,
     ) -> None:
         self.model, self.entry, self._count_factor = model, entry, count_factor
         # The plan owns all weights, also those outside the entry that are tied to its own.
         with assigned(model, **({} if entry is model else {"forward": partial(_call, entry)})):
-            self.planned = plan()
+            with reserving(reserve):
+                self.planned = plan()
             self._run = self.planned if entry is model else self.planned.forward
-        self._plain_route = _torch.route_of(entry)
+        self._plain_route, self._reserve = _torch.route_of(entry), reserve
 
     @contextmanager
     def on_the_plan(self, gathers: bool) -> Iterator[None]:
@@ -128,7 +132,8 @@ class PlannedEntry:
             yield
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._off_the_plan(self._run, *args, **scaled_count(kwargs, self._count_factor))
+        with reserving(self._reserve):
+            return self._off_the_plan(self._run, *args, **scaled_count(kwargs, self._count_factor))
 
     def _off_the_plan(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _routed(self.entry, self._plain_route):

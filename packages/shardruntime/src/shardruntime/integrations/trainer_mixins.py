@@ -20,6 +20,7 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
+from fxmeta import BudgetError
 from shardruntime.integrations.accelerators import as_one_process, in_state, loading_whole_state
 from shardruntime.integrations.trainer_calls import KeptOutput, PlannedEntry
 from shardruntime.running import assigned
@@ -53,6 +54,18 @@ class TrainerRun:
             yield
 
 
+def owner_of(trainer: Trainer, method: str) -> type:
+    """The class that has given a trainer a method, other than the mixins."""
+    owners = (kind for kind in type(trainer).__mro__ if method in vars(kind))
+    return next(kind for kind in owners if not kind.__module__.startswith("shardruntime."))
+
+
+def has_models_loss(trainer: Trainer) -> bool:
+    """Whether a trainer's loss is the model's own, so that it reads no other output."""
+    is_inside = trainer.label_smoother is None and trainer.compute_loss_func is None
+    return is_inside and owner_of(trainer, "compute_loss") is Trainer
+
+
 class StockLoss(Trainer):
     """Goes just above `Trainer`, and so sees its own `compute_loss`, whoever calls that."""
 
@@ -75,10 +88,7 @@ class StockLoss(Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        # Another compute_loss may read the outputs for itself.
-        owners = (kind for kind in type(self).__mro__ if "compute_loss" in vars(kind))
-        is_stock = next(kind for kind in owners if kind.__module__ != __name__) is Trainer
-        with assigned(self._run, wants_only_loss=prediction_loss_only and is_stock):
+        with assigned(self._run, wants_only_loss=prediction_loss_only and has_models_loss(self)):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
 
@@ -97,8 +107,12 @@ class OnThePlan(Trainer):
             return super().compute_loss(*args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._run.on_the_plans():
-            return super().prediction_step(*args, **kwargs)
+        try:
+            with self._run.on_the_plans():
+                return super().prediction_step(*args, **kwargs)
+        except BudgetError as error:
+            error.add_note("This is a batch of evaluation. Lower per_device_eval_batch_size.")
+            raise
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._run.on_the_plans(gathers=False):  # Backward must find the weights as stored.

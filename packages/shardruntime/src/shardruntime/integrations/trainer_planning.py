@@ -8,19 +8,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 import ckptsolve
-from fxmeta import BudgetError, PlannedModule, TensorSpec, parse_bytes
+from fxmeta import PlannedModule, TensorSpec
 from fxmeta.costing import lasting_bytes, weight_bytes
 from fxmeta.graph import tensor_specs
-from fxmeta.hardware import available_bytes, describe_device, format_bytes
+from fxmeta.hardware import describe_device
 from shardruntime.integrations.accelerators import unwrapped
-from shardruntime.parallelizing import free_budget, parallelize
-from shardruntime.planner import precision_name, whole_graph
-from shardruntime.running import Peers, join_world, open_mesh
+from shardruntime.parallelizing import parallelize
 from shardruntime.weights import load_whole_state
 
 # A cross-entropy keeps a shifted copy of its logits and their log-softmax, and makes a gradient.
@@ -31,47 +29,20 @@ _FIT_OPTIONS = set(inspect.signature(ckptsolve.fit).parameters)
 _MOOT_ALONE = {"strategy", "batch", "time_limit"}
 
 
-def plan_beside(
-    held: int, model: nn.Module, args: Any, kwargs: Any, ranks: int, options: dict[str, Any]
+def plan_call(
+    model: nn.Module, args: Any, kwargs: Any, ranks: int, options: dict[str, Any]
 ) -> PlannedModule[Any]:
-    """Plan a model in what a budget leaves beside `held` bytes."""
-    plan: Callable[..., Any] = parallelize
-    if ranks == 1 and options.keys() <= _FIT_OPTIONS | _MOOT_ALONE:  # Its weights stay plain.
-        plan, options = ckptsolve.fit, {k: v for k, v in options.items() if k in _FIT_OPTIONS}
-    if options.get("plan") is not None:  # It must stay the one that was saved.
-        return parallelize(model, args, kwargs, **options)
-    try:
-        rest: dict[str, Any] = {"budget": max(1, options["budget"] - held)}
-        return plan(model, args, kwargs, **options | rest)  # type: ignore[no-any-return]
-    except BudgetError as error:
-        least = error.minimum_bytes + held
-        raise BudgetError(
-            f"{error}\nThat is beside {format_bytes(held)} that the trainer holds outside this "
-            f"model, so parallelize_trainer needs budget={least} ({format_bytes(least)}).",
-            least,
-        ) from None
+    """Plan a model. On one process its weights stay plain, unless an option needs a mesh."""
+    if ranks == 1 and options.keys() <= _FIT_OPTIONS | _MOOT_ALONE:
+        own: dict[str, Any] = {k: v for k, v in options.items() if k in _FIT_OPTIONS}
+        return ckptsolve.fit(model, args, kwargs, budget=own.pop("budget", None), **own)
+    return parallelize(model, args, kwargs, **options)
 
 
-def budget_of(trainer: Trainer, given: int | str | None) -> int:
-    """The budget in bytes. By default it is what every rank has free."""
-    model, device = trainer.model, trainer.args.device
-    if given is not None:
-        return parse_bytes(given)
-    if trainer.accelerator.num_processes == 1:
-        return available_bytes(device, model)
-    return free_budget(Peers(open_mesh(join_world(device))), model)
-
-
-def loss_bytes(
-    model: nn.Module, args: Any, kwargs: Any, device: torch.device, options: dict[str, Any]
-) -> int:
-    """An estimate for a loss that is computed from the model's outputs."""
-    graph = whole_graph(
-        model, args, kwargs, ranks=1, output=options["output"], leaves=options.get("leaves", ()),
-        precision=precision_name(options.get("precision")), device=device,
-    )  # fmt: skip
+def loss_bytes(graph: fx.GraphModule) -> int:
+    """An estimate for a loss that is computed from a graph's outputs."""
     outputs = (s for node in graph.graph.output_node().all_input_nodes for s in tensor_specs(node))
-    return LOSS_COPIES * sum(4 * spec.numel for spec in outputs if spec.requires_grad)
+    return LOSS_COPIES * sum(4 * spec.numel for spec in outputs if spec.dtype.is_floating_point)
 
 
 def resting_bytes(model: nn.Module, device: torch.device, options: dict[str, Any]) -> int:

@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import inspect
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from copy import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
+from torch import fx, nn
 from transformers import Trainer
 
-from fxmeta.costing import unchanged_random_state
 from shardruntime.integrations.accelerators import check_accelerator, prepare_unwrapped
-from shardruntime.integrations.trainer_batches import batch_bytes, largest_batch
 from shardruntime.integrations.trainer_calls import (
-    COUNT,
     EntryCall,
     PlannedEntry,
-    first_call,
     scaled_count,
 )
+from shardruntime.integrations.trainer_examples import in_mode, training_call, try_evaluating
 from shardruntime.integrations.trainer_mixins import (
     AsOneProcess,
     OnThePlan,
     OwnRows,
     StockLoss,
     TrainerRun,
-    share_random_state,
+    has_models_loss,
 )
 from shardruntime.integrations.trainer_planning import (
     SCALAR_BYTES,
-    budget_of,
     follow_weights,
     loss_bytes,
     optimizer_factory,
-    plan_beside,
+    plan_call,
     resting_bytes,
     sharded_bytes,
 )
@@ -52,7 +45,15 @@ __all__ = ["parallelize_trainer"]
 T = TypeVar("T", bound=Trainer)
 # What code that exchanges between ranks without Accelerate would name.
 COLLECTIVES = {"get_world_size", "all_gather", "all_gather_into_tensor", "all_reduce"}
-SHARED_WITH_REFERENCE = ("batch", "batch_dims", "measure", "precision", "cluster", "scratch_dir")
+SHARED_WITH_REFERENCE = (
+    "budget",
+    "batch",
+    "batch_dims",
+    "measure",
+    "precision",
+    "cluster",
+    "scratch_dir",
+)
 
 
 def parallelize_trainer(trainer: T, **options: Any) -> T:
@@ -82,7 +83,8 @@ def parallelize_trainer(trainer: T, **options: Any) -> T:
         The same trainer.
 
     Raises:
-        BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
+        BudgetError: If nothing fits. If that is a training step, the same call succeeds with its
+            `minimum_bytes`. The largest batch of evaluation is tried too, after planning.
         ValueError: If the trainer also uses FSDP, DeepSpeed, `DataParallel` or `model_init`.
     """
     _check(trainer, options)
@@ -96,20 +98,22 @@ def parallelize_trainer(trainer: T, **options: Any) -> T:
         _adopt(trainer, run, [trl.TRLSteps] if trl else [], undo)
         options.setdefault("output", run.output)
         options.setdefault("accumulate", settings.gradient_accumulation_steps > 1)
-        options["budget"] = budget_of(trainer, options.get("budget"))
         if "optimizer" not in options:
             options["optimizer"] = optimizer_factory(trainer)
         reference = trl.reference_of(trainer) if trl else None
-        with _training(model), trl.head_on_all_tokens() if trl else nullcontext():
-            call, held = _example(trainer, run, options.pop("kwargs", None))
-            with assigned(run.output, only_loss=call.only_loss):
-                held += _plan_model(trainer, run, call, held, reference, options)
+        with in_mode(model, training=True), trl.head_on_all_tokens() if trl else nullcontext():
+            call, nbytes = training_call(trainer, run.output, options.pop("kwargs", None))
+            # The trainer fetches all of a step's batches at once, and its loader one more.
+            held = nbytes * (settings.gradient_accumulation_steps + 1) + SCALAR_BYTES
+            resting = 0 if reference is None else sharded_bytes(reference, ranks)
+            _plan_model(trainer, run, call, held + resting, options)
             undo.pop_all()
             if trainer.optimizer is not None:
                 after = dict(model.named_parameters())
                 follow_weights(trainer.optimizer, {id(p): after[n] for n, p in before.items()})
             if reference is not None:
                 _plan_reference(trainer, run, call, held, reference, options)
+    try_evaluating(trainer)
     return trainer
 
 
@@ -179,75 +183,20 @@ def _adopt(trainer: Trainer, run: TrainerRun, mixins: list[type], undo: ExitStac
         setattr(settings, name, value)
 
 
-@contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.train()
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def _example(
-    trainer: Trainer, run: TrainerRun, batch: Mapping[str, Any] | None
-) -> tuple[EntryCall, int]:
-    """The call for the largest batch, and the bytes that the trainer holds beside the model."""
-    settings = trainer.args
-    # A subclass may count or log before it calls the model.
-    own = {k: _copied(v) for k, v in vars(trainer).items() if not k.endswith("dataset")}
-    with unchanged_random_state(settings.device), assigned(trainer, **own):
-        share_random_state()
-        if batch is None:
-            if trainer.train_dataset is None and trainer.eval_dataset is None:
-                raise ValueError("The trainer has no dataset. Pass the largest batch as kwargs=.")
-            trains = trainer.train_dataset is not None
-            loader = trainer.get_train_dataloader() if trains else trainer.get_eval_dataloader()
-            large = trainer.processing_class, *trainer.model.modules()
-            batch = largest_batch(loader, settings.train_batch_size, large)
-        nbytes = batch_bytes(batch)
-        (inputs,), count = trainer.get_batch_samples(iter([batch]), 1, settings.device)
-        inputs = trainer._prepare_inputs(inputs)
-        with assigned(trainer, current_gradient_accumulation_steps=1):
-            step = partial(trainer.compute_loss, trainer.model, inputs, **{COUNT: count})
-            with trainer.compute_loss_context_manager():
-                call = first_call(trainer.model, step, run.output)
-    # The trainer fetches all of a step's batches at once, and its loader one more.
-    return call, nbytes * (settings.gradient_accumulation_steps + 1) + SCALAR_BYTES
-
-
-def _copied(value: Any) -> Any:
-    """New containers around the same things."""
-    if type(value) not in (dict, defaultdict, list, deque):
-        return value
-    copied = copy(value)
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        copied[key] = _copied(value[key])
-    return copied
-
-
 def _plan_model(
-    trainer: Trainer,
-    run: TrainerRun,
-    call: EntryCall,
-    held: int,
-    reference: nn.Module | None,
-    options: dict[str, Any],
-) -> int:
-    """Plan the trainer's model. Gives the bytes that it then holds between steps."""
-    model, device, factor = trainer.model, trainer.args.device, run.ranks if run.is_local else 1
-    kwargs = scaled_count(call.kwargs, factor)
+    trainer: Trainer, run: TrainerRun, call: EntryCall, held: int, options: dict[str, Any]
+) -> None:
+    model, factor = trainer.model, run.ranks if run.is_local else 1
+    is_inside = has_models_loss(trainer)
 
-    def plan() -> Any:
-        beside = held if reference is None else held + sharded_bytes(reference, run.ranks)
-        if not run.output.only_loss:
-            beside += loss_bytes(model, call.args, kwargs, device, options)
-        return plan_beside(beside, model, call.args, kwargs, run.ranks, options)
+    def reserve(graph: fx.GraphModule) -> int:
+        return held + (0 if is_inside else loss_bytes(graph) // factor)
 
-    run.entries.append(PlannedEntry(model, call.module, plan, factor))
-    return 0 if reference is None else resting_bytes(model, device, options)
+    plan = partial(
+        plan_call, model, call.args, scaled_count(call.kwargs, factor), run.ranks, options
+    )
+    with assigned(run.output, only_loss=call.only_loss):
+        run.entries.append(PlannedEntry(model, call.module, plan, reserve, factor))
 
 
 def _plan_reference(
@@ -259,11 +208,12 @@ def _plan_reference(
     options: dict[str, Any],
 ) -> None:
     """It runs before the model's forward, and so needs room only beside what that keeps."""
+    held += resting_bytes(trainer.model, trainer.args.device, options)
     own = {name: options[name] for name in SHARED_WITH_REFERENCE if name in options}
-    own |= {"budget": options["budget"], "optimizer": None, "strategy": "fsdp"}
+    own |= {"optimizer": None, "strategy": "fsdp"}
     if peers := peers_of(trainer.model.parameters()):
         own["mesh"] = peers.mesh
     kwargs = {name: value for name, value in call.kwargs.items() if name != "output_router_logits"}
     reference.requires_grad_(False)
-    plan = partial(plan_beside, held, reference, call.args, kwargs, run.ranks, own)
-    run.entries.append(PlannedEntry(reference, reference, plan))
+    plan = partial(plan_call, reference, call.args, kwargs, run.ranks, own)
+    run.entries.append(PlannedEntry(reference, reference, plan, lambda _: held))

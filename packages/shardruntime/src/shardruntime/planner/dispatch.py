@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import fx, nn
 
 from fxmeta import Cost, TensorSpec
+from fxmeta.calls import beside_reserve
 from fxmeta.costing import lasting_bytes, trained_weights, warn_of_leaves
 from fxmeta.graph import BatchDims, CallArguments, cost_of
 from fxmeta.hardware import format_bytes
@@ -66,7 +67,9 @@ class PlanningDispatcher(RankDispatcher):
             request = self._later_request(request, self._first, graph)
 
         def planned() -> tuple[Plan, list[Cost]]:
-            made, schedule, _ = runnable_plan(self.model, graph, request, self._saved)
+            with beside_reserve(graph, request.budget) as budget:
+                rest = request if self._saved else replace(request, budget=budget)
+                made, schedule, _ = runnable_plan(self.model, graph, rest, self._saved)
             return made, [cost_of(node) for node in schedule.stages.graph.graph.nodes]
 
         made, costs = self.peers.lead(planned)
