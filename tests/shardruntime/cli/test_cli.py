@@ -13,7 +13,7 @@ import pytest
 from shardruntime import Plan, plan
 from shardruntime.cli.entry import main
 from shardruntime.cli.sizing import survey
-from shardruntime.planner import Sizing
+from shardruntime.planner import Sizing, planning
 from shardsolve import describe_cluster
 from shardsolve.search import search
 from support.models import mlp
@@ -79,7 +79,8 @@ def test_a_mistake_takes_one_line(model, capsys, arguments, status, message):
     assert (found, out, len(lines)) == (status, "", 1) and message in lines[0]
 
 
-def test_size_gives_what_plan_gives_for_each_kind_and_count(model, tmp_path, capsys):
+def test_size_gives_what_plan_gives_for_each_kind_and_count(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(planning, "registered", dict)  # Other tests' rules turn the cache off.
     options = ("--cluster", "a100,h100", "--devices", "2,1", "--strategy", "fsdp")
     status, out, _ = run(capsys, "size", model, *options, "--json")
     rows = json.loads(out)["rows"]

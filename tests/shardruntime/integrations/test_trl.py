@@ -105,7 +105,7 @@ def test_an_sft_step_keeps_a_budget_that_plain_trl_exceeds(tmp_path):
     box = [int(0.8 * plain)]
     dist.broadcast_object_list(box)
     with launched():
-        trainer = planned(build, tmp_path, budget=box[0], strategy="auto", measure=True)
+        trainer = planned(build, tmp_path, budget=box[0], strategy="auto")
         assert peak_of_a_step(trainer) <= box[0] < plain
 
 
@@ -122,7 +122,7 @@ def test_the_rule_for_trls_head():
 
     hidden, weight, bias = (torch.randn(*s, requires_grad=True) for s in ((5, 3), (7, 3), (7,)))
     for given in (bias, None):
-        assert shardsolve.check_rule(head, hidden, weight, given, torch.randint(7, (5,))) > 1
+        assert shardsolve.check_rule(head, hidden, weight, given, torch.randint(7, (5,))) == 1
 
 
 @pytest.mark.cuda

@@ -140,7 +140,7 @@ class OnThePlan(Trainer):
             yield
 
 
-class OwnRows(Trainer):
+class LocalBatches(Trainer):
     """Each rank loads its own rows."""
 
     def get_train_dataloader(self) -> Any:

@@ -21,8 +21,8 @@ from shardruntime.integrations.trainer_calls import (
 from shardruntime.integrations.trainer_examples import in_mode, training_call, try_evaluating
 from shardruntime.integrations.trainer_mixins import (
     AsOneProcess,
+    LocalBatches,
     OnThePlan,
-    OwnRows,
     StockLoss,
     TrainerRun,
     has_models_loss,
@@ -172,7 +172,7 @@ def _trl_support(trainer: Trainer) -> Any:
 def _adopt(trainer: Trainer, run: TrainerRun, mixins: list[type], undo: ExitStack) -> None:
     """Give the trainer its new methods, and turn off what the plan now decides."""
     kind, settings = type(trainer), trainer.args
-    rows = [] if run.ranks == 1 else [OwnRows if run.is_local else AsOneProcess]
+    rows = [] if run.ranks == 1 else [LocalBatches if run.is_local else AsOneProcess]
     bases = (*rows, OnThePlan, *mixins, *([] if kind is Trainer else [kind]), StockLoss)
     undo.callback(setattr, trainer, "__class__", kind)
     trainer.__class__ = type(kind.__name__, bases, {"_run": run, "__module__": kind.__module__})

@@ -177,7 +177,8 @@ def as_plan(
 
 def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Request) -> str | None:
     """`None` where the plan depends on the user's code, which can change under the same name."""
-    is_custom = any(not rule.__module__.startswith("shardsolve.") for rule in registered().values())
+    ours = "shardsolve.", "shardruntime."
+    is_custom = any(not rule.__module__.startswith(ours) for rule in registered().values())
     if is_custom or has_overrides() or (content := content_digest(graph)) is None:
         return None
     # An optimizer has no name to trust, so it is known by what it costs for these weights.
