@@ -79,6 +79,8 @@ def test_sft_with_lora_trains_and_resumes(tmp_path):
 def test_sft_with_local_batches_weighs_all_tokens_alike(tmp_path):
     build = partial(sft, data=(rows(16), rows(8)), max_steps=2, pad_to_multiple_of=16)
     assert_trains_as_one_process(build, tmp_path, batch="local")
+    with launched(), pytest.raises(ValueError, match="padding-free"):
+        planned(partial(build, padding_free=True, max_length=None), tmp_path, batch="local")
 
 
 @pytest.mark.parametrize("adapted", [False, True])
