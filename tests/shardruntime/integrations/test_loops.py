@@ -139,6 +139,10 @@ def test_lightnings_trainer_accumulates_saves_and_resumes(in_shards, tmp_path):
         assert found["held"] == pytest.approx(mse_loss(want(x), y).item(), rel=1e-4)
     with launched(), pytest.raises(ValueError, match=r"extra.weight is in no planned module"):
         trainer(1).fit(lightning_module(nn.Linear(1, 1)), batches())
+    thawed = lightning_module(nn.Linear(1, 1).requires_grad_(False))
+    thawed.on_train_epoch_end = thawed.extra.requires_grad_
+    with launched(), pytest.raises(ValueError, match=r"extra.weight is in no planned module"):
+        trainer(2).fit(thawed, batches())
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

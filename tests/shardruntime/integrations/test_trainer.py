@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, kl_div
 
 import ckptsolve
+import fxmeta
 from fxmeta import BudgetError
 from fxmeta.hardware import Rise
 from support import models
@@ -177,6 +178,75 @@ def test_the_budget_has_room_for_a_loss_on_the_logits_of_evaluation(tmp_path):
         with Rise("cpu") as rise:
             trainer.evaluate()
         assert 0.7 * budget < rise.peak_bytes < budget
+
+
+def distilled(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """It holds more copies of the logits than a cross-entropy does."""
+    del inputs["labels"]
+    with torch.no_grad():
+        taught = self.teacher(**inputs).logits
+    logits = model(**inputs).logits
+    pairs = ((logits / heat, taught / heat) for heat in (1, 2, 4))
+    return sum(kl_div(x.log_softmax(-1), y.softmax(-1), reduction="sum") for x, y in pairs)
+
+
+def distilling(folder, ranks):
+    model = partial(llama, vocab=1000, layers=4, hidden=2048)
+    steps = dict(max_steps=3, eval_strategy="no", save_strategy="no")
+    trainer = stock(folder, ranks, model, distilled, **steps)
+    trainer.train_dataset, trainer.teacher = rows(4, 100, 1) * 6, model(seed=1)
+    return trainer
+
+
+@on_ranks(2)
+def test_a_teacher_and_a_large_loss_get_room_in_the_budget(tmp_path):
+    want = one_process(distilling, tmp_path)
+    with launched():
+        trainer = planned(distilling, tmp_path, budget="58MB")
+        with pytest.warns(UserWarning, match="compute_loss needs .* beside the model"):
+            assert_same_outcome(outcome(trainer), want)
+        del want
+        assert 0.7 * 58e6 < fxmeta.measure_peak(trainer.train) <= 58e6
+
+
+@on_ranks(1)
+def test_a_loss_that_leaves_no_room_for_a_plan_is_refused(tmp_path):
+    with launched(alone=True):
+        with pytest.raises(BudgetError) as refusal:
+            planned(distilling, tmp_path, budget=1000)
+        trainer = planned(distilling, tmp_path, budget=refusal.value.minimum_bytes)
+        with pytest.warns(UserWarning, match="compute_loss needs"), pytest.raises(BudgetError):
+            trainer.train()
+
+
+class Centre:
+    def __init__(self):
+        self.calls, self.value = 0, torch.zeros(96)
+        self.scales = torch.nn.ParameterList([torch.ones(96), torch.ones(96)])
+
+
+def centred(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """Its state is inside another object, and changes on both sides of the model's call."""
+    labels, centre = inputs.pop("labels"), self.centre
+    centre.calls += 1
+    centre.value[centre.calls] += 1
+    first, second = centre.scales.parameters()
+    first.data.mul_(1.5)
+    second.data = second.data * 1.5
+    outputs = model(**inputs)
+    loss = cross_entropy((outputs.logits * first * second - centre.value).mT, labels)
+    centre.value += outputs.logits.detach().mean((0, 1))
+    return (loss, outputs) if return_outputs else loss
+
+
+@on_ranks(2)
+def test_planning_leaves_the_state_of_a_loss_as_it_was(tmp_path):
+    def build(folder, ranks):
+        trainer = stock(folder, ranks, loss=centred, max_steps=2)
+        trainer.centre = Centre()
+        return trainer
+
+    assert_trains_as_one_process(build, tmp_path)
 
 
 @on_ranks(1)

@@ -8,13 +8,15 @@ planned and run.
 
 from fxmeta.calls.backward_again import PLAINLY
 from fxmeta.calls.dispatch import Dispatcher
-from fxmeta.calls.module import PlannedModule
+from fxmeta.calls.leaf_memory import PEAK_TOLERANCE
+from fxmeta.calls.module import PlannedModule, last_plan, plan_again
 from fxmeta.calls.outside import OutsideUses
 from fxmeta.calls.plans import StepPlan
 from fxmeta.calls.reserves import Reserve, beside_reserve, reserving
 from fxmeta.calls.variants import Binding, Demand, Variant
 
 __all__ = [
+    "PEAK_TOLERANCE",
     "PLAINLY",
     "Binding",
     "Demand",
@@ -25,5 +27,7 @@ __all__ = [
     "Variant",
     "Reserve",
     "beside_reserve",
+    "last_plan",
+    "plan_again",
     "reserving",
 ]

@@ -171,7 +171,7 @@ class Dispatcher(Generic[R]):
         if found is None:
             demand.refuse(variant)
         for other in filter(variant.shares_plan_with, self.variants):
-            if demand.accepts_plan(other):
+            if other.is_planned and demand.accepts_plan(other):
                 variant.runner = other.runner
         return variant, found
 
@@ -181,7 +181,10 @@ class Dispatcher(Generic[R]):
         if self.variants and (is_planned or variant not in self.variants):
             self._causes.report(type(self.model).__name__, self._cause, is_planned)
         if is_planned:
-            variant.runner = self.build(variant.graph, demand.ragged_symbols(variant.signature))
+            runner = self.build(variant.graph, demand.ragged_symbols(variant.signature))
+            if variant.is_stale and variant.runner.plan is self.plan:
+                self.plan = runner.plan
+            variant.runner, variant.is_stale = runner, False
             limit_leaves(variant.runner.graph, variant.runner.plan)
             if not demand.accepts_plan(variant):
                 demand.refuse(variant)

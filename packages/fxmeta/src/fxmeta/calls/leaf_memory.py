@@ -13,14 +13,14 @@ from fxmeta.graph import cost_of
 from fxmeta.tracing import LeafMemory
 
 # Predictions of the peak are no finer than this share of it.
-TOLERANCE = 0.01
+PEAK_TOLERANCE = 0.01
 
 
 def limit_leaves(graph: fx.GraphModule, plan: StepPlan) -> None:
     """Give each leaf of a planned graph its cost, and a share of what the budget has left."""
     leaves = {n: op for n in graph.graph.nodes if (op := opaque_in(n.target)) and op.path}
     for node, op in leaves.items() if plan.budget is not None else ():
-        room = max(0, (plan.budget or 0) - plan.peak_bytes) + TOLERANCE * plan.peak_bytes
+        room = max(0, (plan.budget or 0) - plan.peak_bytes) + PEAK_TOLERANCE * plan.peak_bytes
         cost, share = cost_of(node), int(room / len(leaves))
         kept = cost.output_bytes + cost.saved_bytes + cost.retained_bytes
         op.allowed = LeafMemory(kept + share, max(cost.forward_peak, cost.no_grad_peak) + share)

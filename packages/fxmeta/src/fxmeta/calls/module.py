@@ -110,6 +110,17 @@ class PlannedModule(nn.Module, Generic[P]):
         return f"{type(self).__name__}({self._dispatcher.model!r})"
 
 
+def last_plan(module: PlannedModule[Any]) -> StepPlan:
+    """The plan that the last call ran."""
+    return module._dispatcher.variants[0].runner.plan  # type: ignore[no-any-return]
+
+
+def plan_again(module: PlannedModule[Any], training: bool) -> None:
+    """Have each graph of one mode planned anew when it is next called."""
+    for variant in module._dispatcher.variants:
+        variant.is_stale |= variant.modes["training mode"] == training
+
+
 @_torch.uncompiled
 def _call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
     _warn_of_compiling()

@@ -96,6 +96,7 @@ class Variant(Generic[R]):
             what forward read there.
         positions: Its `position_inputs`, once it has run.
         is_adopted: It came with its plan, so `graph` is what the passes have made of it.
+        is_stale: Its runner no longer suits the budget, and is replaced at the next call.
         runner: What runs it, once it is planned. Variants with the same graph share one.
     """
 
@@ -105,12 +106,13 @@ class Variant(Generic[R]):
     admitted: dict[Sizes, Surroundings] = field(default_factory=dict)
     positions: list[int] | None = None
     is_adopted: bool = False
+    is_stale: bool = False
     runner: R = field(init=False, repr=False)
 
     @property
     def is_planned(self) -> bool:
-        """Whether it has a runner."""
-        return "runner" in vars(self)
+        """Whether it has a runner that may be used."""
+        return "runner" in vars(self) and not self.is_stale
 
     @cached_property
     def inner_outputs(self) -> dict[int, str | None]:

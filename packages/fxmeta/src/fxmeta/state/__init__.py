@@ -5,7 +5,7 @@ through the user's objects (`holders.py`) into a `ledger.py`. The result is a `s
 `guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it.
 `onlooking.py` checks the hooks that run then, and `glance.py` makes both checks quick. `numbers.py`
 has numbers on a schedule, `shadows.py` hides stand-ins from the built-in functions, and `kept.py`
-has the state of code that isn't traced.
+has the state of code that isn't traced. `dry_run.py` runs code and undoes its writes.
 """
 
 from fxmeta.state.bytecode import ANY, is_about_to_raise, mentions
@@ -17,6 +17,7 @@ from fxmeta.state.deferred import (
     source_of,
     wants_gradient,
 )
+from fxmeta.state.dry_run import dry_run
 from fxmeta.state.events import is_library
 from fxmeta.state.guards import Change, Form, Guards, is_same, keys_name, shown
 from fxmeta.state.holders import (
@@ -86,6 +87,7 @@ __all__ = [
     "can_be_scheduled",
     "code_of",
     "current_visits",
+    "dry_run",
     "fixed",
     "has_history",
     "is_atom",

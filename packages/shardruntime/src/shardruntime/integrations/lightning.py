@@ -44,14 +44,15 @@ class TrainerStrategy(pytorch.strategies.ModelParallelStrategy):
         options.setdefault("accumulate", self.lightning_module.trainer.accumulate_grad_batches > 1)
         return _planned(self.precision_plugin, model, args, kwargs, options)
 
-    def setup(self, trainer: Any) -> None:
+    def pre_backward(self, closure_loss: Any) -> None:
+        """Checked at every step, as a callback may unfreeze a weight at any time."""
         for name, weight in self.model.named_parameters() if self.world_size > 1 else ():
             if weight.requires_grad and not isinstance(weight, DTensor):
                 raise ValueError(
                     f"{name} is in no planned module, so each rank would train a copy of its own. "
                     "Give its module to self.trainer.strategy.parallelize in configure_model."
                 )
-        super().setup(trainer)
+        super().pre_backward(closure_loss)
 
 
 class FabricStrategy(fabric.strategies.ModelParallelStrategy):

@@ -8,9 +8,9 @@ backbone and not the model has the backbone planned.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -33,8 +33,8 @@ class EntryCall(NamedTuple):
     only_loss: bool
 
 
-class _Reached(BaseException):
-    """Not an `Exception`, so that the loss's own `try` lets it through."""
+class Reached(BaseException):
+    """Has an `EntryCall`. Not an `Exception`, so that the loss's own `try` lets it through."""
 
 
 def first_call(model: nn.Module, compute_loss: Callable[[], Any], output: KeptOutput) -> EntryCall:
@@ -42,7 +42,7 @@ def first_call(model: nn.Module, compute_loss: Callable[[], Any], output: KeptOu
 
     def stop(module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            raise _Reached(EntryCall(module, args, kwargs, output.only_loss))
+            raise Reached(EntryCall(module, args, kwargs, output.only_loss))
         return call(*args, **kwargs)
 
     half = _weights(model) / 2
@@ -54,7 +54,7 @@ def first_call(model: nn.Module, compute_loss: Callable[[], Any], output: KeptOu
                         _routed(module, partial(stop, module, _torch.call_of(module)))
                     )
             compute_loss()
-    except _Reached as reached:
+    except Reached as reached:
         return reached.args[0]  # type: ignore[no-any-return]
     raise ValueError(
         "compute_loss calls neither the model nor a submodule that has most of its weights, so "
@@ -130,6 +130,14 @@ class PlannedEntry:
                 what, has_head = "A weight's use in compute_loss", self.entry is not self.model
                 stack.enter_context(use.running(what, self.model, reads_gather=has_head))
             yield
+
+    def stopping(self, output: KeptOutput) -> AbstractContextManager[None]:
+        """Inside, a call that would run the plan raises `Reached` instead."""
+
+        def stop(*args: Any, **kwargs: Any) -> NoReturn:
+            raise Reached(EntryCall(self.entry, args, kwargs, output.only_loss))
+
+        return assigned(self, _call=stop)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         with reserving(self._reserve):

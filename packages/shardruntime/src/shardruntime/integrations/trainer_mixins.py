@@ -23,6 +23,7 @@ from transformers import Trainer
 from fxmeta import BudgetError
 from shardruntime.integrations.accelerators import as_one_process, in_state, loading_whole_state
 from shardruntime.integrations.trainer_calls import KeptOutput, PlannedEntry
+from shardruntime.integrations.trainer_room import TrainerRoom
 from shardruntime.running import assigned
 from shardruntime.weights import peers_of, whole_state_dicts
 
@@ -37,6 +38,7 @@ class TrainerRun:
         output: What the plan keeps of the model's result.
         entries: The planned model, and then any reference model.
         wants_only_loss: Whether the evaluation that is running needs no predictions.
+        room: What the trainer needs beside the plans, once that is known.
     """
 
     ranks: int
@@ -44,6 +46,18 @@ class TrainerRun:
     output: KeptOutput = field(default_factory=KeptOutput)
     entries: list[PlannedEntry] = field(default_factory=list)
     wants_only_loss: bool = False
+    room: TrainerRoom = field(init=False)
+
+    @property
+    def parts(self) -> int:
+        """How many of a rank's batches make up the whole one."""
+        return self.ranks if self.is_local else 1
+
+    @contextmanager
+    def step(self, gathers: bool) -> Iterator[None]:
+        """A step of training or evaluation, on the plans and held to the budget."""
+        with self.room.checking(self.entries[0].planned), self.on_the_plans(gathers):
+            yield
 
     @contextmanager
     def on_the_plans(self, gathers: bool = True) -> Iterator[None]:
@@ -52,6 +66,16 @@ class TrainerRun:
             for entry in self.entries:
                 stack.enter_context(entry.on_the_plan(gathers))
             yield
+
+
+@contextmanager
+def naming_evaluation() -> Iterator[None]:
+    """Inside, a `BudgetError` says which setting to lower."""
+    try:
+        yield
+    except BudgetError as error:
+        error.add_note("This is a batch of evaluation. Lower per_device_eval_batch_size.")
+        raise
 
 
 def owner_of(trainer: Trainer, method: str) -> type:
@@ -102,20 +126,18 @@ class OnThePlan(Trainer):
         """That of the largest training batch."""
         return self._run.entries[0].planned.plan
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._run.entries:
+            self._run.room.begin_loss(inputs)
         with self._run.on_the_plans():
-            return super().compute_loss(*args, **kwargs)
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with self._run.on_the_plans():
-                return super().prediction_step(*args, **kwargs)
-        except BudgetError as error:
-            error.add_note("This is a batch of evaluation. Lower per_device_eval_batch_size.")
-            raise
+        with naming_evaluation(), self._run.step(gathers=True):
+            return super().prediction_step(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._run.on_the_plans(gathers=False):  # Backward must find the weights as stored.
+        with self._run.step(gathers=False):  # Backward must find the weights as stored.
             return super().training_step(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Plans a trainer's models, and leaves room in the budget for what the trainer itself holds."""
+"""Plans a trainer's models, for the trainer's own optimizer."""
 
 from __future__ import annotations
 
@@ -8,23 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 from transformers import Trainer
 
 import ckptsolve
-from fxmeta import PlannedModule, TensorSpec
-from fxmeta.costing import lasting_bytes, weight_bytes
-from fxmeta.graph import tensor_specs
-from fxmeta.hardware import describe_device
+from fxmeta import PlannedModule
 from shardruntime.integrations.accelerators import unwrapped
 from shardruntime.parallelizing import parallelize
 from shardruntime.weights import load_whole_state
 
-# A cross-entropy keeps a shifted copy of its logits and their log-softmax, and makes a gradient.
-LOSS_COPIES = 3
-# For the scalars of a step: losses, counts, norms and metrics.
-SCALAR_BYTES = 2**14
 _FIT_OPTIONS = set(inspect.signature(ckptsolve.fit).parameters)
 _MOOT_ALONE = {"strategy", "batch", "time_limit"}
 
@@ -37,27 +29,6 @@ def plan_call(
         own: dict[str, Any] = {k: v for k, v in options.items() if k in _FIT_OPTIONS}
         return ckptsolve.fit(model, args, kwargs, budget=own.pop("budget", None), **own)
     return parallelize(model, args, kwargs, **options)
-
-
-def loss_bytes(graph: fx.GraphModule) -> int:
-    """An estimate for a loss that is computed from a graph's outputs."""
-    outputs = (s for node in graph.graph.output_node().all_input_nodes for s in tensor_specs(node))
-    return LOSS_COPIES * sum(4 * spec.numel for spec in outputs if spec.dtype.is_floating_point)
-
-
-def resting_bytes(model: nn.Module, device: torch.device, options: dict[str, Any]) -> int:
-    """What a planned model holds between its steps."""
-    shards = (p.to_local() if isinstance(p, DTensor) else p for p in model.parameters())
-    trained = [TensorSpec.of(shard) for shard in shards if shard.requires_grad]
-    optimizer, accumulate = options["optimizer"], options["accumulate"]
-    lasting = lasting_bytes(optimizer, trained, describe_device(device), accumulate)
-    return weight_bytes(model, device) + lasting
-
-
-def sharded_bytes(model: nn.Module, ranks: int) -> int:
-    """What a model takes on each rank, at most, with every weight split on its first dimension."""
-    weights = (p.nbytes * -(-len(p) // ranks) // len(p) for p in model.parameters() if p.ndim)
-    return sum(weights) + sum(buffer.nbytes for buffer in model.buffers())
 
 
 def optimizer_factory(trainer: Trainer) -> Callable[..., torch.optim.Optimizer]:

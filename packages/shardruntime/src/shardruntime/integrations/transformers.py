@@ -9,7 +9,7 @@ from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
 
-from torch import fx, nn
+from torch import nn
 from transformers import Trainer
 
 from shardruntime.integrations.accelerators import check_accelerator, prepare_unwrapped
@@ -27,15 +27,8 @@ from shardruntime.integrations.trainer_mixins import (
     TrainerRun,
     has_models_loss,
 )
-from shardruntime.integrations.trainer_planning import (
-    SCALAR_BYTES,
-    follow_weights,
-    loss_bytes,
-    optimizer_factory,
-    plan_call,
-    resting_bytes,
-    sharded_bytes,
-)
+from shardruntime.integrations.trainer_planning import follow_weights, optimizer_factory, plan_call
+from shardruntime.integrations.trainer_room import TrainerRoom
 from shardruntime.parallelizing import parallelize
 from shardruntime.running import assigned
 from shardruntime.weights import peers_of
@@ -103,17 +96,16 @@ def parallelize_trainer(trainer: T, **options: Any) -> T:
         reference = trl.reference_of(trainer) if trl else None
         with in_mode(model, training=True), trl.head_on_all_tokens() if trl else nullcontext():
             call, nbytes = training_call(trainer, run.output, options.pop("kwargs", None))
-            # The trainer fetches all of a step's batches at once, and its loader one more.
-            held = nbytes * (settings.gradient_accumulation_steps + 1) + SCALAR_BYTES
-            resting = 0 if reference is None else sharded_bytes(reference, ranks)
-            _plan_model(trainer, run, call, held + resting, options)
+            loss_share = 0 if has_models_loss(trainer) else 1 / run.parts
+            run.room = TrainerRoom(trainer, options, nbytes, reference, loss_share)
+            _plan_model(trainer, run, call, options)
             undo.pop_all()
             if trainer.optimizer is not None:
                 after = dict(model.named_parameters())
                 follow_weights(trainer.optimizer, {id(p): after[n] for n, p in before.items()})
             if reference is not None:
-                _plan_reference(trainer, run, call, held, reference, options)
-    try_evaluating(trainer)
+                _plan_reference(trainer, run, call, reference, options)
+    try_evaluating(trainer, run)
     return trainer
 
 
@@ -184,31 +176,23 @@ def _adopt(trainer: Trainer, run: TrainerRun, mixins: list[type], undo: ExitStac
 
 
 def _plan_model(
-    trainer: Trainer, run: TrainerRun, call: EntryCall, held: int, options: dict[str, Any]
+    trainer: Trainer, run: TrainerRun, call: EntryCall, options: dict[str, Any]
 ) -> None:
-    model, factor = trainer.model, run.ranks if run.is_local else 1
-    is_inside = has_models_loss(trainer)
-
-    def reserve(graph: fx.GraphModule) -> int:
-        return held + (0 if is_inside else loss_bytes(graph) // factor)
-
+    model, factor = trainer.model, run.parts
     plan = partial(
         plan_call, model, call.args, scaled_count(call.kwargs, factor), run.ranks, options
     )
     with assigned(run.output, only_loss=call.only_loss):
-        run.entries.append(PlannedEntry(model, call.module, plan, reserve, factor))
+        run.entries.append(PlannedEntry(model, call.module, plan, run.room.beside_model, factor))
 
 
 def _plan_reference(
     trainer: Trainer,
     run: TrainerRun,
     call: EntryCall,
-    held: int,
     reference: nn.Module,
     options: dict[str, Any],
 ) -> None:
-    """It runs before the model's forward, and so needs room only beside what that keeps."""
-    held += resting_bytes(trainer.model, trainer.args.device, options)
     own = {name: options[name] for name in SHARED_WITH_REFERENCE if name in options}
     own |= {"optimizer": None, "strategy": "fsdp"}
     if peers := peers_of(trainer.model.parameters()):
@@ -216,4 +200,4 @@ def _plan_reference(
     kwargs = {name: value for name, value in call.kwargs.items() if name != "output_router_logits"}
     reference.requires_grad_(False)
     plan = partial(plan_call, reference, call.args, kwargs, run.ranks, own)
-    run.entries.append(PlannedEntry(reference, reference, plan, lambda _: held))
+    run.entries.append(PlannedEntry(reference, reference, plan, run.room.beside_reference))
