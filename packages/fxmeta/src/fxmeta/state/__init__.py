@@ -5,7 +5,7 @@ through the user's objects (`holders.py`) into a `ledger.py`. The result is a `s
 `guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it.
 `onlooking.py` checks the hooks that run then, and `glance.py` makes both checks quick. `numbers.py`
 has numbers on a schedule, `shadows.py` hides stand-ins from the built-in functions, and `kept.py`
-has the state of code that isn't traced. `dry_run.py` runs code and undoes its writes.
+has the state of code that isn't traced. `undoing.py` runs code and undoes its writes.
 """
 
 from fxmeta.state.bytecode import ANY, is_about_to_raise, mentions
@@ -17,7 +17,6 @@ from fxmeta.state.deferred import (
     source_of,
     wants_gradient,
 )
-from fxmeta.state.dry_run import dry_run
 from fxmeta.state.events import is_library
 from fxmeta.state.guards import Change, Form, Guards, is_same, keys_name, shown
 from fxmeta.state.holders import (
@@ -47,6 +46,7 @@ from fxmeta.state.numbers import (
 from fxmeta.state.rehearsal import Rehearsal
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
+from fxmeta.state.undoing import dry_run
 from fxmeta.state.watch import Watch, running_watch
 from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of, write_since
 

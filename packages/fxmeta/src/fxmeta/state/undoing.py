@@ -6,7 +6,6 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,7 +49,6 @@ def _holders(owners: list[Any], seen: set[int]) -> Iterator[Holder]:
             pending += holder.before.values()
 
 
-@lru_cache(maxsize=1024)
 def _is_users(kind: type) -> bool:
     if issubclass(kind, type) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return kind is SimpleNamespace
