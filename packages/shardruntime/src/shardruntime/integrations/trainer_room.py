@@ -30,7 +30,7 @@ LOSS_COPIES = 3
 SCALAR_BYTES = 2**14
 
 
-class _Measurement(NamedTuple):
+class _MeasuredStep(NamedTuple):
     """One step's. `kind` says whether it trains, and whether gradients were there before it."""
 
     kind: tuple[bool, bool]
@@ -72,7 +72,7 @@ class TrainerRoom:
         # The largest batch that has kept the budget, for each kind of step.
         self._passed: dict[tuple[bool, bool], int] = {}
         self._step: ExitStack | None = None
-        self._measured: _Measurement | None = None
+        self._measured: _MeasuredStep | None = None
 
     def beside_model(self, graph: fx.GraphModule) -> int:
         """The bytes to leave beside the plan of one of the model's graphs."""
@@ -106,7 +106,7 @@ class TrainerRoom:
             resting = self._held + self._reference + self._weight_bytes() + self._lasting_bytes()
             with suppress(RuntimeError):  # On the CPU, while torch.profiler is running.
                 rise = step.enter_context(Rise(self._device))
-                self._measured = _Measurement(kind, batch, resting, rise)
+                self._measured = _MeasuredStep(kind, batch, resting, rise)
 
     def _judge(self, planned: PlannedModule[Any]) -> None:
         budget, is_training, peak = parse_bytes(self._options["budget"]), self._model.training, 0
