@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +28,9 @@ from shardruntime.planner import (
     calibration_room,
     check_options,
     guess_cluster,
+    noting_refusal,
     precision_name,
+    retried_cluster,
     whole_graph,
 )
 from shardruntime.plans import Plan
@@ -146,6 +149,9 @@ def parallelize(
     check_optimizer(optimizer, model, peers)
     given = [n for n in peers.gather(nbytes) if n is not None]
     links = links or (saved.cluster if saved else None)
+    is_calibrated = measure and links is None
+    if is_calibrated and given:
+        links = retried_cluster(peers, min(given))
     with measuring_within(calibration_room(model, peers, min(given, default=None))):
         described = _cluster(world, mesh is None, links, measure)
     free = _free_budget(peers, model, described)
@@ -168,7 +174,7 @@ def parallelize(
         device=peers.device,
     )
     dispatcher = PlanningDispatcher(model, peers, request, capture, saved, batch_dims)
-    with torch.enable_grad():
+    with torch.enable_grad(), noting_refusal(peers, described) if is_calibrated else nullcontext():
         first = dispatcher.plan_for(peers.together(lambda: normalize_call(args, kwargs)))
     sharding = sharding_of(first.runner.graph)
     if mesh is None:

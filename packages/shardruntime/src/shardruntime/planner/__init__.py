@@ -4,7 +4,13 @@
 plans on rank 0 for all ranks.
 """
 
-from shardruntime.planner.calibration import calibrate, calibrated, guess_cluster
+from shardruntime.planner.calibration import (
+    calibrate,
+    calibrated,
+    guess_cluster,
+    noting_refusal,
+    retried_cluster,
+)
 from shardruntime.planner.dispatch import PlanningDispatcher
 from shardruntime.planner.planning import plan, whole_graph
 from shardruntime.planner.request import Request, check_options, precision_name
@@ -23,8 +29,10 @@ __all__ = [
     "calibration_room",
     "check_options",
     "guess_cluster",
+    "noting_refusal",
     "plan",
     "precision_name",
+    "retried_cluster",
     "solve",
     "whole_graph",
 ]

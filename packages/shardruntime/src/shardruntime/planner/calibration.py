@@ -7,13 +7,14 @@ import math
 import platform
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from fxmeta import Device, describe_device
+from fxmeta import BudgetError, Device, describe_device
 from fxmeta.costing import load_cached, spare_bytes, store_cached
 from fxmeta.hardware import clock, machine_name
 from shardruntime.running import Peers
@@ -27,6 +28,8 @@ LEAST_ROOM = 16 * SMALL_BYTES
 ROUNDS = 12
 # Below this share of a stored latency, the machine was busy then. Idle, it varies by a quarter.
 STALE_LATENCY_SHARE = 0.6
+# A budget within this share of the least one is a retry. Descriptions move the least by less.
+RETRY_SHARE = 0.05
 
 
 def calibrate(mesh: DeviceMesh) -> Cluster:
@@ -65,15 +68,39 @@ def guess_cluster(peers: Peers) -> Cluster:
 def calibrated(mesh: DeviceMesh) -> Cluster:
     """`calibrate`, remembered on disk for a day, or until the links turn out much quicker."""
     peers = Peers(mesh)
-    backend = dist.get_backend_config(mesh.get_group(0))
-    about = machine_name(peers.device), backend, tuple(mesh.shape), (room := _shared_room(peers))
-    key = repr((about, peers.gather(platform.node()), datetime.date.today()))
+    key = repr((_job_today(peers), room := _shared_room(peers)))
     data = peers.broadcast(load_cached("clusters", key) if peers.is_leader else None)
     if data is None or _is_stale(Cluster.from_dict(data), peers, room):
         data = calibrate(mesh).to_dict()
         if peers.is_leader:
             store_cached("clusters", key, data)
     return Cluster.from_dict(data)
+
+
+@contextmanager
+def noting_refusal(peers: Peers, cluster: Cluster) -> Iterator[None]:
+    """Keep a measured description that names a least budget, as another might not find its plan."""
+    key = repr(_job_today(peers))
+    try:
+        yield
+    except BudgetError as error:
+        if peers.is_leader:
+            store_cached("refusals", key, [error.minimum_bytes, cluster.to_dict()])
+        raise
+
+
+def retried_cluster(peers: Peers, budget: int) -> Cluster | None:
+    """The description behind today's last refusal, if this is about the budget that it named."""
+    key = repr(_job_today(peers))
+    match peers.broadcast(load_cached("refusals", key) if peers.is_leader else None):
+        case [int(least), data] if abs(budget - least) <= RETRY_SHARE * least:
+            return Cluster.from_dict(data)
+    return None
+
+
+def _job_today(peers: Peers) -> object:
+    backend, hosts = dist.get_backend_config(peers.mesh.get_group(0)), peers.gather(platform.node())
+    return machine_name(peers.device), backend, peers.mesh.shape, hosts, datetime.date.today()
 
 
 def _shared_room(peers: Peers) -> int:
