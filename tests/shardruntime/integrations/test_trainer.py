@@ -219,6 +219,22 @@ def test_a_loss_that_leaves_no_room_for_a_plan_is_refused(tmp_path):
             trainer.train()
 
 
+@on_ranks(1)
+def test_a_teacher_in_a_closure_gets_room_in_the_budget(tmp_path):
+    def least(teacher):
+        def loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(**inputs).logits
+            return (logits - teacher(logits)).square().mean()
+
+        with pytest.raises(BudgetError) as refusal:
+            planned(partial(stock, loss=loss), tmp_path, budget=1000)
+        return refusal.value.minimum_bytes
+
+    with launched(alone=True):
+        teacher = torch.nn.Linear(96, 96, bias=False).requires_grad_(False)
+        assert least(teacher) - least(torch.nn.Identity()) == teacher.weight.nbytes
+
+
 class Centre:
     def __init__(self):
         self.calls, self.value = 0, torch.zeros(96)

@@ -5,10 +5,11 @@ through the user's objects (`holders.py`) into a `ledger.py`. The result is a `s
 `guards.py` and `structure.py` before each call, `writes.py` and `deferred.py` after it.
 `onlooking.py` checks the hooks that run then, and `glance.py` makes both checks quick. `numbers.py`
 has numbers on a schedule, `shadows.py` hides stand-ins from the built-in functions, and `kept.py`
-has the state of code that isn't traced. `undoing.py` runs code and undoes its writes.
+has the state of code that isn't traced. `undoing.py` runs code and undoes its writes, and
+`reach.py` finds the modules that code could use.
 """
 
-from fxmeta.state.bytecode import ANY, is_about_to_raise, mentions
+from fxmeta.state.bytecode import ANY, is_about_to_raise, mentions, names_in
 from fxmeta.state.deferred import (
     HookCall,
     are_identical,
@@ -43,6 +44,7 @@ from fxmeta.state.numbers import (
     fixed,
     is_scheduled,
 )
+from fxmeta.state.reach import modules_reached
 from fxmeta.state.rehearsal import Rehearsal
 from fxmeta.state.structure import Structure
 from fxmeta.state.surroundings import Reading, Surroundings
@@ -95,6 +97,8 @@ __all__ = [
     "is_scheduled",
     "keys_name",
     "mentions",
+    "modules_reached",
+    "names_in",
     "parts_of",
     "replaces",
     "running_watch",

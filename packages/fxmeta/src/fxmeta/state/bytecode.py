@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import dis
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -108,6 +108,14 @@ def mentions(code: CodeType, variable: str) -> bool:
         return True
     loads = (x.argval for x in dis.get_instructions(code) if "FAST" in x.opname)
     return any(variable in (name if isinstance(name, tuple) else (name,)) for name in loads)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that code names, also in the functions inside it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
 
 
 def is_about_to_raise(frame: FrameType | None) -> bool:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxmeta import _torch
-from fxmeta.state.events import is_library
 from fxmeta.state.holders import ATTRIBUTES, ENTRIES, ITEMS, MEMBERS, Holder
+from fxmeta.state.reach import is_users
 
 
 @contextmanager
@@ -44,16 +42,13 @@ def _holders(owners: list[Any], seen: set[int]) -> Iterator[Holder]:
         elif issubclass(kind, dict | list | tuple | deque):
             yield (holder := Holder(ENTRIES if issubclass(kind, dict) else ITEMS, value, ""))
             pending += holder.before.values()
-        elif id(value) in given or issubclass(kind, nn.Module) or _is_users(kind):
+        elif id(value) in given or issubclass(kind, nn.Module) or _is_users_object(kind):
             yield (holder := Holder(ATTRIBUTES, getattr(value, "__dict__", {}), ""))
             pending += holder.before.values()
 
 
-def _is_users(kind: type) -> bool:
-    if issubclass(kind, type) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
-        return kind is SimpleNamespace
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return "-packages" not in file and not is_library(file)
+def _is_users_object(kind: type) -> bool:
+    return not issubclass(kind, type) and is_users(kind)
 
 
 class _InPlaceWrites(_torch.TorchDispatchMode):

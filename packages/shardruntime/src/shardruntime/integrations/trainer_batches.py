@@ -111,3 +111,8 @@ def _size(value: Any) -> int:
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
         return sum(map(_size, value))
     return len(value) if isinstance(value, list | tuple | str | bytes) else 1
+
+
+def datasets_of(trainer: object) -> list[Any]:
+    """A trainer's datasets, which are too large to walk through."""
+    return [value for name, value in vars(trainer).items() if name.endswith("dataset")]

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from fxmeta.costing import unchanged_random_state
 from fxmeta.state import dry_run
-from shardruntime.integrations.trainer_batches import batch_bytes, largest_batch
+from shardruntime.integrations.trainer_batches import batch_bytes, datasets_of, largest_batch
 from shardruntime.integrations.trainer_calls import (
     COUNT,
     EntryCall,
@@ -117,5 +117,4 @@ def _with_shared_randomness(trainer: Trainer) -> Iterator[None]:
 
 def _without_traces(trainer: Trainer) -> AbstractContextManager[None]:
     """A subclass may count, log and update its own state in its steps."""
-    datasets = (value for name, value in vars(trainer).items() if name.endswith("dataset"))
-    return dry_run([trainer, trainer.state, trainer.control], datasets)
+    return dry_run([trainer, trainer.state, trainer.control], datasets_of(trainer))

@@ -21,7 +21,8 @@ from fxmeta.calls import PEAK_TOLERANCE, last_plan, plan_again
 from fxmeta.costing import lasting_bytes, local_part, weight_bytes
 from fxmeta.graph import tensor_specs
 from fxmeta.hardware import Rise, describe_device, format_bytes
-from shardruntime.integrations.trainer_batches import batch_bytes
+from fxmeta.state import modules_reached
+from shardruntime.integrations.trainer_batches import batch_bytes, datasets_of
 from shardruntime.weights import peers_of
 
 # A cross-entropy keeps a shifted copy of its logits and their log-softmax, and makes a gradient.
@@ -150,9 +151,9 @@ def _loss_bytes(graph: fx.GraphModule) -> int:
 
 
 def _other_models_bytes(trainer: Trainer, planned: list[Any], on: torch.device) -> int:
-    """The weights of the trainer's attributes that aren't planned, such as a teacher."""
-    found = (x for v in vars(trainer).values() for x in (v if isinstance(v, list) else [v]))
-    every = nn.ModuleList(x for x in found if isinstance(x, nn.Module))
+    """The weights of what the trainer's code can reach and isn't planned, such as a teacher."""
+    roots = type(trainer), *vars(trainer).values(), *trainer.callback_handler.callbacks
+    every = nn.ModuleList(modules_reached(roots, datasets_of(trainer)))
     return weight_bytes(every, on) - weight_bytes(nn.ModuleList(planned), on)
 
 

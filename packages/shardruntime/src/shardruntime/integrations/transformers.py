@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from types import CodeType
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import Trainer
 
+from fxmeta.state import names_in
 from shardruntime.integrations.accelerators import check_accelerator, prepare_unwrapped
 from shardruntime.integrations.trainer_calls import (
     EntryCall,
@@ -147,10 +147,7 @@ def _names_in_loss(trainer: Trainer) -> Iterator[str]:
     codes = [
         getattr(inspect.unwrap(f), "__code__", None) for f in (*steps, trainer.compute_loss_func)
     ]
-    while codes:
-        if isinstance(code := codes.pop(), CodeType):
-            yield from code.co_names
-            codes += code.co_consts
+    return (name for code in codes if code for name in names_in(code))
 
 
 def _trl_support(trainer: Trainer) -> Any:
