@@ -18,14 +18,14 @@ os.environ.update(
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from support.processes import freeze_imports  # noqa: E402
+from support.processes import freeze_heap  # noqa: E402
 
 torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
     torch.manual_seed(0)  # A test's numbers don't depend on which tests ran before it.
-    freeze_imports()
+    freeze_heap()
     for marker in item.iter_markers("cuda"):
         devices = marker.kwargs.get("devices", marker.args[0] if marker.args else 1)
         if torch.cuda.device_count() < devices:

@@ -19,9 +19,7 @@ PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "support.ranks",
 ]
-MANY_MODULES = 100
 TIMEOUT_SECONDS = 600
-_frozen_modules = 0
 
 
 def quick_context():
@@ -33,13 +31,14 @@ def quick_context():
     return context
 
 
-def freeze_imports():
-    """Hide what imports made from the collector, or each `measure_peak` walks it twice."""
-    global _frozen_modules
-    if len(sys.modules) > _frozen_modules + MANY_MODULES:
-        _frozen_modules = len(sys.modules)
-        gc.collect()
-        gc.freeze()
+def freeze_heap():
+    """Hide from the collector what imports and earlier tests left, as in torch's caches.
+
+    Captures and `measure_peak` collect, and would walk all of it each time. `measure_peak` doesn't
+    see a frozen tensor, so a test makes the model that it measures.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def run_script(path, *arguments, ranks=0):

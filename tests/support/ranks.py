@@ -15,7 +15,7 @@ import torch.multiprocessing as mp
 
 import shardruntime
 from support import sharing
-from support.processes import freeze_imports, quick_context
+from support.processes import freeze_heap, quick_context
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_TIMEOUT_SECONDS = 600
@@ -106,7 +106,7 @@ def _serve(rank, count, backend, store, timeout, pipe):
         try:
             torch.manual_seed(0)
             test = load(path)[name]
-            freeze_imports()
+            freeze_heap()
             getattr(test, "__wrapped__", test)(**arguments)
             pipe.send(None)
         except BaseException:
