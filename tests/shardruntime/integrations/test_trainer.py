@@ -235,6 +235,32 @@ def test_a_teacher_in_a_closure_gets_room_in_the_budget(tmp_path):
         assert least(teacher) - least(torch.nn.Identity()) == teacher.weight.nbytes
 
 
+def taught(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    logits = model(**inputs).logits
+    return (logits - self.teacher(logits)).square().mean()
+
+
+def teach(trainer, width):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(96, width), torch.nn.Linear(width, 96)
+    trainer.teacher = torch.nn.Sequential(*layers).requires_grad_(False)
+    return trainer
+
+
+@on_ranks(2)
+def test_a_teacher_that_comes_after_planning_gets_room_or_is_refused(tmp_path):
+    build = partial(stock, loss=taught, max_steps=2, eval_strategy="no", save_strategy="no")
+    want = one_process(lambda *where: teach(build(*where), 512), tmp_path)
+    with launched():
+        trainer = teach(planned(build, tmp_path, budget="4MB"), 512)
+        assert_same_outcome(outcome(trainer), want)
+        if dist.get_rank() == 1:  # No loss calls it, and the other rank doesn't have it.
+            trainer.average = torch.nn.Linear(1024, 1024)
+        with pytest.raises(BudgetError) as refusal:
+            trainer.train()
+        assert refusal.value.minimum_bytes > 4 * (1024 * 1024 + 2 * 96 * 512)
+
+
 class Centre:
     def __init__(self):
         self.calls, self.value = 0, torch.zeros(96)

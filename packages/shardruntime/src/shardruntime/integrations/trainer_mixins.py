@@ -21,6 +21,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
 from fxmeta import BudgetError
+from fxmeta.calls import plan_again
 from shardruntime.integrations.accelerators import as_one_process, in_state, loading_whole_state
 from shardruntime.integrations.trainer_calls import KeptOutput, PlannedEntry
 from shardruntime.integrations.trainer_room import TrainerRoom
@@ -54,8 +55,12 @@ class TrainerRun:
         return self.ranks if self.is_local else 1
 
     @contextmanager
-    def step(self, gathers: bool) -> Iterator[None]:
+    def step(self, trainer: Trainer, gathers: bool) -> Iterator[None]:
         """A step of training or evaluation, on the plans and held to the budget."""
+        if self.room.others.have_grown(trainer):
+            for entry in self.entries:
+                plan_again(entry.planned, training=True)
+                plan_again(entry.planned, training=False)
         with self.room.checking(self.entries[0].planned), self.on_the_plans(gathers):
             yield
 
@@ -126,6 +131,10 @@ class OnThePlan(Trainer):
         """That of the largest training batch."""
         return self._run.entries[0].planned.plan
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._run.room.others.steps_to_skip = 0
+        return super().train(*args, **kwargs)
+
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._run.entries:
             self._run.room.begin_loss(inputs)
@@ -133,11 +142,11 @@ class OnThePlan(Trainer):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with naming_evaluation(), self._run.step(gathers=True):
+        with naming_evaluation(), self._run.step(self, gathers=True):
             return super().prediction_step(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._run.step(gathers=False):  # Backward must find the weights as stored.
+        with self._run.step(self, gathers=False):  # Backward must find the weights as stored.
             return super().training_step(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

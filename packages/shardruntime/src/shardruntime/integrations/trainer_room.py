@@ -21,8 +21,8 @@ from fxmeta.calls import PEAK_TOLERANCE, last_plan, plan_again
 from fxmeta.costing import lasting_bytes, local_part, weight_bytes
 from fxmeta.graph import tensor_specs
 from fxmeta.hardware import Rise, describe_device, format_bytes
-from fxmeta.state import modules_reached
-from shardruntime.integrations.trainer_batches import batch_bytes, datasets_of
+from shardruntime.integrations.trainer_batches import batch_bytes
+from shardruntime.integrations.trainer_others import OtherModels
 from shardruntime.weights import peers_of
 
 # A cross-entropy keeps a shifted copy of its logits and their log-softmax, and makes a gradient.
@@ -64,8 +64,8 @@ class TrainerRoom:
         # With the index that tensors there have, or lack.
         self._device = torch.empty(0, device=trainer.args.device).device
         # The trainer fetches all of a step's batches at once, and its loader one more.
-        self._held = batch * (trainer.args.gradient_accumulation_steps + 1) + SCALAR_BYTES
-        self._held += _other_models_bytes(trainer, [self._model, reference], self._device)
+        self._batches = batch * (trainer.args.gradient_accumulation_steps + 1) + SCALAR_BYTES
+        self.others = OtherModels(trainer, reference, self._device)
         ranks = trainer.accelerator.num_processes
         self._reference = 0 if reference is None else _sharded_bytes(reference, ranks)
         # What the loss has turned out to need, by whether the model trains.
@@ -131,6 +131,10 @@ class TrainerRoom:
             stacklevel=1,
         )
 
+    @property
+    def _held(self) -> int:
+        return self._batches + self.others.nbytes
+
     def _weight_bytes(self) -> int:
         return weight_bytes(self._model, self._device)
 
@@ -148,13 +152,6 @@ class TrainerRoom:
 def _loss_bytes(graph: fx.GraphModule) -> int:
     outputs = (s for node in graph.graph.output_node().all_input_nodes for s in tensor_specs(node))
     return LOSS_COPIES * sum(4 * spec.numel for spec in outputs if spec.dtype.is_floating_point)
-
-
-def _other_models_bytes(trainer: Trainer, planned: list[Any], on: torch.device) -> int:
-    """The weights of what the trainer's code can reach and isn't planned, such as a teacher."""
-    roots = type(trainer), *vars(trainer).values(), *trainer.callback_handler.callbacks
-    every = nn.ModuleList(modules_reached(roots, datasets_of(trainer)))
-    return weight_bytes(every, on) - weight_bytes(nn.ModuleList(planned), on)
 
 
 def _sharded_bytes(model: nn.Module, ranks: int) -> int:
