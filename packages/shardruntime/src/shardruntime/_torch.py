@@ -93,6 +93,12 @@ def like(parameter: DTensor, local: Tensor) -> DTensor:
     return DTensor(local, parameter._spec, requires_grad=False)
 
 
+def is_laid_out_as(one: DTensor, other: DTensor) -> bool:
+    """Whether their pieces hold the same elements of the whole."""
+    ours, theirs = one._spec, other._spec
+    return ours is theirs or (ours.placements == theirs.placements and ours.mesh == theirs.mesh)
+
+
 def laid_out(
     local: Tensor,
     mesh: DeviceMesh,

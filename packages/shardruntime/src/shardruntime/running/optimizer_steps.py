@@ -2,7 +2,8 @@
 
 `DTensor` leaves sums and norms partial, and refuses plain tensors as operands. So in a step, ops
 follow the rules of `ShardwiseOps` instead. All ranks step together, so they may communicate there.
-A closure and step hooks are the user's code, and stay outside.
+A closure and step hooks are the user's code, and stay outside. PyTorch's elementwise optimizers
+need no rules: see `local_steps.py`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,9 +23,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxmeta.costing import LocalPart, ShardwiseOps, SplitAxes
 from shardruntime import _torch
+from shardruntime.running.local_steps import ELEMENTWISE_OPTIMIZERS, can_step_locally, on_pieces
 from shardruntime.running.peers import Peers
 
-# They are elementwise, and `DTensor`'s own path for them is quicker.
+# `DTensor`'s own rules are right for these, also for layouts that ours don't know.
 NATIVE_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -96,8 +98,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _mesh_of(optimizer: Optimizer) -> DeviceMesh | None:
-    if type(optimizer) in NATIVE_OPTIMIZERS:
-        return None
     weights = (p for group in optimizer.param_groups for p in group["params"])
     return next((p.device_mesh for p in weights if isinstance(p, DTensor)), None)
 
@@ -108,12 +108,30 @@ def _shardwise(step: Callable[..., Any]) -> Callable[..., Any]:
         mesh = _mesh_of(optimizer)
         if mesh is None or _stepping.rules is not None:
             return step(optimizer, *args, **kwargs)
+        if type(optimizer) in ELEMENTWISE_OPTIMIZERS:
+            return _step_elementwise(step, mesh, optimizer, *args, **kwargs)
         args = tuple(map(_outside, args))
         kwargs = {name: _outside(value) for name, value in kwargs.items()}
         with _following(RankOps(Peers(mesh))):
             return step(optimizer, *args, **kwargs)
 
     return shardwise
+
+
+def _step_elementwise(
+    step: Callable[..., Any], mesh: DeviceMesh, optimizer: Optimizer, closure: Any = None
+) -> Any:
+    # The closure makes the gradients, so it comes before they are looked at.
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    rules: AbstractContextManager[None] = nullcontext()
+    if can_step_locally(optimizer):
+        rules = on_pieces(optimizer)
+    elif type(optimizer) not in NATIVE_OPTIMIZERS:
+        rules = _following(RankOps(Peers(mesh)))
+    with rules:
+        step(optimizer)
+    return loss
 
 
 def _outside(closure: Any) -> Any:

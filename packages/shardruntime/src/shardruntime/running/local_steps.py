@@ -1,0 +1,99 @@
+"""Steps PyTorch's elementwise optimizers on each rank's own pieces.
+
+An op on a `DTensor` costs tens of microseconds, and a step has several for each weight. These
+optimizers treat every element alone, so for one step they are shown plain tensors that share the
+pieces' memory. Between steps their weights and state are `DTensor`s, as checkpoints need.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+
+from shardruntime import _torch
+
+# By exact type: a subclass may do anything.
+ELEMENTWISE_OPTIMIZERS = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
+    optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
+)  # fmt: skip
+# Their state that is one number for a whole weight.
+SCALAR_STATE = frozenset({"step", "eta", "mu", "mu_product"})
+
+
+def can_step_locally(optimizer: optim.Optimizer) -> bool:
+    """Whether it is elementwise, and each weight's gradient and state are split as that is."""
+    if type(optimizer) not in ELEMENTWISE_OPTIMIZERS or optimizer.defaults.get("differentiable"):
+        return False
+    if torch.compiler.is_compiling():
+        return False
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if isinstance(weight, DTensor) and weight.grad is not None:
+                state = optimizer.state.get(weight, {})
+                beside = (x for key, x in state.items() if key not in SCALAR_STATE)
+                if not all(_is_split_as(weight, x) for x in (weight, weight.grad, *beside)):
+                    return False
+    return True
+
+
+def _is_split_as(weight: DTensor, other: Any) -> bool:
+    if not isinstance(other, DTensor):
+        return not isinstance(other, Tensor)
+    is_plain = type(_torch.local_tensor(other)) in (Tensor, torch.nn.Parameter)
+    if other is weight:
+        return is_plain and not any(placement.is_partial() for placement in weight.placements)
+    return is_plain and _torch.is_laid_out_as(weight, other)
+
+
+@contextmanager
+def on_pieces(optimizer: optim.Optimizer) -> Iterator[None]:
+    """Have the optimizer hold this rank's pieces of its weights, gradients and state."""
+    state, lists = optimizer.state, [group["params"] for group in optimizer.param_groups]
+    pieces = {w: _piece(w) for weights in lists for w in weights if w.grad is not None}
+    local: defaultdict[Tensor, Any] = defaultdict(dict)
+    for weight, piece in pieces.items():
+        if weight in state:
+            local[piece] = {key: _local(value) for key, value in state[weight].items()}
+    try:
+        optimizer.state = local
+        for group, weights in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = [pieces[weight] for weight in weights if weight in pieces]
+        yield
+    finally:
+        optimizer.state = state
+        for group, weights in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = weights
+        for weight, piece in pieces.items():
+            if piece in local:
+                _store(weight, local[piece], state[weight])
+        # A graph that still needs the old values must notice.
+        torch.autograd.graph.increment_version([w for w in pieces if pieces[w] is not w])
+
+
+def _piece(weight: Tensor) -> Tensor:
+    if not isinstance(weight, DTensor):
+        return weight
+    piece = _torch.local_tensor(weight).detach()
+    piece.grad = _local(weight.grad)
+    return piece
+
+
+def _local(value: Any) -> Any:
+    return _torch.local_tensor(value) if isinstance(value, DTensor) else value
+
+
+def _store(weight: Tensor, local: dict[str, Any], state: dict[str, Any]) -> None:
+    """Keep what the step has added to a weight's state, or replaced in it."""
+    for key, value in local.items():
+        if key not in state or _local(state[key]) is not value:
+            is_piece = isinstance(value, Tensor) and key not in SCALAR_STATE
+            state[key] = (
+                _torch.like(weight, value) if is_piece and isinstance(weight, DTensor) else value
+            )
