@@ -4,11 +4,12 @@
 """
 
 from ckptsolve.running.assembling import DeviceDispatcher, assemble
-from ckptsolve.running.executor import Executor
+from ckptsolve.running.executor import Executor, Owners
 from ckptsolve.running.functions import trained_inputs, watched_functions
 from ckptsolve.running.opening import open_link
 
 __all__ = [
+    "Owners",
     "DeviceDispatcher",
     "Executor",
     "assemble",

@@ -9,7 +9,7 @@ over those gradients, so that they reach `.grad` as backward proceeds.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +19,20 @@ from ckptsolve.running.prepared import PreparedPlan
 from ckptsolve.running.record import add_gradient
 from ckptsolve.running.rereads import watch_values
 from fxmeta.graph import Sizes
+
+
+class Owners(NamedTuple):
+    """The tensors that a call's weights stand for.
+
+    Attributes:
+        tensors: Those, by `get_attr` target.
+        gradient: Makes an owner's gradient, from the owner and its weight's gradient.
+        value: Gives an owner as its weight, with history.
+    """
+
+    tensors: Mapping[str, Tensor]
+    gradient: Callable[[Tensor, Tensor], Tensor] = lambda _, gradient: gradient
+    value: Callable[[Tensor], Tensor] = lambda owner: owner
 
 
 class Executor(PreparedPlan):
@@ -31,7 +45,7 @@ class Executor(PreparedPlan):
         weights: Mapping[str, Tensor],
         *,
         hooks: Hooks | None = None,
-        link: Callable[[str], Tensor] | None = None,
+        owners: Owners | None = None,
         swaps: Swaps | None = None,
     ) -> tuple[Any, ...]:
         """Run forward, and return the graph's flat outputs.
@@ -43,24 +57,28 @@ class Executor(PreparedPlan):
             tensors: Its other inputs.
             weights: The tensor for each `get_attr` target.
             hooks: Code to run around each step.
-            link: Gives the tensor that receives a weight's gradient; by default the weight.
+            owners: Who gets the weights' gradients; by default the weights.
             swaps: Functions that this call runs in place of some nodes' ops.
         """
         given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
         given |= {node: weights[str(node.target)] for node in self.weights}
 
-        def outer(node: fx.Node) -> Any:
-            return link(str(node.target)) if link and node.op == "get_attr" else given[node]
-
+        owners = owners or Owners(weights)
+        outer = given | {node: owners.tensors[str(node.target)] for node in self.weights}
         trains = torch.is_grad_enabled() and bool(self.deliveries)
         call, token = Execution(self, given, hooks, trains, {**self.swaps, **(swaps or {})}), None
-        for position, step in enumerate(self.plan.schedule.steps[: self.turn]):
-            call.advance(position + 1)
-            if trains and step.action.is_forward and step.stage in self.deliveries:
-                sources = map(outer, self.deliveries[step.stage])
-                token = _StageBackward.apply(call, step.stage, token, *sources)
+        call.advance(self.turn)
+        for stage in sorted(self.deliveries) if trains else ():
+            sources = [outer[node] for node in self.deliveries[stage]]
+            token = _StageBackward.apply(call, (stage, owners.gradient), token, *sources)
+
+        def result(node: fx.Node) -> Any:
+            if node not in given:
+                return call.result(node)
+            return owners.value(outer[node]) if node.op == "get_attr" else given[node]
+
         flow = self.plan.stages.flow
-        results = {n: outer(n) if n in given else call.result(n) for n in flow.outputs}
+        results = {node: result(node) for node in flow.outputs}
         call.forget_outputs()
         if roots := [n for n in flow.outputs if trains and n in flow.differentiated - given.keys()]:
             call.check = watch_values(self.rereads, call.values)
@@ -71,9 +89,15 @@ class Executor(PreparedPlan):
 
 class _StageBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Execution, stage: int, token: Tensor | None, *_: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, call: Execution, place: Any, token: Tensor | None, *sources: Tensor
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.stage, ctx.is_last = call, stage, token is None or not token.requires_grad
+        ctx.call, ctx.is_last = call, token is None or not token.requires_grad
+        ctx.stage, ctx.owners_gradient = place
+        # Not the inputs: the caller may keep this graph for long.
+        nodes = call.prepared.deliveries[ctx.stage]
+        ctx.owners = {n: x for n, x in zip(nodes, sources, strict=True) if n.op == "get_attr"}
         return torch.empty(0, device=call.prepared.device)
 
     @staticmethod
@@ -83,7 +107,13 @@ class _StageBackward(torch.autograd.Function):
         if token is None:
             return (None,) * len(ctx.needs_input_grad)
         call.advance(prepared.ends[0 if ctx.is_last else ctx.stage])
-        gradients = [call.gradients.pop(node, None) for node in prepared.deliveries[ctx.stage]]
+        gradients = []
+        for node in prepared.deliveries[ctx.stage]:
+            gradient = call.gradients.pop(node, None)
+            is_owned = gradient is not None and node in ctx.owners
+            gradients.append(
+                ctx.owners_gradient(ctx.owners[node], gradient) if is_owned else gradient
+            )
         if ctx.is_last:
             call.close()
         return None, None, None if ctx.is_last else token, *gradients

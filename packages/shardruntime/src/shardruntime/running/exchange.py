@@ -103,10 +103,14 @@ class Exchange:
     def __del__(self) -> None:
         self.abort()
 
-    @torch.no_grad()
     def _run(self, backward: bool, position: int) -> list[tuple[str, Tensor]]:
+        events = self.bucket_schedule.events.get((backward, position))
+        return self._handle(events) if events else []
+
+    @torch.no_grad()
+    def _handle(self, events: list[tuple[int, int]]) -> list[tuple[str, Tensor]]:
         arrived: list[tuple[str, Tensor]] = []
-        for event, index in self.bucket_schedule.events.get((backward, position), ()):
+        for event, index in events:
             if event == START:
                 self._start(index)
             if index not in self.in_flight:

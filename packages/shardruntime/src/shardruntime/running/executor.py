@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 import ckptsolve
-from ckptsolve.running import Executor, trained_inputs
+from ckptsolve.running import Executor, Owners, trained_inputs
 from fxmeta import StepPlan
 from fxmeta.costing import opaque_in
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
@@ -73,10 +73,10 @@ class RankExecutor:
         # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
         own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
         frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
-        return self.executor.run(
-            frame, tensors, pieces, hooks=exchange, link=lambda name: _linked(weights[name]),
-            swaps=self.user_code | self._idle_ops(frame),
-        )  # fmt: skip
+        for weight in weights.values():
+            _torch.reconnect_gradient_hooks(weight)
+        owners, swaps = Owners(weights, _stored_as, _linked), self.user_code | self._idle_ops(frame)
+        return self.executor.run(frame, tensors, pieces, hooks=exchange, owners=owners, swaps=swaps)
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
         ways = dict.fromkeys(self.undecided, _idle_if_empty)
@@ -124,10 +124,14 @@ def _idle_if_empty(
 
 def _linked(weight: Tensor) -> Tensor:
     """A rank's piece, through which a gradient reaches the parameter."""
+    return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
+
+
+def _stored_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """A weight's gradient, from that of this rank's piece."""
     if not isinstance(weight, DTensor):
-        return weight
-    _torch.reconnect_gradient_hooks(weight)
-    return _Piece.apply(weight)  # type: ignore[no-any-return]
+        return gradient
+    return _torch.like(weight, strided_as(_torch.local_tensor(weight), gradient))
 
 
 class _Piece(torch.autograd.Function):
@@ -138,7 +142,5 @@ class _Piece(torch.autograd.Function):
         return _torch.local_tensor(parameter).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
-        if gradient is None:
-            return None
-        return _torch.like(ctx.parameter, strided_as(_torch.local_tensor(ctx.parameter), gradient))
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else _stored_as(ctx.parameter, gradient)

@@ -74,7 +74,7 @@ def redistribute_values(
     converts: Sequence[Convert], tensors: list[Tensor], frame: Frame
 ) -> PendingRedistribution:
     """The forward of conversions that share their collectives and dtypes."""
-    tensors[:] = [x.detach().to(converts[0].dtypes[1]) for x in tensors]
+    tensors[:] = [_as(x.detach(), converts[0].dtypes[1]) for x in tensors]
     view = converts[0].view and len(set(converts[0].dtypes)) == 1
     return redistribute(tensors, [convert.forward for convert in converts], frame, view)
 
@@ -84,13 +84,19 @@ def redistribute_gradients(
 ) -> PendingRedistribution:
     """Their backward."""
     yield from redistribute(tensors, [convert.backward for convert in converts], frame, view=False)
-    return [x.to(converts[0].dtypes[0]) for x in tensors]
+    return [_as(x, converts[0].dtypes[0]) for x in tensors]
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 class _Converted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, convert: Convert, frame: Frame) -> Tensor:
         ctx.convert, ctx.frame = convert, frame
+        if not convert.forward.steps and convert.dtypes[0] == convert.dtypes[1] == x.dtype:
+            return x.detach()
         exchange = getattr(frame, "exchange", None)
         ready = exchange.take_value(convert.node) if exchange else None
         return finish(redistribute_values([convert], [x], frame))[0] if ready is None else ready

@@ -9,7 +9,8 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,6 +83,14 @@ class ShardTransform:
     old: ShardSpec | None
     new: ShardSpec | None
 
+    @cached_property
+    def slots(self) -> dict[Any, _BufferSlot] | None:
+        """Places in a buffer that are worked out already, if no call's sizes change them."""
+        specs = [spec for spec in (self.old, self.new) if spec]
+        sizes = [n for s in specs for n, _ in (s.cut, *s.before, *s.after)]
+        sizes += [n for s in specs for n in (s.split.outer, s.split.inner)]
+        return None if symbols_in(sizes) else {}
+
 
 @dataclass(frozen=True)
 class Redistributor:
@@ -101,7 +110,7 @@ class Redistributor:
         )
         return cls(tuple(steps), redistribution)
 
-    @property
+    @cached_property
     def collectives(self) -> tuple[tuple[str, int], ...]:
         """Each collective, with its axis."""
         return tuple((step.kind, step.axis) for step in self.steps if step.kind in COLLECTIVES)
@@ -223,15 +232,27 @@ def _all_reduce(tensors: list[Tensor], axis: int, frame: Frame, is_own: bool) ->
 
 
 class _BufferSlot(NamedTuple):
-    """One tensor's place in a collective's buffer: `width` elements of each rank's row."""
+    """One tensor's place in a collective's buffer: `width` elements of each rank's row.
+
+    It `is_rows` if the whole tensor is just those parts, one after another.
+    """
 
     old: ShardSizes | None
     new: ShardSizes | None
     shape: list[int]
     width: int
+    is_rows: bool
 
     @classmethod
     def of(cls, x: Tensor, step: ShardTransform, frame: Frame) -> _BufferSlot:
+        if step.slots is None or frame.rows is not None:
+            return cls._found(x, step, frame)
+        if (key := (x.shape, frame.mesh, frame.coordinate)) not in step.slots:
+            step.slots[key] = cls._found(x, step, frame)
+        return step.slots[key]
+
+    @classmethod
+    def _found(cls, x: Tensor, step: ShardTransform, frame: Frame) -> _BufferSlot:
         old, new = (spec.pieces(frame) if spec else None for spec in (step.old, step.new))
         shape = widest = list(x.shape)
         if old:
@@ -239,7 +260,9 @@ class _BufferSlot(NamedTuple):
         if new:
             mine = new.sizes[frame.coordinate[step.axis]]
             shape, widest = new.shape(shape, mine), new.shape(widest, max(new.sizes))
-        return cls(old, new, shape, math.prod(widest))
+        cuts = [pieces for pieces in (old, new) if pieces]
+        is_rows = len(cuts) == 1 and cuts[0].are_rows(shape) and bool(math.prod(widest))
+        return cls(old, new, shape, math.prod(widest), is_rows)
 
 
 def _exchange_rows(
@@ -262,9 +285,15 @@ def _exchange_rows(
     tensors.clear()
     yield from _in_flight(getattr(transport, kind)(received, sent, axis))
     del sent
+    if kind == "all_gather" and not only and all(slot.is_rows for slot in slots):
+        tensors += [received.new_empty(slot.shape) for slot in slots]
+        torch.split_with_sizes_copy(received, widths, 1, out=[x.view(ranks, -1) for x in tensors])
+        return
     for slot, part in zip(slots, received.split(widths, -1), strict=True):
         if slot.old is None:
-            tensors.append(part[: math.prod(slot.shape)].view(slot.shape))
+            tensors.append(
+                (part if slot.is_rows else part[: math.prod(slot.shape)]).view(slot.shape)
+            )
         elif only and slot.old.are_rows(slot.shape) and _is_even(slot.new):
             tensors.append(part.view(slot.shape))
         else:
@@ -277,6 +306,9 @@ def _is_even(pieces: ShardSizes | None) -> bool:
 
 
 def _pack(tensors: list[Tensor], slots: list[_BufferSlot], rows: Tensor) -> None:
+    if all(slot.is_rows and x.is_contiguous() for x, slot in zip(tensors, slots, strict=True)):
+        torch.cat([x.view(len(rows), -1) for x in tensors], 1, out=rows)  # One kernel for all.
+        return
     parts = rows.split([slot.width for slot in slots], 1)
     for x, slot, part in zip(tensors, slots, parts, strict=True):
         if slot.new and _is_even(slot.new) and _is_even(slot.old):

@@ -63,7 +63,7 @@ class GroupTransport(Transport):
         return self._start(axis, _all_gather, rows.view(-1), mine)
 
     def reduce_scatter(self, mine: Tensor, rows: Tensor, axis: int) -> Wait:
-        return self._start(axis, _reduce_scatter, mine, rows.view(-1))
+        return self._start(axis, _reduce_scatter, _as_real(mine), _as_real(rows.view(-1)))
 
     def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
         return self._start(axis, dist.all_to_all_single, received, rows)
@@ -126,6 +126,11 @@ class PairwiseTransport(GroupTransport):
         works = [group.recv([incoming[peer]], peer, 0) for peer in peers]
         works += [group.send([outgoing[peer]], peer, 0) for peer in peers]
         return partial(_wait_for, works)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    """Unlike the other collectives, torch's reduce-scatter doesn't do this itself."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _wait_for(works: list[Any]) -> None:
