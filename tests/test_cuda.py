@@ -1,6 +1,8 @@
 """Parity, budget and offloading on real GPUs: `hatch run cuda`."""
 
+import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +12,20 @@ from torch import nn
 import ckptsolve
 import fxmeta
 import shardruntime
+from ckptsolve.running import open_link
+from shardruntime.running import Peers, open_mesh
+from shardruntime.running.side_group import side_group
 from support.looking import BOUNDED, Tagger, assert_same_steps, tagged, twins
 from support.models import BUILDERS, Example, only_loss
-from support.parity import assert_same_gradients, assert_same_step, in_float64, sliced, train
-from support.ranks import on_ranks
+from support.parity import (
+    assert_same_gradients,
+    assert_same_state,
+    assert_same_step,
+    in_float64,
+    sliced,
+    train,
+)
+from support.ranks import COLLECTIVE_TIMEOUT, Pool, on_ranks
 
 pytestmark = pytest.mark.cuda
 LARGE = dict(layers=8, width=512, heads=8, rows=32, length=512, vocab=8192)
@@ -195,3 +207,158 @@ def test_one_nccl_rank(batch):
     assert peak_of(module, example) <= budget
     plain.cuda().load_state_dict({name: t.full_tensor() for name, t in module.state_dict().items()})
     assert_same_step(module, plain, on_gpu(Example(plain, (), example.kwargs)))
+
+
+def fill_a_small_gpu():
+    """The allocator is held to 3 GiB, and told that nothing more is free."""
+    sizes = dict(layers=8, width=1024, heads=16, vocab=16384, rows=16, length=2048, padded=False)
+    example = BUILDERS["llama"](**sizes)
+    example.model.bfloat16()
+    example, room, total = on_gpu(example), 3 * 2**30, torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(room / total)
+    torch.cuda.mem_get_info = lambda device=None: (room - torch.cuda.memory_reserved(), total)
+    module = ckptsolve.fit(*example, budget=None, solver="rotor", output=only_loss)
+    assert module.plan.recomputed_seconds > 0 and module.plan.peak_bytes > 0.85 * room
+    assert torch.cuda.memory_reserved() < torch.cuda.memory_allocated() + 2**28
+    train(module, example, torch.optim.AdamW(module.parameters()), 4)
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+def test_the_default_budget_fills_a_gpu_without_running_out():
+    with contextlib.closing(Pool(1, "cuda")) as fresh:
+        fresh.run(fill_a_small_gpu, {})
+
+
+def test_a_budget_above_what_is_free_is_lowered():
+    example = on_gpu(BUILDERS["mlp"]())
+    with pytest.warns(UserWarning, match="has room for now"):
+        module = ckptsolve.fit(*example, budget="1TiB")
+    assert module.plan.budget < torch.cuda.mem_get_info()[1]
+
+
+def test_offloading_keeps_the_host_budget_and_pins_while_planning():
+    example = on_gpu(BUILDERS["gpt2"](**LARGE))
+    budget = int(0.3 * fxmeta.profile(*example).peak_bytes)
+    fit = partial(ckptsolve.fit, *example, budget=budget, solver="pofo", output=only_loss)
+    limit = fit().plan.offloaded_bytes // 2
+    module = fit(host_budget=limit)
+    assert limit > 0 and module.plan.offloaded_bytes <= limit
+    slabs = list(open_link("cuda")._slabs)
+    assert peak_of(module, example) <= budget and open_link("cuda")._slabs == slabs
+
+
+def measured_and_real_seconds(op, *tensors):
+    """The time that is measured for an op's forward, and its mean in a loop on these tensors."""
+
+    class Op(nn.Module):
+        def forward(self, *tensors):
+            return op(*tensors)
+
+    graph = fxmeta.annotate(fxmeta.capture(Op(), tensors), measure=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(10):
+            op(*tensors)
+        torch.cuda.synchronize()
+    real = sum(event.self_device_time_total for event in profile.key_averages()) / 1e7
+    return sum(node.meta["cost"].forward_seconds for node in graph.graph.nodes), real
+
+
+def test_a_grouped_product_is_measured_with_rows_in_its_groups():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a grouped kernel")
+    x, weights = (
+        torch.randn(*s, device="cuda").bfloat16() for s in ((2**15, 2048), (8, 2048, 4096))
+    )
+    ends = torch.arange(1, 9, device="cuda", dtype=torch.int32) * 2**12
+    measured, real = measured_and_real_seconds(torch._grouped_mm, x, weights, ends)
+    assert measured > real / 4  # Empty groups take a hundredth.
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_lays_its_result_out_as_predicted(dtype, heads_first, masked):
+    class Attend(nn.Module):
+        def forward(self, x, mask):
+            return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    x = torch.randn(2, 128, 4, 64, device="cuda", dtype=dtype).transpose(1, 2)
+    x = (x.contiguous() if heads_first else x).requires_grad_()
+    args = x, torch.rand(2, 1, 128, 128, device="cuda") < 0.9 if masked else None
+    graph = fxmeta.annotate(fxmeta.capture(Attend(), args))
+    (result,) = graph.graph.output_node().all_input_nodes
+    assert result.meta["spec"].stride == Attend()(*args).stride()
+
+
+def test_a_loss_of_16_bit_logits_is_chunked_under_autocast():
+    model = Classifier().cuda()
+    args = torch.randn(4096, 64, device="cuda"), torch.randint(8192, (4096,), device="cuda")
+    plain = copy.deepcopy(model)
+    with torch.autocast("cuda", torch.bfloat16):
+        with pytest.raises(fxmeta.BudgetError) as refusal:
+            ckptsolve.fit(model, args, budget=1)
+        module = ckptsolve.fit(model, args, budget=refusal.value.minimum_bytes)
+        losses = module(*args), plain(*args)
+    assert "in chunks" in str(module.plan) and losses[0].dtype == losses[1].dtype
+    torch.autograd.backward(losses)
+    assert_same_gradients(module, plain, tolerance=0.03)
+
+
+class Classifier(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 8192)
+
+    def forward(self, x, labels):
+        return nn.functional.cross_entropy(super().forward(x), labels)
+
+
+@on_ranks(1, "cuda")
+def test_nccl_reduces_complex_gradients():
+    rows = torch.randn(1, 5, dtype=torch.complex64, device="cuda")
+    mine = torch.empty_like(rows[0])
+    Peers(open_mesh("cuda")).transport.reduce_scatter(mine, rows, 0)()
+    assert torch.equal(mine, rows[0])
+
+
+@on_ranks(1, "cuda")
+def test_a_side_group_opens_beside_nccl():
+    side = side_group(dist.group.WORLD, torch.device("cuda", 0))
+    assert side.all_gather_objects("mine") == ["mine"] and side.timeout == COLLECTIVE_TIMEOUT
+
+
+@on_ranks(2, "cuda")
+def test_a_step_on_local_rows_starts_without_waiting_for_the_gpu():
+    example = on_gpu(BUILDERS["llama"](padded=False))
+    module = shardruntime.parallelize(*example, batch="local", strategy="data", output=only_loss)
+    train(module, example, torch.optim.AdamW(module.parameters()), 2)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    module._dispatcher.plan_for(((), example.kwargs))
+    assert not busy.query()
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@on_ranks(2, "cuda")
+def test_fused_norms_keep_the_numbers_and_the_budget(precision):
+    example = on_gpu(BUILDERS["llama"](**MEDIUM["llama"]))
+    plain = copy.deepcopy(example.model)
+    made = shardruntime.plan(
+        *example, mesh=2, cluster="h100", strategy="fsdp", precision=precision, output=only_loss
+    )
+    module = shardruntime.parallelize(*example, plan=made, output=only_loss)
+    assert "rms_norm" in str(module._dispatcher.variants[0].graph) and module.plan == made
+    for side in (module, plain):
+        example.loss(side).backward()
+    assert_same_gradients(module, plain, tolerance=0.05 if precision else None)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+@on_ranks(2, "cuda")
+def test_adamw_steps_shards_on_gpus(options):
+    example = on_gpu(in_float64(BUILDERS["mlp"]()))
+    plain = copy.deepcopy(example.model)
+    module = shardruntime.parallelize(*example, strategy="fsdp")
+    for side in (module, plain):
+        train(side, example, torch.optim.AdamW(side.parameters(), **options), 3)
+    assert_same_state(module, plain)

@@ -1,4 +1,9 @@
-"""`parallelize` against plans written by hand, on every GPU or else on two CPU ranks."""
+"""`parallelize` against plans written by hand, on every GPU or else on two CPU ranks.
+
+racing.py [eager] [compiled] [budgets]
+"""
+
+import sys
 
 import torch
 import torch.distributed as dist
@@ -24,18 +29,22 @@ def own_rows(example):
     return sliced(example, slice(rows * dist.get_rank(), rows * (dist.get_rank() + 1)))
 
 
-def ours(name, budget=None):
+def ours(name, budget=None, compile=False):
     example = build(name)
-    return trainer(example, shardruntime.parallelize(*example, budget=budget, output=only_loss))
+    module = shardruntime.parallelize(*example, budget=budget, compile=compile, output=only_loss)
+    return trainer(example, module)
 
 
-def ddp(name):
+def ddp(name, compile=False):
     example = build(name)
-    return trainer(own_rows(example), torch.nn.parallel.DistributedDataParallel(example.model))
+    module = torch.nn.parallel.DistributedDataParallel(example.model)
+    return trainer(own_rows(example), torch.compile(module) if compile else module)
 
 
-def fsdp2(name, checkpointing=False):
+def fsdp2(name, checkpointing=False, compile=False):
     example = build(name)
+    for layer in layers(example.model) if compile else ():
+        layer.compile()  # Layer by layer, as torchtitan does.
     if checkpointing:
         example.model.gradient_checkpointing_enable()
     for module in (*layers(example.model), example.model):
@@ -53,15 +62,30 @@ def tensor_parallel(name):
     return trainer(example)
 
 
-def race():
+RIVALS = {
+    "llama-wide": (ddp, fsdp2, tensor_parallel),
+    "llama-deep": (ddp, fsdp2, tensor_parallel),
+    "gpt2-long": (ddp, fsdp2),
+}
+
+
+def against(name, rivals, **options):
+    times = side_by_side({make.__name__: make(name, **options) for make in (ours, *rivals)}, 11)
+    ratios = ", ".join(f"{1 / times[r.__name__][1]:.2f}x {r.__name__}" for r in rivals)
+    label = f"{name}, all compiled" if options else name
+    return f"{label}: {times['ours'][0]:.2f} s a step, which is {ratios}"
+
+
+def eager():
+    return "\n".join(against(name, rivals) for name, rivals in RIVALS.items())
+
+
+def compiled():
+    return "\n".join(against(name, (ddp, fsdp2), compile=True) for name in RIVALS)
+
+
+def budgets():
     lines = []
-    for name, rivals in (
-        ("llama-wide", (ddp, fsdp2, tensor_parallel)),
-        ("gpt2-long", (ddp, fsdp2)),
-    ):
-        times = side_by_side({make.__name__: make(name) for make in (ours, *rivals)})
-        ratios = ", ".join(f"{1 / times[r.__name__][1]:.2f}x {r.__name__}" for r in rivals)
-        lines.append(f"{name}: {times['ours'][0]:.2f} s a step, which is {ratios}")
     step, peak = with_peak(lambda: fsdp2("gpt2-long", checkpointing=True))
     steps, peaks = {"FSDP2 with checkpointing": step}, [peak]
     for share in BUDGET_SHARES:
@@ -75,4 +99,6 @@ def race():
 
 
 if __name__ == "__main__":
-    print(on_ranks(torch.cuda.device_count() or 2, race))
+    for part in (eager, compiled, budgets):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            print(on_ranks(torch.cuda.device_count() or 2, part), flush=True)

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 import fxmeta
-from ckptsolve.running import DeviceDispatcher, Executor, open_link
+from ckptsolve.running import DeviceDispatcher, Executor, default_host_budget, open_link
 from ckptsolve.staging import (
     Branch,
     Forms,
@@ -44,7 +44,13 @@ from fxmeta.graph import (
     normalize_call,
     signature_of,
 )
-from fxmeta.hardware import available_bytes, describe_device
+from fxmeta.hardware import (
+    available_bytes,
+    budget_within,
+    describe_device,
+    largest_budget,
+    release_cached,
+)
 from fxmeta.tracing import Leaves, Precision
 
 
@@ -64,6 +70,7 @@ def fit(
     precision: Precision = None,
     compile: bool = False,
     scratch_dir: str | os.PathLike[str] | None = None,
+    host_budget: int | str | None = None,
 ) -> PlannedModule[Plan]:
     """Make a model train on one device within a memory budget, as fast as it can.
 
@@ -82,7 +89,8 @@ def fit(
         args: Positional arguments of the largest batch.
         kwargs: Its keyword arguments.
         budget: Bytes, or text such as `"20GiB"`, for weights, gradients, optimizer state, inputs,
-            activations and workspace together. `None` is what the device has free.
+            activations and workspace together. `None` is what the device has free, and a GPU
+            never gets more than that.
         batch_dims: As for `shardruntime.parallelize`. It is checked against the example, and
             changes nothing while one device runs the whole batch at once.
         solver: `"rotor"` recomputes, `"pofo"` also offloads, `"chen"` is the square-root baseline,
@@ -95,6 +103,8 @@ def fit(
         precision: A dtype, such as `"bf16"`, to compute in. Weights and gradients keep theirs.
         compile: Run the light ops of each stage through `torch.compile`.
         scratch_dir: On a CPU, the folder that offloaded tensors go to.
+        host_budget: The most that is offloaded, to host memory or to that folder. By default it
+            is three quarters of what is free there.
 
     Raises:
         BudgetError: If nothing fits. The model is left as it was.
@@ -105,7 +115,8 @@ def fit(
     BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
     nbytes = None if budget is None else fxmeta.parse_bytes(budget)
     capture = partial(fxmeta.capture, output=output, leaves=leaves, precision=precision)
-    settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir)
+    host = None if host_budget is None else fxmeta.parse_bytes(host_budget)
+    settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir, host)
     fitter = _Fitter(model, capture, settings)
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(f"{name} is on the meta device; fit needs real weights")
@@ -123,6 +134,7 @@ class _Settings:
     measure: bool
     compile: bool
     scratch_dir: str | os.PathLike[str] | None
+    host_budget: int | None = None
 
 
 class _Fitter(DeviceDispatcher):
@@ -153,14 +165,23 @@ class _Fitter(DeviceDispatcher):
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Executor:
         given, on = self._settings, signature_of(graph).device
-        if given.budget is None:
-            given.budget = available_bytes(on, self.model)
+        if given.budget is None or not (self.variants or self._trained):
+            # Only at first: later the optimizer's state is among what isn't free.
+            largest = largest_budget(on, available_bytes(on, self.model), given.budget)
+            given.budget = budget_within(on, largest, given.budget)
+        if given.host_budget is None:
+            given.host_budget = default_host_budget(on, given.scratch_dir)
 
         def bandwidth() -> float:
             return open_link(on, given.scratch_dir).bandwidth
 
         options = ScheduleOptions(
-            given.solver, given.optimizer, given.accumulate, given.measure, bandwidth
+            given.solver,
+            given.optimizer,
+            given.accumulate,
+            given.measure,
+            bandwidth,
+            given.host_budget,
         )
         device = describe_device(on)
         with (
@@ -173,7 +194,8 @@ class _Fitter(DeviceDispatcher):
             resting = self._specs(self._trained - trained)
             idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
             root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
-            plan = plan_within(root, budget, device, given.measure, idle)
+            plan = plan_within(root, budget, device, given.measure, idle, given.host_budget)
+        release_cached(on)
         self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)
 

@@ -66,6 +66,7 @@ UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
+CUDNN_ATTENTION = aten._scaled_dot_product_cudnn_attention
 GROUPED_MM = aten._grouped_mm
 FOREACH = "_foreach_"
 FOREACH_MAX, FOREACH_NORM = aten._foreach_max, aten._foreach_norm
@@ -465,3 +466,16 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the backward that is now running ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def allocator_settings() -> str:
+    """The text that the CUDA allocator was last configured with."""
+    return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+
+
+def set_allocator_settings(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -120,6 +121,12 @@ def handle_op(op: Any, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]],
     """Have `DTensor` call `handler(op, args, kwargs)` in place of its own rule for an op."""
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     handlers[op] = handler
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    """How long a process group waits for its ranks."""
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", torch.distributed.constants.default_pg_timeout)
 
 
 def version(tensor: Tensor) -> int:

@@ -19,7 +19,6 @@ from ckptsolve.staging import check_compile
 from fxmeta import PlannedModule
 from fxmeta.costing import OptimizerFactory, measuring_within
 from fxmeta.graph import BatchDims, BatchFinder, check_model, normalize_call
-from fxmeta.hardware import available_bytes
 from fxmeta.tracing import Leaves, Precision
 from shardruntime.planner import (
     PlanningDispatcher,
@@ -27,10 +26,13 @@ from shardruntime.planner import (
     calibrated,
     calibration_room,
     check_options,
+    device_budget,
     guess_cluster,
     noting_refusal,
     precision_name,
     retried_cluster,
+    shared_host_bandwidth,
+    shared_host_budget,
     whole_graph,
 )
 from shardruntime.plans import Plan
@@ -73,6 +75,7 @@ def parallelize(
     compile: bool = False,
     time_limit: float = 60.0,
     scratch_dir: str | os.PathLike[str] | None = None,
+    host_budget: int | str | None = None,
 ) -> PlannedModule[Plan]:
     """Make a model train across ranks within a memory budget, as fast as it can.
 
@@ -96,7 +99,7 @@ def parallelize(
             over all ranks. The default process group is started if there is none.
         budget: Bytes for each device, or text such as `"38GiB"`. It covers weights, gradients,
             optimizer state, inputs, activations, workspace and communication buffers. By default
-            it is what the device has free.
+            it is what the device has free, and a GPU never gets more than that.
         strategy: `"auto"`, or the preset `"data"`, `"fsdp"` or `"tensor"`.
         batch: `"global"` if every rank passes the same whole batch, `"local"` if each passes its
             own rows, as with `DistributedSampler`. The example is of the same kind.
@@ -121,6 +124,8 @@ def parallelize(
         compile: Run the light ops of each stage through `torch.compile`.
         time_limit: Seconds that any one sharding search may take.
         scratch_dir: On CPUs, the folder that this rank's offloaded tensors go to.
+        host_budget: The most that one rank offloads, to host memory or to that folder. By default
+            a node's ranks share three quarters of what is free there.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -131,18 +136,18 @@ def parallelize(
     world = mesh if isinstance(mesh, DeviceMesh) else open_mesh(join_world(on), shape_of(mesh))
     peers = Peers(world)
 
-    def checked() -> tuple[int | None, Cluster | None]:
+    def checked() -> tuple[int | None, int | None, Cluster | None]:
         check_options(strategy, batch, solver, time_limit)
         BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
         check_preparable(model, init)
         check_compile(compile, measure)
-        nbytes = None if budget is None else fxmeta.parse_bytes(budget)
-        return nbytes, None if cluster is None else describe_cluster(cluster)
+        nbytes, host = (None if n is None else fxmeta.parse_bytes(n) for n in (budget, host_budget))
+        return nbytes, host, None if cluster is None else describe_cluster(cluster)
 
-    nbytes, links = peers.together(checked)
+    nbytes, host, links = peers.together(checked)
     saved = peers.lead(lambda: plan if isinstance(plan, Plan | None) else Plan.load(plan))
     options = {"batch": batch, "batch_dims": batch_dims, "measure": measure}
-    options |= {"cluster": links is not None}
+    options |= {"cluster": links is not None, "solver": solver}
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
@@ -154,20 +159,28 @@ def parallelize(
         links = retried_cluster(peers, min(given))
     with measuring_within(calibration_room(model, peers, min(given, default=None))):
         described = _cluster(world, mesh is None, links, measure)
-    free = _free_budget(peers, model, described)
+        is_shared = measure and world.size() > 1 and solver in ("auto", "pofo")
+        host_bandwidth = shared_host_bandwidth(peers, scratch_dir) if is_shared else None
     shape = shape_of(mesh) or (saved.mesh if saved else None)
-    mesh_shapes(shape, world.size(), described, pins)  # Refuses pins that have no mesh.
+    shapes = mesh_shapes(shape, world.size(), described, pins)
+    # A mesh that the planner picks is opened only then.
+    unopened = max((len(s) for s in shapes if s != tuple(world.shape)), default=0)
+    wanted = min(given) if given else saved.budget if saved else None
     request = Request(
-        shape, world.size(), described, min(given) if given else saved.budget if saved else free,
+        shape, world.size(), described,
+        device_budget(peers, model, described.device, wanted, unopened),
         strategy=strategy, batch=batch, optimizer=optimizer, accumulate=accumulate, pins=pins,
         solver=solver, measure=measure, compile=compile, precision=precision_name(precision),
         time_limit=time_limit, scratch_dir=scratch_dir,
+        host_budget=shared_host_budget(peers, host, scratch_dir), host_bandwidth=host_bandwidth,
+        fuses_norms=peers.device.type == "cuda",
     )  # fmt: skip
     if saved:
         request = _request_for(saved, request)
     capture = partial(
         whole_graph,
         ranks=world.size(),
+        norms=request.fuses_norms,
         output=output,
         leaves=leaves,
         precision=request.precision,
@@ -198,13 +211,6 @@ def _cluster(world: DeviceMesh, is_free: bool, links: Cluster | None, measure: b
     return calibrated(world)
 
 
-def _free_budget(peers: Peers, model: nn.Module, cluster: Cluster) -> int:
-    """What every rank has room for, rounded down so that a repeated run finds its cached plan."""
-    sharers = min(cluster.devices_per_node, peers.mesh.size()) if peers.device.type == "cpu" else 1
-    free = min(peers.gather(available_bytes(peers.device, model) // sharers))
-    return int(free - free % 2 ** max(0, free.bit_length() - 6))
-
-
 def _request_for(saved: Plan, request: Request) -> Request:
     """A saved plan brings its own settings. Those that the call gives too must agree."""
     conflicts = {
@@ -224,4 +230,5 @@ def _request_for(saved: Plan, request: Request) -> Request:
     kept = {
         name: getattr(saved, name) for name in ("strategy", "accumulate", "precision", "compile")
     }
-    return replace(request, **kept)
+    check_compile(saved.compile, request.measure)
+    return replace(request, fuses_norms=saved.decisions.get("fused_norms", False), **kept)

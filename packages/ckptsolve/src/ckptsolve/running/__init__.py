@@ -6,9 +6,12 @@
 from ckptsolve.running.assembling import DeviceDispatcher, assemble
 from ckptsolve.running.executor import Executor, Owners
 from ckptsolve.running.functions import trained_inputs, watched_functions
-from ckptsolve.running.opening import open_link
+from ckptsolve.running.link import PROBE_TRIPS
+from ckptsolve.running.opening import default_host_budget, open_link
 
 __all__ = [
+    "PROBE_TRIPS",
+    "default_host_budget",
     "Owners",
     "DeviceDispatcher",
     "Executor",

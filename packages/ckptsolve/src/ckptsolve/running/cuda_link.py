@@ -76,7 +76,7 @@ class CudaLink(OffloadLink):
     def _copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy:
         size, done = storage.nbytes(), 0
         # Before anything is queued, so that a failure leaves no copy in flight.
-        self._reserve(offset + size)
+        self.reserve(offset + size)
         owner = self._runtime.current_stream()
         self._side.wait_stream(owner)
         while done < size:
@@ -91,14 +91,15 @@ class CudaLink(OffloadLink):
     def _synchronize(self) -> None:
         self._runtime.current_stream().synchronize()
 
-    def _reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
+        """Pinning takes far longer than a copy, and may fail."""
         while len(self._slabs) * self._slab_bytes < size:
             try:
                 self._slabs.append(self._runtime.allocate_pinned(self._slab_bytes))
             except RuntimeError as error:
                 raise MemoryError(
                     f"offloading needs at least {size:,} bytes of pinned host memory and cannot "
-                    'get them; raise the budget or use solver="rotor"'
+                    'get them; raise the budget, lower host_budget or use solver="rotor"'
                 ) from error
 
 

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import os
 import re
+import shutil
 import tempfile
 import warnings
 import weakref
@@ -31,7 +32,7 @@ class FileLink(OffloadLink):
 
     def __init__(self, folder: Path | None = None) -> None:
         super().__init__(torch.device("cpu"))
-        self.folder = _default_folder() if folder is None else folder
+        self.folder = default_folder() if folder is None else folder
         self._open()
         if held_in_memory(self.folder):
             warnings.warn(
@@ -49,6 +50,14 @@ class FileLink(OffloadLink):
         weakref.finalize(self, self._file.close)
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="ckptsolve-link")
         self._process = os.getpid()
+
+    def reserve(self, size: int) -> None:
+        if size > self.reserved_bytes + shutil.disk_usage(self.folder).free:
+            raise OSError(
+                errno.ENOSPC,
+                f"the scratch folder {self.folder} is too full for the {size:,} bytes that the "
+                "plan offloads; free some space, set scratch_dir, or lower host_budget",
+            )
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device="cpu")
@@ -127,7 +136,8 @@ def held_in_memory(folder: Path) -> bool:
     return kind in ("tmpfs", "ramfs")
 
 
-def _default_folder() -> Path:
+def default_folder() -> Path:
+    """The temporary folder, unless that is held in memory and another is not."""
     usual, lasting = Path(tempfile.gettempdir()), Path("/var/tmp")
     if held_in_memory(usual) and os.access(lasting, os.W_OK) and not held_in_memory(lasting):
         return lasting

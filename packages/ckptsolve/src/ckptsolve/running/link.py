@@ -10,13 +10,15 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 
 from fxmeta.costing import spare_bytes
 
-_PROBE_BYTES = 16 * 2**20
+_PROBE_BYTES = {"cpu": 2**24, "cuda": 2**26}
+PROBE_TRIPS = 4
 _PAGE_BYTES = 4096
 
 
@@ -54,24 +56,35 @@ class OffloadLink(abc.ABC):
         """How much file or pinned memory the link has taken. Later steps reuse it."""
         return self._extents.high_water
 
+    @abc.abstractmethod
+    def reserve(self, size: int) -> None:
+        """See to it now that this many bytes can be sent, or raise."""
+
     @property
     def bandwidth(self) -> float:
         """Bytes per second. It is measured on first use, and again if there is far more room."""
-        size = max(1, min(_PROBE_BYTES, spare_bytes(self.device) // 2))
-        if size > 2 * self._probed_bytes:
-            self._bandwidth, self._probed_bytes = self._measure(size), size
+        if (size := self._probe_bytes()) > 2 * self._probed_bytes:
+            self._bandwidth, self._probed_bytes = self._measure(size, lambda: None), size
         return self._bandwidth
 
     @bandwidth.setter
     def bandwidth(self, rate: float) -> None:
         self._bandwidth, self._probed_bytes = rate, math.inf
 
-    def _measure(self, size: int) -> float:
+    def shared_bandwidth(self, meet: Callable[[], object]) -> float:
+        """The rate while other processes copy too. Each calls `meet` before each of its trips."""
+        return self._measure(self._probe_bytes(), meet)
+
+    def _probe_bytes(self) -> int:
+        return max(1, min(_PROBE_BYTES[self.device.type], spare_bytes(self.device) // 2))
+
+    def _measure(self, size: int, meet: Callable[[], object]) -> float:
         """The median of three round trips."""
         seconds = []
-        for _ in range(4):
+        for _ in range(PROBE_TRIPS):
             storage = torch.ones(size, dtype=torch.uint8, device=self.device).untyped_storage()
             self._synchronize()
+            meet()
             start = time.perf_counter()
             handle = self.send(storage)
             del storage

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import torch
 
 from ckptsolve.running.cuda_link import CudaLink, CudaRuntime
-from ckptsolve.running.file_link import FileLink
+from ckptsolve.running.file_link import FileLink, default_folder
 from ckptsolve.running.link import OffloadLink
+from fxmeta.hardware import free_bytes
+
+# The rest is left to data loaders, checkpoints and other programs.
+HOST_SHARE = 0.75
 
 
 def open_link(
@@ -37,7 +42,23 @@ def open_link(
     raise ValueError(f"offloading works on cpu and cuda devices, not on {device}")
 
 
+def default_host_budget(
+    device: torch.device, scratch_dir: str | os.PathLike[str] | None = None, sharers: int = 1
+) -> int:
+    """One process's share of the free host memory, or for a CPU of the free scratch space.
+
+    It is rounded down, so that a repeated run finds its cached plan.
+    """
+    if device.type == "cuda":
+        free = free_bytes(torch.device("cpu"))
+    else:
+        folder = default_folder() if scratch_dir is None else Path(scratch_dir).resolve()
+        # A folder that isn't there is reported when something is to go in it.
+        free = shutil.disk_usage(next(filter(os.path.exists, (folder, *folder.parents)))).free
+    share = int(HOST_SHARE * free / sharers)
+    return share - share % (1 << max(0, share.bit_length() - 3))
+
+
 @functools.cache
 def _shared_link(device: torch.device, folder: Path | None) -> OffloadLink:
-
     return FileLink(folder) if device.type == "cpu" else CudaLink(CudaRuntime(device))

@@ -47,6 +47,8 @@ class PreparedPlan:
         self.numbers = NodeSequence(stages.flow.numbers, stages.flow.numbers)
         self.offloaded = {copy.stage for copy in plan.transfers}
         self.offload_link = open_link(self.device, scratch_dir) if self.offloaded else None
+        if self.offload_link is not None:
+            self.offload_link.reserve(plan.offloaded_bytes)
         self.deliveries = self._deliveries(late or {})
         self.swaps = watched_functions(self.graph)
         self.rereads = reread_nodes(plan)

@@ -14,7 +14,7 @@ from torch import fx
 from ckptsolve import _torch
 from ckptsolve.running.slots import Slot
 from ckptsolve.staging import Plan
-from fxmeta.graph import checksums, input_names
+from fxmeta.graph import checksums, input_names, start_checksums
 
 
 def reread_nodes(plan: Plan) -> dict[fx.Node, str]:
@@ -32,11 +32,12 @@ def watch_values(names: Mapping[fx.Node, str], values: Mapping[fx.Node, Any]) ->
     slots = {node: slot for node in names if isinstance(slot := values.get(node), Slot)}
     tensors = {node: slot.tensor for node, slot in slots.items() if slot.tensor is not None}
     versions = {node: _torch.version(tensor) for node, tensor in tensors.items()}
-    before = checksums(tensors)
+    started = start_checksums(tensors)
 
     def check() -> None:
         now = checksums({n: t for n, t in tensors.items() if _torch.version(t) == versions[n]})
         tensors.clear()
+        before = started()
         for node, checksum in now.items():
             if checksum != before[node]:
                 raise RuntimeError(

@@ -14,10 +14,18 @@ from ckptsolve.staging.prediction import note_schedule
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
-from ckptsolve.staging.solving import SOLVERS, OneDevice, check_solver, plan_within, solve
+from ckptsolve.staging.solving import (
+    SOLVERS,
+    OneDevice,
+    check_solver,
+    host_advice,
+    plan_within,
+    solve,
+)
 from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
+    "host_advice",
     "Branch",
     "Finisher",
     "Forms",

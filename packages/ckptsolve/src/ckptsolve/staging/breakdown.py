@@ -32,7 +32,7 @@ class _TalliedMemory(StageMemory):
     """Counts what is alive when a step first reaches the peak that the plan has for it."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan.stages.device.kind == "cpu")
+        super().__init__(plan.stages.device)
         self.tallies: list[Counter[str]] = []
         self._peaks = (step.peak_bytes for step in plan.steps)
         self._awaited: int | None = None

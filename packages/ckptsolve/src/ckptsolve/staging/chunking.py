@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from fxmeta.graph import arguments, copy_graph, cost_of, node_meta, reset_meta, spec_of
+from fxmeta.graph import Autocast, arguments, copy_graph, cost_of, node_meta, reset_meta, spec_of
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = 0, 1, 2
@@ -40,15 +40,23 @@ def chunk_loss(graph: fx.GraphModule) -> fx.GraphModule:
     Returns:
         A copy that needs annotating, or the graph itself if it has no such pair.
     """
-    losses: dict[str, Any] = {"op": "call_function", "target": aten.cross_entropy_loss.default}
-    if not any(map(_path_to_logits, graph.graph.find_nodes(**losses))):
+    if not any(map(_path_to_logits, _losses(graph))):
         return graph
     result = copy_graph(graph)
-    for loss in result.graph.find_nodes(**losses):
+    for loss in _losses(result):
         if path := _path_to_logits(loss):
             _fuse(loss, path)
     result.recompile()
     return result
+
+
+def _losses(graph: fx.GraphModule) -> list[fx.Node]:
+    """Under CUDA's autocast the op is wrapped, as it casts inside."""
+    ops = (
+        (n, n.target.wrapped if isinstance(n.target, Autocast) else n.target)
+        for n in graph.graph.nodes
+    )
+    return [node for node, op in ops if op is aten.cross_entropy_loss.default]
 
 
 def has_chunked_loss(graph: fx.GraphModule) -> bool:
@@ -104,6 +112,8 @@ def _fuse(loss: fx.Node, path: list[fx.Node]) -> None:
     classes, width = spec_of(layer["weight"]).shape
     chunks = min(MOST_CHUNKS, math.ceil(2 * classes / width))
     steps = tuple((n.target, tuple(n.args[1:])) for n in path[1:] if _is_elementwise(n))
+    if isinstance(loss.target, Autocast):  # Its loss is taken in float32.
+        steps += ((aten.to.dtype, (spec_of(loss).dtype,)),)
     options = call["reduction"], call["ignore_index"], call["label_smoothing"]
     needs_scale = any(spec_of(node).dtype == torch.float16 for node in path)
     count = spec_of(call["self"]).shape[0]
@@ -152,6 +162,7 @@ class ChunkedLoss:
     __name__ = "chunked_loss"
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, scales: Any) -> Tensor:
+        scales = None if scales is None else scales.to(self.dtype)
         needs = [
             torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)
         ]

@@ -2,14 +2,15 @@
 
 Matrix products, convolutions and attention stay nodes of their own. They gain little from fusion,
 and a schedule can then still keep their results and redo only what is cheap. Random ops stay too,
-so that masks are eager's.
+so that masks are eager's. A run goes on past such a node if that doesn't read it, so `silu(gate)`
+is fused with the product that follows the second projection.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,8 +19,20 @@ from torch import fx
 from ckptsolve import _torch
 from ckptsolve.staging.dataflow import Dataflow
 from ckptsolve.staging.stages import NODE_FLAGS
+from fxmeta import Device
 from fxmeta.costing import differentiated
-from fxmeta.graph import copy_graph, cost_of, node_meta, reset_meta
+from fxmeta.graph import (
+    copy_graph,
+    cost_of,
+    graph_meta,
+    node_meta,
+    reset_meta,
+    spec_of,
+    tensor_inputs,
+)
+
+# The host's time for one call of compiled code, in kernel launches.
+COMPILED_LAUNCHES = 10
 
 
 @dataclass(frozen=True)
@@ -62,21 +75,59 @@ def compile_stages(graph: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
+def estimate_compiled(graph: fx.GraphModule) -> fx.GraphModule:
+    """Turn the eager costs of an annotated graph's compiled nodes into those of fused code.
+
+    It is taken to pass over each input and output once, and to keep its inputs where that is less.
+    """
+    device: Device = graph_meta(graph)["device"]
+    for node in graph.graph.nodes:
+        if not isinstance(node.target, Compiled):
+            continue
+        cost, inputs = cost_of(node), [spec_of(n).nbytes for n in tensor_inputs(node)]
+        kept = cost.saved_bytes + sum(inputs[i] for i in cost.saved_inputs)
+        if cost.saved_bytes and sum(inputs) <= kept:
+            cost = replace(cost, saved_inputs=tuple(range(len(inputs))), saved_bytes=0)
+        ahead = sum(inputs) + cost.output_bytes + cost.saved_bytes
+        back = min(kept, sum(inputs)) + cost.output_bytes + cost.gradient_bytes
+        node_meta(node)["cost"] = replace(
+            cost,
+            forward_seconds=min(cost.forward_seconds, device.seconds(0, ahead, torch.float32)),
+            backward_seconds=min(cost.backward_seconds, device.seconds(0, back, torch.float32)),
+            forward_peak=cost.output_bytes + cost.saved_bytes,
+            no_grad_peak=cost.output_bytes,
+            backward_peak=min(cost.backward_peak, cost.gradient_bytes),
+        )
+    return graph
+
+
+def charge_compiled_calls(graph: fx.GraphModule) -> fx.GraphModule:
+    """The host launches a compiled node in about the same time, however many ops it stands for."""
+    seconds = COMPILED_LAUNCHES * graph_meta(graph)["device"].dispatch_seconds
+    for node in graph.graph.nodes:
+        if isinstance(node.target, Compiled):
+            node_meta(node)["cost"] = replace(
+                cost_of(node), forward_host_seconds=seconds, backward_host_seconds=seconds
+            )
+    return graph
+
+
 def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
     reached = [differentiated([output]) for output in flow.outputs]
     run: list[fx.Node] = []
     for node in flow.calls:
         is_pick = node.target is operator.getitem and node.args[0] in run
-        # A run gives all its inputs a gradient, which those behind an ignored output mustn't get.
-        if run and not is_pick and any((node in r) != (run[0] in r) for r in reached):
-            yield run
-            run = []
         is_plain = isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
         is_special = cost_of(node).flops or any(node_meta(node).get(flag) for flag in NODE_FLAGS)
+        is_ordered = any(node_meta(node).get(flag) for flag in ("once", "opaque"))
         # Gradients in one autograd node all arrive together, so masks and tables stay apart.
         if is_pick or (is_plain and not is_special and node in flow.differentiated):
+            # A run gives all its inputs a gradient, which those behind an ignored output mustn't.
+            if run and not is_pick and any((node in r) != (run[0] in r) for r in reached):
+                yield run
+                run = []
             run.append(node)
-        elif run:
+        elif is_ordered or not set(run).isdisjoint(node.all_input_nodes):
             yield run
             run = []
     yield run

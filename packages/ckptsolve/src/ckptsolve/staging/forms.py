@@ -14,7 +14,7 @@ from torch import fx
 
 from ckptsolve.staging.branching import Branch
 from ckptsolve.staging.chunking import charge_at_least, chunk_loss
-from ckptsolve.staging.compiling import compile_stages
+from ckptsolve.staging.compiling import charge_compiled_calls, compile_stages, estimate_compiled
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions, Schedules
 from ckptsolve.staging.stages import linearize
 from fxmeta.costing import differentiated
@@ -49,11 +49,12 @@ class Forms:
         return None if form is self.graph else self._finished(form, has_costs=False)
 
     def _finished(self, form: fx.GraphModule, has_costs: bool) -> fx.GraphModule:
-        if self.compile:
-            form = compile_stages(form if has_costs else self.annotate(form, measure=False))
-        elif has_costs and not self.measure:
-            return form
-        return self.annotate(form, measure=self.measure)
+        if not self.compile:
+            is_done = has_costs and not self.measure
+            return form if is_done else self.annotate(form, measure=self.measure)
+        form = compile_stages(form if has_costs else self.annotate(form, measure=False))
+        form = charge_compiled_calls(self.annotate(form, measure=self.measure))
+        return form if self.measure else estimate_compiled(form)
 
     def branches(self, options: ScheduleOptions, finisher: Finisher[T]) -> Iterator[Branch[T]]:
         """Every schedule of both forms."""

@@ -74,7 +74,7 @@ class Plan:
 
     Attributes:
         peak_bytes: The predicted peak of the whole step.
-        seconds: The predicted time of the step, with the optimizer's.
+        seconds: The predicted time of the step, with the optimizer's: the longer of the last two.
         schedule: What runs when.
         stages: The graph, as cut.
         resting: The memory that no schedule changes.
@@ -82,6 +82,8 @@ class Plan:
         transfers: The copies that offloading makes, with their start times.
         budget: The bytes that it was solved for.
         accumulate: Whether the peak allows for gradients that are there during forward.
+        device_seconds: The time that the device takes to run the step.
+        host_seconds: The time that the host takes to launch it on a GPU.
     """
 
     peak_bytes: int
@@ -94,6 +96,8 @@ class Plan:
     forwards: dict[int, Forward] = field(repr=False)
     budget: int | None = None
     accumulate: bool = False
+    device_seconds: float = field(default=0.0, repr=False)
+    host_seconds: float = field(default=0.0, repr=False)
 
     @property
     def offloaded_bytes(self) -> int:

@@ -13,10 +13,13 @@ from ckptsolve.staging.segments import Forward, forward_of
 from ckptsolve.staging.stage_memory import StageMemory
 from ckptsolve.staging.stages import Stages
 from fxmeta import RestingMemory
+from fxmeta.costing import launching_seconds
 from fxmeta.graph import add_note, tensor_specs
 
 # The share of a copy's time that kernels lose. On a CPU it takes their cores and their bandwidth.
 COPY_INTERFERENCE = {"cpu": 1.0, "cuda": 0.02}
+# The executor's own time on the host for a call, a step and a trained weight, in kernel launches.
+CALL_LAUNCHES, STEP_LAUNCHES, WEIGHT_LAUNCHES = 60, 6, 2
 
 
 def predict(
@@ -31,7 +34,7 @@ def predict(
     timed = replay(stages.chain, schedule, bandwidth)
     forwards, finished = _forwards(stages, schedule), stages.finished_at()
     flow, device = stages.flow, stages.device
-    memory = memory or StageMemory(device.kind == "cpu")
+    memory = memory or StageMemory(device)
     fixed = device.workspace_bytes + resting.before_step(accumulate)
     memory.held.append(memory.allocate(fixed, "resting"))
     for node in stages.graph.graph.nodes:
@@ -68,9 +71,12 @@ def predict(
             )
         )
     stepping = memory.totals.resident + resting.optimizer.scratch_bytes
+    running = timed.seconds + resting.optimizer.seconds
+    running += interference_seconds(stages, timed.transfers)
+    launching = _host_seconds(stages, steps) + resting.optimizer.host_seconds
     return Plan(
         max(stepping, *(step.peak_bytes for step in steps)),
-        timed.seconds + resting.optimizer.seconds + interference_seconds(stages, timed.transfers),
+        max(running, launching),
         schedule,
         stages,
         resting,
@@ -78,7 +84,17 @@ def predict(
         timed.transfers,
         forwards,
         accumulate=accumulate,
+        device_seconds=running,
+        host_seconds=launching,
     )
+
+
+def _host_seconds(stages: Stages, steps: Sequence[PlannedStep]) -> float:
+    """The host's time to launch these steps."""
+    nodes = sum(launching_seconds(step.ran, step.differentiated) for step in steps)
+    weights = sum(node.op == "get_attr" for node in stages.gradient_stages)
+    own = CALL_LAUNCHES + STEP_LAUNCHES * len(steps) + WEIGHT_LAUNCHES * weights
+    return nodes + own * stages.device.dispatch_seconds
 
 
 def interference_seconds(stages: Stages, transfers: Sequence[Transfer]) -> float:

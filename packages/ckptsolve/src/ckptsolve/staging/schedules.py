@@ -9,7 +9,7 @@ the options are:
 - Keep everything.
 - Recompute: rotor's schedules from the fastest to the smallest, bisected by their simulated peaks.
   With `solver="chen"`, that scheme's instead.
-- Offload too: pofo's schedule at each of a fixed series of memory levels.
+- Offload too: pofo's schedule at each of a fixed series of memory levels, within the host's room.
 - As a last resort, each solver's smallest schedule, found without looking at times.
 """
 
@@ -31,9 +31,10 @@ from ckptsolve.chains import (
     chen,
     keep_everything,
     minimum_budget,
-    pofo,
+    pofo_within,
     replay,
     rotor,
+    smallest_pofo,
 )
 from ckptsolve.staging.branching import Branch
 from ckptsolve.staging.plan import Plan
@@ -71,6 +72,7 @@ class ScheduleOptions:
     accumulate: bool
     measure: bool
     bandwidth: float | Callable[[], float]
+    host_budget: float = math.inf
 
 
 class Finisher(ABC, Generic[T]):
@@ -122,7 +124,7 @@ class Schedules(Generic[T]):
         self.chain = stages.chain_for(options.accumulate)
         self.slots = min(2000, max(100, 2 * TABLE_CELLS // len(stages) ** 2))
         self._plans: dict[Schedule, Plan] = {}
-        self._offloading: dict[int, Schedule] = {}
+        self._offloading: dict[int, Schedule | None] = {}
         self.whole = self._simulate(keep_everything(self.chain))
         self.ideal = ideal or replace(finisher.finish(self.whole, None), is_timed=True)
         self._owns_ideal = ideal is None
@@ -130,7 +132,7 @@ class Schedules(Generic[T]):
 
     def branch(self) -> Branch[T]:
         """All of them."""
-        least = self.whole.seconds + self._wait
+        least = max(self.whole.device_seconds + self._wait, self.whole.host_seconds)
         options = [
             self.ideal if self._owns_ideal else Branch(least, self.whole.peak_bytes, self._kept),
             Branch(least, expand=self._reserves, is_timed=True),
@@ -158,7 +160,9 @@ class Schedules(Generic[T]):
 
     def _with_reserve(self, reserve: int, typical: Plan) -> Iterator[Branch[T]]:
         # The bounds miss this much of the waits, so they can't rule out a schedule within it.
-        missed = self.finisher.finish(typical, reserve).seconds - typical.seconds - self._wait
+        missed = (
+            self.finisher.finish(typical, reserve).seconds - typical.device_seconds - self._wait
+        )
         spacing = max(self.finisher.resolution * self.whole.seconds, missed / SPACINGS_PER_MISS)
         yield self._scheduled(self.whole.schedule, reserve)
         if self.options.solver == "chen":
@@ -196,10 +200,11 @@ class Schedules(Generic[T]):
     def _pofo(self, spacing: float, reserve: int) -> Iterator[Branch[T]]:
         def solved(room: int) -> list[Branch[T]]:
             if room not in self._offloading:
-                self._offloading[room] = pofo(
-                    self.chain, room, bandwidth=self._bandwidth, slots=self.slots
+                self._offloading[room] = pofo_within(
+                    self.chain, room, self._bandwidth, self.options.host_budget, self.slots
                 )
-            return [self._scheduled(self._offloading[room], reserve)]
+            found = self._offloading[room]
+            return [] if found is None else [self._scheduled(found, reserve)]
 
         # A level's peak is expected to exceed its room by as much as keeping everything does.
         beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
@@ -212,13 +217,15 @@ class Schedules(Generic[T]):
         def smallest(solver: Callable[..., Schedule], **options: Any) -> list[Branch[T]]:
             return [self._scheduled(_at_minimum(partial(solver, **options), chain), 0)]
 
+        def offloading() -> list[Branch[T]]:
+            found = smallest_pofo(chain, UNTIMED_BANDWIDTH, self.options.host_budget, self.slots)
+            return [] if found is None else [self._scheduled(found, 0)]
+
         yield self._scheduled(keep_everything(chain), 0)
         yield from smallest(chen) if self.options.solver == "chen" else smallest(rotor, slots=1)
         if self._bandwidth:
             least = self._offload_bound(minimum_budget(chain, UNTIMED_BANDWIDTH))
-            yield Branch(
-                least, expand=partial(smallest, pofo, bandwidth=UNTIMED_BANDWIDTH, slots=self.slots)
-            )
+            yield Branch(least, expand=offloading)
 
     def _scheduled(self, schedule: Schedule, reserve: int) -> Branch[T]:
         """One schedule: bounded by its time on the chain, then simulated, and then finished."""
@@ -246,7 +253,8 @@ class Schedules(Generic[T]):
 
     def _bound(self, chain_seconds: float) -> float:
         """The least time of a complete plan whose forward and backward take this long."""
-        return ROUNDING * (chain_seconds + self.resting.optimizer.seconds + self._wait)
+        running = chain_seconds + self.resting.optimizer.seconds + self._wait
+        return ROUNDING * max(running, self.whole.host_seconds)
 
     def _offload_bound(self, room: int) -> float:
         """At best, a byte that leaves in forward and returns in backward is one more of room."""
@@ -268,7 +276,8 @@ class Schedules(Generic[T]):
     @cached_property
     def _bandwidth(self) -> float:
         """The offload link's; zero if nothing is to be offloaded. Asking may measure it."""
-        given = self.options.bandwidth if self.options.solver in ("auto", "pofo") else 0.0
+        may_offload = self.options.solver in ("auto", "pofo") and self.options.host_budget
+        given = self.options.bandwidth if may_offload else 0.0
         return float(given() if callable(given) else given)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from ckptsolve.staging.schedules import Finisher, ScheduleOptions, Schedules
 from ckptsolve.staging.stages import Stages
 from fxmeta import BudgetError, Device
 from fxmeta.costing import OptimizerFactory
-from fxmeta.hardware import format_bytes
+from fxmeta.hardware import format_bytes, parse_bytes
 
 SOLVERS = ("auto", "rotor", "pofo", "chen")
 
@@ -35,6 +36,7 @@ def solve(
     accumulate: bool = False,
     measure: bool = False,
     bandwidth: float | Callable[[], float] = 0.0,
+    host_budget: int | str | None = None,
 ) -> Plan:
     """Find the fastest schedule whose whole step fits a budget, and note it on the graph.
 
@@ -49,14 +51,16 @@ def solve(
         measure: Time the optimizer on the graph's device.
         bandwidth: The offload link's bytes per second; zero for no offloading. It may be a
             function, which is called only if the budget is too small to keep everything.
+        host_budget: The most bytes that may be offloaded; by default any number.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
     """
     check_solver(solver)
-    options = ScheduleOptions(solver, optimizer, accumulate, measure, bandwidth)
+    room = math.inf if host_budget is None else parse_bytes(host_budget)
+    options = ScheduleOptions(solver, optimizer, accumulate, measure, bandwidth, room)
     root = Schedules(stages, options, OneDevice(options)).branch()
-    return plan_within(root, checked_budget(budget), stages.device, measure)
+    return plan_within(root, checked_budget(budget), stages.device, measure, host_budget=room)
 
 
 class OneDevice(Finisher[Plan]):
@@ -75,7 +79,12 @@ class OneDevice(Finisher[Plan]):
 
 
 def plan_within(
-    root: Branch[Plan], budget: int, device: Device, measured: bool, idle: int = 0
+    root: Branch[Plan],
+    budget: int,
+    device: Device,
+    measured: bool,
+    idle: int = 0,
+    host_budget: float = math.inf,
 ) -> Plan:
     """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`.
 
@@ -89,6 +98,15 @@ def plan_within(
     raise BudgetError(
         f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
         f"({minimum} bytes); weights, gradients, optimizer state and inputs take "
-        f"{format_bytes(fixed)}.",
+        f"{format_bytes(fixed)}.{host_advice(smallest, host_budget)}",
         minimum,
     )
+
+
+def host_advice(smallest: Plan, host_budget: float) -> str:
+    """A sentence for a refusal, if the host has too little room for all that could leave."""
+    if host_budget >= sum(
+        stage.recordings[-1].kept_bytes for stage in smallest.stages.chain.stages
+    ):
+        return ""
+    return f" Offloading is limited to a host_budget of {format_bytes(int(host_budget))}."

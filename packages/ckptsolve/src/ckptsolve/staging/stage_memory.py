@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from ckptsolve.staging.segments import Forward, Redo, Segment
-from fxmeta import Lifetime
+from fxmeta import Device, Lifetime
 from fxmeta.costing import Memory, SimulatedStorage
 from fxmeta.graph import node_meta, tensor_specs
 
@@ -19,9 +19,9 @@ GENERATOR_STATE_BYTES = torch.Generator().get_state().nbytes
 class StageMemory(Memory):
     """Memory that is driven a stage at a time. `values` holds what passes between steps."""
 
-    def __init__(self, on_cpu: bool) -> None:
-        super().__init__()
-        self.state_bytes = GENERATOR_STATE_BYTES if on_cpu else 0
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.state_bytes = GENERATOR_STATE_BYTES if device.kind == "cpu" else 0
         self.held: list[SimulatedStorage | None] = []
         self._records: dict[Segment, tuple[Redo, dict[fx.Node, list[SimulatedStorage]]]] = {}
         self._retained_by: dict[Segment, list[SimulatedStorage]] = {}
@@ -104,6 +104,7 @@ class StageMemory(Memory):
         """Autograd adds in place only at times, so count the sum as new."""
         assert block is not None
         if (node, index) in self.gradients:
+            self.totals.seconds += self.adding_seconds(node, index)
             block = self.allocate(tensor_specs(node)[index].nbytes, "gradient", node)
         self.gradients[node, index] = block
 

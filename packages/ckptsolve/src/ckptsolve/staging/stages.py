@@ -146,7 +146,7 @@ class Stages:
             key = _outline(segment), tuple(map(segment.inputs.index, shared)), fixed
             if key not in known:
                 choices = given[index] if given else redo_choices(segment)
-                stage = _cost(segment, choices, shared, self.device.kind == "cpu")
+                stage = _cost(segment, choices, shared, self.device)
                 known[key] = [[position[node] for node in way] for way in choices], stage
             ways, stage = known[key]
             all_choices.append([frozenset(nodes[i] for i in way) for way in ways])
@@ -174,7 +174,7 @@ def _outline(segment: Segment) -> Hashable:
     )
 
 
-def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], on_cpu: bool) -> Stage:
+def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], device: Device) -> Stage:
     """Simulate a stage alone. Its `shared` inputs already have a gradient from later stages."""
     flow = segment.flow
     output = sum(flow.nbytes[storage] for storage in segment.lasting() - segment.side)
@@ -182,7 +182,7 @@ def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], on_cpu:
     lasting = {*segment.exports, *(n for n in segment.nodes if node_meta(n).get("once"))}
 
     def after_forward(redo: Redo | None) -> StageMemory:
-        memory = StageMemory(on_cpu)
+        memory = StageMemory(device)
         memory.values = {node: [memory.allocate(0, "given")] for node in segment.inputs}
         memory.run_forward(segment, forward_of(segment, lasting, True, redo))
         return memory
@@ -192,10 +192,10 @@ def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], on_cpu:
         memory = after_forward(segment.redo(choice))
         totals = memory.totals
         kept = max(output, totals.resident - side)
-        forward_scratch, forward_seconds = totals.peak - kept, totals.seconds
+        forward_scratch = totals.peak - kept
         for node in (*segment.roots, *shared):
             memory.seed(node)
-        start = totals.resident
+        start, forward_seconds = totals.resident, totals.seconds
         for node in segment.exports:
             if segment.side.isdisjoint(flow.storages[node]):
                 del memory.values[node]

@@ -64,7 +64,7 @@ def advice(
         options: The command line's.
     """
     device, workload = profile.device, profile.to_dict()["workload"]
-    limit = device.peak_within(device.memory_bytes)
+    limit = device.peak_within(device.usable_bytes())
     # Inputs are left out, as they shrink with the batch.
     floor = profile.resting.optimizer_peak - profile.resting.input_bytes + device.workspace_bytes
     rows = problem = None

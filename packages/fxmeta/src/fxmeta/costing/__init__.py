@@ -31,6 +31,7 @@ from fxmeta.costing.shardwise import LocalPart, ShardwiseOps, SplitAxes
 from fxmeta.costing.simulation import (
     RestingMemory,
     Timeline,
+    launching_seconds,
     resting_memory,
     timeline,
     trained_weights,
@@ -40,6 +41,7 @@ from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
 from fxmeta.costing.workload import Workload, format_rate, format_share
 
 __all__ = [
+    "launching_seconds",
     "opaque_in",
     "value_facts",
     "value_lines",

@@ -26,6 +26,11 @@ from fxmeta.hardware import Device, machine_name
 CAUTION_POINTWISE, CAUTION_BUILT_IN, CAUTION_USERS = 3, 16, 4096
 # Halving a size is worth it if it leaves at most this share of the memory.
 USEFUL_SHARE = 0.8
+# What a run on fake tensors counts, and a real one doesn't.
+COUNTED = ("forward_flops", "backward_flops", "forward_host_seconds", "backward_host_seconds")
+
+# Goes up when ops are measured in another way, so that the disk cache forgets them.
+METHOD = 2
 
 Override = Callable[[OpCall, Cost], Cost]
 _overrides: dict[Any, Override] = {}
@@ -174,7 +179,7 @@ class _Measurement:
 def _measured(
     call: OpCall, device: Device, on: torch.device, machine: str, epoch: object
 ) -> _Measurement:
-    key = repr((call, machine, code_version(call.op)))
+    key = repr((call, machine, code_version(call.op), METHOD))
     return _Measurement(None if _is_users(call.op) or " at 0x" in key else key)
 
 
@@ -194,9 +199,7 @@ def _run(call: OpCall, device: Device, on: torch.device) -> Cost | None:
             stacklevel=1,
         )
         return None
-    return dataclasses.replace(
-        cost, forward_flops=estimate.forward_flops, backward_flops=estimate.backward_flops
-    )
+    return dataclasses.replace(cost, **{name: getattr(estimate, name) for name in COUNTED})
 
 
 def _from_data(data: Any) -> Cost | None:

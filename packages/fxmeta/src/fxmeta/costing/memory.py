@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from fxmeta.graph import cost_of, picked_output, tensor_inputs, tensor_specs
+from fxmeta.hardware import Device
 
 
 @dataclass(slots=True)
@@ -65,8 +66,8 @@ class Memory:
         history: For each tick, the time at its end and the peak during it.
     """
 
-    def __init__(self) -> None:
-        self.totals = Totals()
+    def __init__(self, device: Device) -> None:
+        self.device, self.totals = device, Totals()
         self.values: dict[fx.Node, list[SimulatedStorage]] = {}
         self.saved: dict[fx.Node, list[SimulatedStorage]] = {}
         self.retained: list[SimulatedStorage] = []
@@ -157,11 +158,17 @@ class Memory:
             self.gradients[node, index] = block
             return
         nbytes = tensor_specs(node)[index].nbytes
+        self.totals.seconds += self.adding_seconds(node, index)
         if old is block or old.lifetime.nbytes < nbytes or old in self.gradients.values():
             self.gradients[node, index] = self.allocate(nbytes, "gradient", node)
             self.work(0.0, 0)
         else:
             self.gradients[node, index] = old
+
+    def adding_seconds(self, node: fx.Node, index: int) -> float:
+        """Autograd's time to sum two gradients of a tensor, which is in no node's cost."""
+        spec = tensor_specs(node)[index]
+        return self.device.seconds(0, 3 * spec.nbytes, spec.dtype)
 
     def take_gradient(self, node: fx.Node) -> SimulatedStorage | None:
         """A weight's finished gradient, copied as autograd does if it isn't the weight's alone."""

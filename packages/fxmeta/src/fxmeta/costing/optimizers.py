@@ -28,12 +28,14 @@ from fxmeta.costing.room import spare_bytes
 from fxmeta.costing.shardwise import is_elementwise
 from fxmeta.costing.watching import Watcher
 from fxmeta.graph import TensorSpec, tensors_in
-from fxmeta.hardware import Device, clock
+from fxmeta.hardware import Device, Stopwatch
 
 TIMED_WEIGHTS = 8
 # The elements of each: enough that their traffic, and not launching, is what is timed.
-TIMED_ELEMENTS = {"cpu": 2**19, "cuda": 2**23}
+TIMED_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
 LEAST_ELEMENTS = 16
+# The host's time for a weight that shares its kernels with others, over that to launch one.
+LISTED_WEIGHT_SHARE = 2
 # More tests of values than this, for each weight, are a loop that waits for real ones.
 MOST_TESTS = 64
 SAMPLE_SHAPE = (2048, 8)
@@ -50,6 +52,7 @@ class OptimizerCost:
         seconds: The time of its step.
         name: Its class's name, or those of several; empty for no optimizer.
         state_dtypes: The dtypes of its state, step counters aside.
+        host_seconds: The host's time to launch its step on a GPU.
     """
 
     state_bytes: int = 0
@@ -57,6 +60,7 @@ class OptimizerCost:
     seconds: float = 0.0
     name: str = ""
     state_dtypes: tuple[str, ...] = ()
+    host_seconds: float = 0.0
 
 
 class WeightStep(NamedTuple):
@@ -134,7 +138,8 @@ def _cost(
         dict.fromkeys(g.name for g in sorted({g for i in kinds for g in groups[i]}))
     )
     dtypes = sorted({dtype for step in alone.values() for dtype in step.cost.state_dtypes})
-    return OptimizerCost(state, scratch, seconds, name, tuple(dtypes))
+    host = sum(alone[kind].cost.host_seconds for kind in kinds.values())
+    return OptimizerCost(state, scratch, seconds, name, tuple(dtypes), host)
 
 
 def first_alike(factory: OptimizerFactory, weights: Sequence[TensorSpec]) -> list[int]:
@@ -309,7 +314,7 @@ def _watch_step(
                 optimizer.step()
         # The second step is the one that counts, and it may free what the first has left.
         resting = watcher.peak_bytes = watcher.net_bytes
-        watcher.seconds = 0.0
+        watcher.seconds = watcher.host_seconds = 0.0
         with rules:
             for optimizer in optimizers:
                 optimizer.step()
@@ -331,7 +336,10 @@ def _watch_step(
         moved = 3 * sum(shard.nbytes for shard in shards.values()) * scale + 2 * state
         scratch, seconds = 0, device.seconds(0, moved, torch.float32)
     dtypes = sorted({str(t.dtype).removeprefix("torch.") for t in tensors if t.ndim})
-    cost = OptimizerCost(state, scratch, seconds, state_dtypes=tuple(dtypes))
+    host = watcher.host_seconds
+    if fused or watcher.at_once:
+        host = LISTED_WEIGHT_SHARE * device.dispatch_seconds * len(shards)
+    cost = OptimizerCost(state, scratch, seconds, state_dtypes=tuple(dtypes), host_seconds=host)
     step = WeightStep(cost, fused or watcher.at_once, watcher.elementwise)
     return step, bool(watcher.tests)
 
@@ -374,11 +382,10 @@ def _timed(
             stand_ins = {i: nn.Parameter(torch.ones(shape, dtype=dtype, device=on)) for i in trial}
             for parameter in stand_ins.values():
                 parameter.grad = torch.ones_like(parameter)
-            optimizers, runs = optimizers_for(factory, listed, stand_ins), []
+            optimizers, watch = optimizers_for(factory, listed, stand_ins), Stopwatch(on)
             for _ in range(3):
-                start = clock(on)
-                for optimizer in optimizers:
-                    optimizer.step()
-                runs.append((clock(on) - start) / len(trial))
-            times.append(min(runs))
+                with watch.lap():
+                    for optimizer in optimizers:
+                        optimizer.step()
+            times.append(min(watch.laps) / len(trial))
     return times[0], max(0.0, times[1] - times[0]) / count

@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from fxmeta import _torch
 from fxmeta._torch import storage_id
+from fxmeta.costing.indices import spread_indices
 from fxmeta.costing.kernels import CudaKernels
 from fxmeta.costing.leaves import Scenario, opaque_in, scenarios
 from fxmeta.costing.watching import Watcher
@@ -32,12 +33,14 @@ from fxmeta.graph import (
     sample,
     tensors_in,
 )
-from fxmeta.hardware import Device, Rise, clock
+from fxmeta.hardware import Device, Rise, Stopwatch
 from fxmeta.state import Rehearsal
 from fxmeta.tracing import Opaque
 
 MIN_TIMED_SECONDS = 0.004
 MIN_RUNS, MAX_RUNS = 2, 20
+# The host's time to get to a node in either pass, over that to launch a kernel.
+NODE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,12 @@ class OpCall:
 
     def run(self, tensors: list[Tensor], device: torch.device) -> Any:
         """Call the op with these tensors for its `inputs`."""
+        args, kwargs = self._arguments(tensors, device)
+        return self.op(*args, **kwargs)
+
+    def _arguments(self, tensors: list[Tensor], device: torch.device) -> tuple[Any, dict[str, Any]]:
         kwargs = {name: _thawed(value, tensors, device) for name, value in self.kwargs}
-        return self.op(*_thawed(self.args, tensors, device), **kwargs)
+        return _thawed(self.args, tensors, device), kwargs
 
 
 def _thawed(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
@@ -123,7 +130,7 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
     # Autograd aborts on fake CUDA tensors where there is no CUDA, so ops stand on the CPU. Not so
     # users' code and autocast, which look at the device, and were captured on a real one.
     minds_device = any(isinstance(op, Autocast | Opaque) for op in layers(call.op))
-    kernels = CudaKernels() if device.kind == "cuda" else nullcontext()
+    kernels = CudaKernels(device) if device.kind == "cuda" else nullcontext()
 
     def standing_on(on: torch.device) -> tuple[Cost, Any]:
         fake = partial(sample, device=on, fill=False)
@@ -228,6 +235,9 @@ class _InScenario:
 
 def _inputs(call: OpCall, make: Callable[[TensorSpec], Tensor]) -> list[Tensor]:
     tensors = list(map(make, call.inputs))
+    if not any(isinstance(tensor, _torch.FakeTensor) for tensor in tensors):
+        with _torch.no_dispatch_modes():
+            spread_indices(call.op, *call._arguments(tensors, call.device))
     if isinstance(call.op, _InScenario):
         with _torch.no_dispatch_modes():
             call.op.scenario.fill(_thawed(call.args, tensors, call.device))
@@ -304,6 +314,7 @@ def _probe(
             cost = Cost(
                 forward_flops=getattr(forward, "flops", 0),
                 forward_seconds=getattr(forward, "seconds", 0.0),
+                forward_host_seconds=_host_seconds(forward, device),
                 outputs=tuple(_allocations(outputs, inputs, device)),
                 saved_inputs=tuple(i for i, t in enumerate(inputs) if storage_id(t) in kept),
                 saved_outputs=tuple(i for i, t in enumerate(outputs) if storage_id(t) in kept),
@@ -326,6 +337,7 @@ def _probe(
             cost,
             backward_flops=getattr(backward, "flops", 0),
             backward_seconds=getattr(backward, "seconds", 0.0),
+            backward_host_seconds=_host_seconds(backward, device),
             gradients=tuple(_allocations(gradients, seeds, device)),
             backward_peak=max(whole.peak_bytes - start, 0),
         )
@@ -334,6 +346,10 @@ def _probe(
         if not call.is_built_in or forward.net_bytes > cost.output_bytes + cost.saved_bytes:
             cost = _with_retained(cost, call, make, on, watch)
         return cost, spec
+
+
+def _host_seconds(watched: Any, device: Device) -> float:
+    return float(getattr(watched, "host_seconds", 0.0)) + NODE_SHARE * device.dispatch_seconds
 
 
 def _with_retained(
@@ -422,22 +438,20 @@ def _time(
     call: OpCall, make: Callable[[TensorSpec], Tensor], on: torch.device, runs: int = MAX_RUNS
 ) -> tuple[float, float]:
     """The fastest of a few runs; the first also warms up."""
-    forwards: list[float] = []
-    backwards: list[float] = []
+    forward, backward = Stopwatch(on), Stopwatch(on)
     with torch.enable_grad(), torch.autocast(on.type, enabled=False):
-        while len(forwards) < min(MIN_RUNS, runs) or (
-            len(forwards) < runs and sum(forwards[1:] + backwards[1:]) < MIN_TIMED_SECONDS
+        while len(forward.laps) < min(MIN_RUNS, runs) or (
+            len(forward.laps) < runs
+            and sum(forward.waits[1:] + backward.waits[1:]) < MIN_TIMED_SECONDS
         ):
             inputs = _inputs(call, make)
-            start = clock(on)
-            outputs = tensors_in(call.run(inputs, on))
-            forwards.append(clock(on) - start)
+            with forward.lap():
+                outputs = tensors_in(call.run(inputs, on))
             differentiate = _Differentiation.of(inputs, outputs)
             del inputs, outputs
             if differentiate:
                 seeds = differentiate.seeds(make)
-                start = clock(on)
-                differentiate(seeds)
-                backwards.append(clock(on) - start)
+                with backward.lap():
+                    differentiate(seeds)
                 del seeds, differentiate
-    return min(forwards), min(backwards, default=0.0)
+    return min(forward.laps), min(backward.laps, default=0.0)

@@ -79,8 +79,8 @@ class Profile:
 
     @property
     def fits(self) -> bool:
-        """Whether the peak is within the device's memory, less the allocator's headroom."""
-        return self.peak_bytes <= self.device.peak_within(self.device.memory_bytes)
+        """Whether the peak is within the device's memory, less the context and the headroom."""
+        return self.peak_bytes <= self.device.peak_within(self.device.usable_bytes())
 
     def _workload(self) -> Workload:
         return Workload.of(self.graph, self.resting.optimizer, self.device)
@@ -126,7 +126,7 @@ class Profile:
         device, workload = self.device, self._workload()
         fits = f"fits its {format_bytes(device.memory_bytes)}"
         if not self.fits:
-            usable = format_bytes(device.peak_within(device.memory_bytes))
+            usable = format_bytes(device.peak_within(device.usable_bytes()))
             fits = f"exceeds the usable {usable} of its {format_bytes(device.memory_bytes)}"
         parts = ", ".join(f"{kind} {format_bytes(n)}" for kind, n in self._by_kind().items())
         return "\n".join([
@@ -214,7 +214,7 @@ def _by_module(model: nn.Module, graph: fx.GraphModule, step: Timeline) -> dict[
         for path in {".".join(parts[:depth]) for depth in range(len(parts) + 1)} & modules.keys():
             setattr(modules[path], name, getattr(modules[path], name) + amount)
 
-    memory, recorded = Memory(), differentiated(output_nodes(graph))
+    memory, recorded = Memory(graph_meta(graph)["device"]), differentiated(output_nodes(graph))
     for node in graph.graph.nodes:
         add(node, "flops", cost_of(node).flops)
         add(node, "seconds", cost_of(node).seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from fxmeta.costing.optimizers import OptimizerCost, optimizer_cost
 from fxmeta.graph import (
     TensorSpec,
     attributes_of,
+    cost_of,
     graph_meta,
     node_meta,
     signature_of,
@@ -29,7 +31,7 @@ class Timeline:
 
     Attributes:
         peak_bytes: The most that is allocated at once.
-        seconds: The step's time, with the optimizer's.
+        seconds: The step's time with the optimizer's, on the device or, if longer, on the host.
         points: The time after each op, and the bytes allocated during it.
         peak_phase: `"forward"`, `"backward"` or `"optimizer"`.
         at_peak: What is allocated at the peak.
@@ -127,6 +129,12 @@ def resting_memory(
     )
 
 
+def launching_seconds(forward: Iterable[fx.Node], backward: Iterable[fx.Node]) -> float:
+    """The host's time to launch these nodes' forward, and those nodes' backward."""
+    ahead = sum(cost_of(node).forward_host_seconds for node in forward)
+    return ahead + sum(cost_of(node).backward_host_seconds for node in backward)
+
+
 def timeline(
     graph: fx.GraphModule,
     *,
@@ -146,12 +154,13 @@ def timeline(
     """
     if "device" not in graph_meta(graph):
         raise ValueError("The graph has no costs yet: run fxmeta.annotate on it first")
-    resting, memory = resting_memory(graph, optimizer, measure), Memory()
+    resting = resting_memory(graph, optimizer, measure)
     device, nodes, outputs = (
         graph_meta(graph)["device"],
         list(graph.graph.nodes),
         output_nodes(graph),
     )
+    memory = Memory(device)
     trainable = [n for n in outputs if any(spec.requires_grad for spec in tensor_specs(n))]
     losses = [n for n in trainable if tensor_specs(n)[0].numel == 1] or trainable
     reached, recorded = differentiated(losses), differentiated(trainable)
@@ -190,12 +199,14 @@ def timeline(
     end = memory.totals.tick
     memory.work(resting.optimizer.seconds, resting.optimizer.scratch_bytes)
 
+    host = launching_seconds(calls, reached.intersection(calls)) + resting.optimizer.host_seconds
+
     peak = max(nbytes for _, nbytes in memory.history)
     tick = [nbytes for _, nbytes in memory.history].index(peak)
     alive = (t for t in memory.lifetimes if t.start <= tick and (t.end is None or t.end > tick))
     return Timeline(
         peak + device.workspace_bytes,
-        memory.totals.seconds,
+        max(memory.totals.seconds, host),
         tuple(memory.history),
         "forward" if tick < turn else "backward" if tick < end else "optimizer",
         tuple(replace(lifetime) for lifetime in alive if lifetime.nbytes),

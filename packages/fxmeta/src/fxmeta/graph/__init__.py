@@ -15,7 +15,7 @@ from fxmeta.graph.batch_dims import (
     is_batch_marked,
     mark_batch_dims,
 )
-from fxmeta.graph.checksumming import checksums
+from fxmeta.graph.checksumming import checksums, start_checksums
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
 from fxmeta.graph.meta import (
@@ -108,6 +108,7 @@ from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
+    "start_checksums",
     "is_read_size",
     "default_generators",
     "real_call",

@@ -7,7 +7,7 @@ takes one pass on the tensor's own device. A change to one element always shows.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -25,11 +25,13 @@ WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def checksums(tensors: Mapping[K, Tensor]) -> dict[K, int]:
-    """A number for each tensor, which depends on its values and their order in memory.
+    """A number for each tensor, which depends on its values and their order in memory."""
+    return start_checksums(tensors)()
 
-    This waits once for each device.
-    """
-    found = dict.fromkeys(tensors, 0)
+
+def start_checksums(tensors: Mapping[K, Tensor]) -> Callable[[], dict[K, int]]:
+    """Have the devices sum the tensors as they are now. Only the function that this gives waits."""
+    names, started = list(tensors), []
     for device in {tensor.device for tensor in tensors.values() if not tensor.is_meta}:
         # Odd factors lose no change, and large ones keep two buckets' changes from cancelling.
         factors = torch.arange(1, 2 * PRIMES[-1], 2, device=device).pow_(7)
@@ -39,9 +41,31 @@ def checksums(tensors: Mapping[K, Tensor]) -> dict[K, int]:
                 sums = _bucket_sums(piece)
                 keys.append(key)
                 totals.append((sums * factors[: len(sums)]).sum())
-        for key, total in zip(keys, torch.stack(totals).tolist() if keys else (), strict=True):
-            found[key] = zlib.crc32(str(total).encode(), found[key])
-    return found
+        if keys:
+            started.append((keys, _fetching(torch.stack(totals))))
+
+    def finish() -> dict[K, int]:
+        found = dict.fromkeys(names, 0)
+        for keys, fetched in started:
+            for key, total in zip(keys, fetched(), strict=True):
+                found[key] = zlib.crc32(str(total).encode(), found[key])
+        return found
+
+    return finish
+
+
+def _fetching(totals: Tensor) -> Callable[[], list[int]]:
+    """Waiting for these is not waiting for the kernels that are launched after them."""
+    if not totals.is_cuda:
+        return totals.tolist().copy
+    here = totals.to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(totals.device).record_event()
+
+    def fetched() -> list[int]:
+        arrival.synchronize()
+        return here.tolist()
+
+    return fetched
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:

@@ -45,6 +45,8 @@ class Cost:
             `ctx.x = x`. They can't be dropped or offloaded, and live as long as autograd's graph.
         retained_outputs: Outputs that it keeps in that way.
         retained_bytes: What else it keeps in that way.
+        forward_host_seconds: The host's time to launch forward on a GPU, which runs meanwhile.
+        backward_host_seconds: The same for backward.
     """
 
     forward_flops: int = 0
@@ -62,6 +64,8 @@ class Cost:
     retained_inputs: tuple[int, ...] = ()
     retained_outputs: tuple[int, ...] = ()
     retained_bytes: int = 0
+    forward_host_seconds: float = 0.0
+    backward_host_seconds: float = 0.0
 
     @property
     def seconds(self) -> float:

@@ -1,9 +1,10 @@
 """Devices: their descriptions and files, units, and what this machine really has.
 
-Nothing here knows of graphs. `devices.py` predicts a kernel's time, `machine.py` asks the real
-device, and `peak.py` measures its allocations.
+Nothing here knows of graphs. `devices.py` and `efficiency.py` predict a kernel's time, `machine.py`
+and `allocator.py` ask the real device, and `peak.py` measures its allocations.
 """
 
+from fxmeta.hardware.allocator import budget_within, largest_budget, release_cached
 from fxmeta.hardware.descriptions import (
     Table,
     parse_count,
@@ -14,9 +15,11 @@ from fxmeta.hardware.descriptions import (
     to_toml,
 )
 from fxmeta.hardware.devices import DEVICE_NAMES, Device, describe_device
+from fxmeta.hardware.efficiency import attention_share, product_share, strided_seconds
 from fxmeta.hardware.files import read_json, write_atomically
 from fxmeta.hardware.machine import available_bytes, clock, free_bytes, machine_name
 from fxmeta.hardware.peak import Rise, measure_peak
+from fxmeta.hardware.stopwatch import Stopwatch
 from fxmeta.hardware.units import (
     format_bytes,
     format_flops,
@@ -27,6 +30,13 @@ from fxmeta.hardware.units import (
 )
 
 __all__ = [
+    "budget_within",
+    "largest_budget",
+    "release_cached",
+    "Stopwatch",
+    "attention_share",
+    "product_share",
+    "strided_seconds",
     "DEVICE_NAMES",
     "Device",
     "Rise",

@@ -156,6 +156,13 @@ def parse_share(value: object) -> float:
     return float(value)
 
 
+def parse_flag(value: object) -> bool:
+    """Accept `true` or `false`, quoted or not."""
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError(f"expected true or false, not {value!r}")
+    return str(value).lower() == "true"
+
+
 def parse_count(value: object) -> int:
     """Accept a whole number from 1 up, quoted or not."""
     if isinstance(value, str) and value.isdecimal():

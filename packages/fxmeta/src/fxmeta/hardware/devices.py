@@ -13,6 +13,8 @@ import torch
 
 from fxmeta.hardware.descriptions import (
     Table,
+    parse_count,
+    parse_flag,
     parse_share,
     parse_text,
     read_description,
@@ -22,7 +24,7 @@ from fxmeta.hardware.descriptions import (
 from fxmeta.hardware.machine import host_bytes
 from fxmeta.hardware.units import parse_bandwidth, parse_bytes, parse_flop_rate, parse_seconds
 
-_MIB = 2**20
+_MIB, _GIB = 2**20, 2**30
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
@@ -43,6 +45,13 @@ class Device:
         host_bandwidth: Bytes a second to or from where activations are offloaded, each way.
         workspace_bytes: What math libraries take once and keep.
         headroom: The share of a budget that is left for the allocator's fragmentation.
+        attention_efficiency: The share of the peak FLOP rate that long fused attention reaches.
+        cudnn_attention: Whether PyTorch prefers cuDNN's attention kernel there.
+        multiprocessors: How many blocks of a kernel run side by side.
+        dispatch_seconds: The host's time to launch one kernel; zero if the device is the host.
+        context_bytes: What the CUDA context takes, outside PyTorch's allocator.
+        communicator_bytes: The same for each NCCL communicator.
+        host_memory_bytes: The device's share of the memory that offloading may fill.
     """
 
     name: str
@@ -56,6 +65,13 @@ class Device:
     host_bandwidth: float = 24e9
     workspace_bytes: int = 0
     headroom: float = 0.0
+    attention_efficiency: float = 0.55
+    cudnn_attention: bool = False
+    multiprocessors: int = 1
+    dispatch_seconds: float = 0.0
+    context_bytes: int = 0
+    communicator_bytes: int = 0
+    host_memory_bytes: int = 128 * _GIB
 
     def __post_init__(self) -> None:
         # A unit left off ("memory = 80") would otherwise pass for a very small device.
@@ -67,12 +83,18 @@ class Device:
         for key, (value, least, example) in at_least.items():
             if not value >= least:
                 raise ValueError(f'{key} of {value:g} is too small; give a unit, as in "{example}"')
-        if not 0 <= self.launch_seconds < 0.1:
-            raise ValueError(f'launch of {self.launch_seconds:g} s is too long; try "4 us"')
+        for key, seconds in (("launch", self.launch_seconds), ("dispatch", self.dispatch_seconds)):
+            if not 0 <= seconds < 0.1:
+                raise ValueError(f'{key} of {seconds:g} s is too long; try "4 us"')
+        if 0 < self.host_memory_bytes < _MIB:
+            raise ValueError(
+                f'host_memory of {self.host_memory_bytes} is too small; give a unit, as in "64 GiB"'
+            )
         if "float32" not in dict(self.flop_rates):
             raise ValueError("flops needs a rate for float32")
-        if not (self.compute_efficiency > 0 and self.bandwidth_efficiency > 0):
-            raise ValueError("compute_efficiency and bandwidth_efficiency must be above 0")
+        for key in ("compute_efficiency", "bandwidth_efficiency", "attention_efficiency"):
+            if not getattr(self, key) > 0:
+                raise ValueError(f"{key} must be above 0")
         if not 0 <= self.headroom < 1:
             raise ValueError("headroom must be at least 0 and below 1")
         object.__setattr__(self, "flop_rates", tuple(sorted(self.flop_rates)))
@@ -100,6 +122,11 @@ class Device:
         block = nbytes + -nbytes % 512
         rest = -block % (2 * _MIB)
         return block + rest if block >= 10 * _MIB and rest <= _MIB else block
+
+    def usable_bytes(self, communicators: int = 0) -> int:
+        """The memory that is left for a budget. Small devices keep at least half."""
+        outside = self.context_bytes + communicators * self.communicator_bytes
+        return max(self.memory_bytes - outside, self.memory_bytes // 2)
 
     def reserve_bytes(self, budget: int) -> int:
         """The part of `budget` that tensors can't have: library workspaces and headroom."""
@@ -132,7 +159,7 @@ class Device:
         if "base" in data:
             base = table.get("base", _built_in)
         else:
-            base = _built_in("cpu" if table.get("kind", _parse_kind, "cuda") == "cpu" else "h100")
+            base = _cpu() if table.get("kind", _parse_kind, "cuda") == "cpu" else _ANY_GPU
             base = replace(base, flop_rates=table.get("flops", _parse_rates))
             for key in ("memory", "bandwidth"):
                 table.get(key, _KEYS[key][1])
@@ -155,6 +182,13 @@ _KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "bandwidth_efficiency": ("bandwidth_efficiency", parse_share),
     "workspace": ("workspace_bytes", parse_bytes),
     "headroom": ("headroom", parse_share),
+    "attention_efficiency": ("attention_efficiency", parse_share),
+    "cudnn_attention": ("cudnn_attention", parse_flag),
+    "multiprocessors": ("multiprocessors", parse_count),
+    "dispatch": ("dispatch_seconds", parse_seconds),
+    "context": ("context_bytes", parse_bytes),
+    "communicator": ("communicator_bytes", parse_bytes),
+    "host_memory": ("host_memory_bytes", parse_bytes),
 }
 
 
@@ -170,38 +204,56 @@ def _parse_rates(values: Any) -> tuple[tuple[str, float], ...]:
     return tuple((dtype, table.get(dtype, parse_flop_rate)) for dtype in values)
 
 
-def _gpu(
-    name: str,
-    gib: float,
-    bandwidth: float,
-    tflops: tuple[float, float, float],
-    host_bandwidth: float,
-    workspace_mib: int,
-) -> Device:
-    double, single, half = (rate * 1e12 for rate in tflops)
-    return Device(
-        name,
-        "cuda",
-        int(gib * 2**30),
-        bandwidth,
-        tuple(zip(_DTYPES, (double, single, half, half), strict=True)),
-        host_bandwidth=host_bandwidth,
-        workspace_bytes=workspace_mib * _MIB,
-        headroom=0.03,
-    )
+def _rates(double: float, single: float, half: float) -> tuple[tuple[str, float], ...]:
+    return tuple(zip(_DTYPES, (1e12 * x for x in (double, single, half, half)), strict=True))
 
 
-# Dense rates of the SXM parts. float32 is without TF32, which PyTorch's matmul leaves off by
-# default. The workspace is cuBLAS's, once for the forward thread and once for autograd's.
+# What a file without a base starts from. The workspace is cuBLAS's, once for the forward thread
+# and once for autograd's.
+_ANY_GPU = Device(
+    "gpu", "cuda", 79 * _GIB, 3350e9, _rates(67, 67, 989), host_bandwidth=50e9,
+    workspace_bytes=66 * _MIB, headroom=0.03, multiprocessors=132, dispatch_seconds=12e-6,
+    context_bytes=768 * _MIB, communicator_bytes=1536 * _MIB,
+)  # fmt: skip
+# Dense rates, of the SXM parts where there are several. float32 is without TF32, which PyTorch's
+# matmul leaves off by default. Efficiencies are of sustained work, at the power limit.
+_H100 = replace(
+    _ANY_GPU, name="h100", launch_seconds=3e-6, compute_efficiency=0.77,
+    attention_efficiency=0.62, cudnn_attention=True,
+)  # fmt: skip
+_A100 = replace(
+    _ANY_GPU, name="a100", bandwidth=2039e9, flop_rates=_rates(19.5, 19.5, 312),
+    compute_efficiency=0.82, attention_efficiency=0.6, multiprocessors=108, host_bandwidth=24e9,
+    workspace_bytes=19 * _MIB, communicator_bytes=_GIB,
+)  # fmt: skip
+_L40S = replace(
+    _A100, name="l40s", memory_bytes=44 * _GIB, bandwidth=864e9, flop_rates=_rates(1.4, 91.6, 362),
+    launch_seconds=3e-6, compute_efficiency=0.68, attention_efficiency=0.5, multiprocessors=142,
+    communicator_bytes=512 * _MIB, host_memory_bytes=64 * _GIB,
+)  # fmt: skip
 _GPUS = {
     gpu.name: gpu
     for gpu in (
-        _gpu("a100", 79, 2039e9, (19.5, 19.5, 312), 24e9, 19),
-        _gpu("h100", 79, 3350e9, (67, 67, 989), 50e9, 66),
-        _gpu("h200", 139.5, 4800e9, (67, 67, 989), 50e9, 66),
-        _gpu("rtx4090", 23.5, 1008e9, (1.29, 82.6, 165), 24e9, 19),
+        _A100,
+        replace(
+            _A100, name="a100-40gb", memory_bytes=int(39.4 * _GIB), bandwidth=1555e9,
+            host_memory_bytes=64 * _GIB,
+        ),
+        _H100,
+        replace(_H100, name="h200", memory_bytes=int(139.5 * _GIB), bandwidth=4800e9),
+        replace(
+            _H100, name="b200", memory_bytes=178 * _GIB, bandwidth=8000e9,
+            flop_rates=_rates(37, 75, 2250), compute_efficiency=0.7, attention_efficiency=0.55,
+            multiprocessors=148,
+        ),
+        _L40S,
+        replace(
+            _L40S, name="rtx4090", memory_bytes=int(23.5 * _GIB), bandwidth=1008e9,
+            flop_rates=_rates(1.29, 82.6, 165), compute_efficiency=0.75, attention_efficiency=0.7,
+            multiprocessors=128, host_memory_bytes=32 * _GIB,
+        ),
     )
-}
+}  # fmt: skip
 DEVICE_NAMES = (*_GPUS, "cpu")
 
 
@@ -231,9 +283,9 @@ def describe_device(device: Device | str | os.PathLike[str] | torch.device) -> D
     """Find a device's description.
 
     Args:
-        device: A built-in name (`"a100"`, `"h100"`, `"h200"`, `"rtx4090"`, `"cpu"`), the path of
-            a TOML file, or a device of this machine, which gets the closest built-in description
-            with its own name and memory.
+        device: A built-in name such as `"h100"` or `"cpu"`, the path of a TOML file, or a device
+            of this machine, which gets the closest built-in description with its own name and
+            memory.
 
     Raises:
         ValueError: If the name is unknown or the file is wrong; the message gives the cause.
@@ -255,13 +307,17 @@ def describe_device(device: Device | str | os.PathLike[str] | torch.device) -> D
         )
     card = torch.cuda.get_device_properties(device)
     if card.major in (9, 10):
-        closest = "h200" if card.total_memory > 100 * 2**30 else "h100"
+        family = ["h100", "h200"] if card.major == 9 else ["b200"]
     else:
-        closest = "a100" if (card.major, card.minor) <= (8, 0) else "rtx4090"
+        family = (
+            ["a100", "a100-40gb"] if (card.major, card.minor) <= (8, 0) else ["l40s", "rtx4090"]
+        )
+    closest = min(family, key=lambda name: abs(_GPUS[name].memory_bytes - card.total_memory))
     return replace(
         _GPUS[closest],
         name=card.name,
         memory_bytes=card.total_memory,
+        multiprocessors=card.multi_processor_count,
         workspace_bytes=2 * _cublas_bytes(card.major),
     )
 

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fxmeta import _torch
 from fxmeta.graph import copy_graph, node_meta, spec_of
+from fxmeta.tracing.norms import fuse_norms
 
 aten = torch.ops.aten
 SMOOTH = {
@@ -29,12 +30,17 @@ KERNELS: tuple[tuple[Any, dict[str, Any]], ...] = (
 TOLERANCE = 1e-10
 
 
-def fuse_activations(graph: fx.GraphModule) -> fx.GraphModule:
+def fuse_activations(graph: fx.GraphModule, *, norms: bool = False) -> fx.GraphModule:
     """Replace each formula for GELU or SiLU by that op. Results change only by rounding.
+
+    Args:
+        graph: A captured graph.
+        norms: Replace formulas for RMSNorm too. A GPU has a kernel for it, and a CPU doesn't.
 
     Returns:
         A copy, or the graph itself if it has no such formula.
     """
+    graph = fuse_norms(graph) if norms else graph
     if not _formulas(graph.graph):
         return graph
     result = copy_graph(graph)

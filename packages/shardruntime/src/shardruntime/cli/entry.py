@@ -107,6 +107,8 @@ def _add_planning_options(parser: argparse.ArgumentParser, has_mesh: bool = True
     add_model_options(parser)
     add = parser.add_argument_group("the plan").add_argument
     add("--budget", type=option_type(parse_bytes), help="for each device, such as 70GiB")
+    add("--host-budget", type=option_type(parse_bytes), help="what each device may offload")
+    add("--compile", action="store_true", help="run light ops through torch.compile")
     add("--strategy", choices=STRATEGIES, default="auto", help="default: auto")
     add("--solver", choices=SOLVERS, default="auto", help="default: auto")
     add("--local-batch", action="store_true", help="the batch is one rank's, as batch='local'")
@@ -158,6 +160,8 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     keep = options.keep or ("all" if is_script(options.model) else "loss")
     return {
         "budget": options.budget,
+        "host_budget": options.host_budget,
+        "compile": options.compile,
         "strategy": options.strategy,
         "solver": options.solver,
         "precision": options.precision,

@@ -46,6 +46,7 @@ SHARED_WITH_REFERENCE = (
     "precision",
     "cluster",
     "scratch_dir",
+    "host_budget",
 )
 
 

@@ -15,6 +15,9 @@ from shardsolve import Cluster, describe_cluster
 from shardsolve.search import link_seconds, merged_link_seconds
 from shardsolve.spmd import Frame, traffic
 
+# The host's time to start a collective and wait for it, in kernel launches.
+COLLECTIVE_LAUNCHES = 8
+
 
 def annotate_communication(
     graph: fx.GraphModule, cluster: Cluster | str | os.PathLike[str], *, measure: bool = False
@@ -43,11 +46,15 @@ def annotate_communication(
         if isinstance(node.target, Convert):
             ahead += node.target.forward.staging_bytes(node_meta(node)["whole_sizes"], frame)
             back += node.target.backward.staging_bytes(node_meta(node)["whole_sizes"], frame)
-        cost = cost_of(node)
+        cost, each = cost_of(node), COLLECTIVE_LAUNCHES * cluster.device.dispatch_seconds
+        # `plan_overlap` counts the collectives of weights, once it has merged them.
+        starts = [0 if is_weight else each * len(sent) for sent in messages]
         node_meta(node)["cost"] = replace(
             cost,
             forward_seconds=cost.forward_seconds + forward,
             backward_seconds=cost.backward_seconds + backward,
+            forward_host_seconds=cost.forward_host_seconds + starts[0],
+            backward_host_seconds=cost.backward_host_seconds + starts[1],
             forward_peak=cost.forward_peak + ahead,
             no_grad_peak=cost.no_grad_peak + ahead,
             backward_peak=cost.backward_peak + back,

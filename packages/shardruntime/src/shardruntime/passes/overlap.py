@@ -8,6 +8,7 @@ them and are waited for some steps later. What finds no room stays in its node, 
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -18,8 +19,8 @@ from torch import fx
 
 import ckptsolve
 from ckptsolve import Action
-from fxmeta.graph import Message, node_meta, spec_of
-from shardruntime.passes.comm_metainfo import charged_seconds
+from fxmeta.graph import Message, cost_of, node_meta, spec_of
+from shardruntime.passes.comm_metainfo import COLLECTIVE_LAUNCHES, charged_seconds
 from shardruntime.running import (
     Bucket,
     Convert,
@@ -122,10 +123,8 @@ def unhidden_seconds(plan: ckptsolve.Plan) -> float:
         for message in messages_of(node, backward)
     )
     # Without latencies, which merging saves.
-    return cluster.overlap * sum(
-        link_seconds((m,), frame, cluster) - link_seconds((m._replace(nbytes=0),), frame, cluster)
-        for m in sent
-    )
+    least = (cluster.least_seconds(kind, nbytes, frame.mesh, axis) for kind, nbytes, axis in sent)
+    return cluster.overlap * sum(least)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +181,8 @@ class _Placer:
         self.gathers = self._uses([step.ran for step in steps], backward=False)
         self.reductions = self._uses([step.differentiated for step in steps], backward=True)
         self.placed: set[_Use] = set()
+        self._sent: set[tuple[int, fx.Node, bool]] = set()
+        self._bucket_messages = 0
         self.buckets: list[tuple[Bucket, float]] = []
         # Layers repeat their messages.
         self._seconds = cache(partial(link_seconds, frame=self.frame, cluster=self.cluster))
@@ -267,6 +268,8 @@ class _Placer:
     def commit(self, merged: _Merged, start: int, finish: int) -> None:
         self.room -= self._needs(merged, start, finish)
         self.placed.update(merged.members)
+        self._sent.update((use.position, use.node, use.backward) for use in merged.members)
+        self._bucket_messages += len(merged.messages)
         names = tuple(member.node.name for member in merged.members)
         bucket = Bucket(merged.backward, start, finish, names)
         self.buckets.append((bucket, self._seconds(merged.messages)))
@@ -304,8 +307,30 @@ class _Placer:
         if len(set(members[0].convert.dtypes)) > 1:  # The results are cast back.
             needs[finish] += reduced
 
+    def _until_it_blocks(self, position: int) -> float:
+        """How long a step computes before a node of it waits for a collective, if one does."""
+        step, seconds = self.plan.steps[position], 0.0
+        for backward, nodes in ((False, step.ran), (True, step.differentiated)):
+            for node in nodes:
+                if messages_of(node, backward) and (position, node, backward) not in self._sent:
+                    return seconds
+                cost = cost_of(node)
+                seconds += cost.backward_seconds if backward else cost.forward_seconds
+        return math.inf
+
+    def _host_seconds(self) -> float:
+        """The schedule's, with the weights' collectives, which it can't know the number of."""
+        alone = (use for use in (*self.gathers, *self.reductions) if use not in self.placed)
+        count = sum(len(use.messages) for use in alone) + self._bucket_messages
+        launch = self.cluster.device.dispatch_seconds
+        return self.plan.host_seconds + count * COLLECTIVE_LAUNCHES * launch
+
     def timed(self) -> Overlap:
-        """Play the step with one link, which serves buckets in the order in which they start."""
+        """Play the step with one link, which serves collectives in the order in which they start.
+
+        That holds across axes, whose communicators take turns. So a collective that blocks in its
+        node also waits for the buckets that are in flight.
+        """
         cluster, steps = self.cluster, self.plan.steps
         blocking = [0.0] * len(steps)
         for use in (*self.gathers, *self.reductions):
@@ -331,11 +356,15 @@ class _Placer:
                     link_free = begin + self.buckets[index][1] * cluster.overlap
                     flights[index] = begin, link_free
             starts.append(time + delay)
-            delay += blocking[position] if position < len(steps) else 0.0
+            if position == len(steps):
+                break
+            if link_free > time + delay:
+                delay = max(delay, link_free - time - self._until_it_blocks(position))
+            delay += blocking[position]
         used = self.limit - self.room
         return Overlap(
             max(self.plan.peak_bytes, int(used.max())),
-            self.plan.seconds + delay,
+            max(self.plan.device_seconds + delay, self._host_seconds()),
             tuple(bucket for bucket, _ in self.buckets),
             tuple(starts),
             tuple(np.maximum(used[1::2], used[2::2]).tolist()),

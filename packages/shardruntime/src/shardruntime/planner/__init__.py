@@ -12,6 +12,7 @@ from shardruntime.planner.calibration import (
     retried_cluster,
 )
 from shardruntime.planner.dispatch import PlanningDispatcher
+from shardruntime.planner.limits import device_budget, shared_host_bandwidth, shared_host_budget
 from shardruntime.planner.planning import plan, whole_graph
 from shardruntime.planner.request import Request, check_options, precision_name
 from shardruntime.planner.room import calibration_room
@@ -19,6 +20,9 @@ from shardruntime.planner.search import Solution, solve
 from shardruntime.planner.sizing import Sizer, Sizing
 
 __all__ = [
+    "device_budget",
+    "shared_host_bandwidth",
+    "shared_host_budget",
     "PlanningDispatcher",
     "Request",
     "Sizer",

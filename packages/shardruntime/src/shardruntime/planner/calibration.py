@@ -16,7 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fxmeta import BudgetError, Device, describe_device
 from fxmeta.costing import load_cached, spare_bytes, store_cached
-from fxmeta.hardware import clock, machine_name
+from fxmeta.hardware import Stopwatch, clock, machine_name, product_share
+from shardruntime.planner.limits import shared_host_bandwidth, shared_host_budget
 from shardruntime.running import Peers
 from shardsolve import Cluster, Link, describe_cluster
 from shardsolve.spmd import COLLECTIVES
@@ -51,6 +52,12 @@ def calibrate(mesh: DeviceMesh) -> Cluster:
         elif math.prod(shape[axis + 1 :]) >= cluster.devices_per_node:
             cluster = replace(cluster, between=link)
     device = _device(cluster.device, peers.device, room)
+    if device.kind == "cuda":
+        device = replace(
+            device,
+            host_bandwidth=shared_host_bandwidth(peers, None) or device.host_bandwidth,
+            host_memory_bytes=shared_host_budget(peers, None, None),
+        )
     cluster = replace(cluster, name="measured", device=device)
     return peers.broadcast(cluster.with_measured(shape, links))
 
@@ -128,7 +135,11 @@ def _samples(
 
 
 def _seconds(run: Callable[[], object], on: torch.device) -> float:
-    return statistics.median(_samples(run, on, lambda: None))
+    watch = Stopwatch(on)
+    for _ in range(1 + ROUNDS):
+        with watch.lap():
+            run()
+    return statistics.median(watch.laps[1:])
 
 
 def _collective_seconds(peers: Peers, axis: int, collective: str, nbytes: int, room: int) -> float:
@@ -168,7 +179,8 @@ def _device(device: Device, on: torch.device, room: int) -> Device:
     side, nbytes = MATRIX_SIDE[on.type], 4 * LARGE_BYTES[on.type]
     if 4 * side**2 * dtype.itemsize <= room:
         flops = 2 * side**3 / _product_seconds(side, dtype, on)
-        scale = flops / (device.flop_rate(dtype) * device.compute_efficiency)
+        share = device.compute_efficiency * product_share(device, dtype, side, side, side)
+        scale = flops / (device.flop_rate(dtype) * share)
         rates = tuple((name, rate * scale) for name, rate in device.flop_rates)
         device = replace(device, flop_rates=rates)
     if 2 * nbytes <= room:
@@ -179,5 +191,7 @@ def _device(device: Device, on: torch.device, room: int) -> Device:
 
 
 def _product_seconds(side: int, dtype: torch.dtype, on: torch.device) -> float:
-    matrix = torch.full((side, side), 0.01, dtype=dtype, device=on)
+    # Varied values: on constant ones a GPU draws less power, and runs faster than it will.
+    matrix = torch.empty((side, side), dtype=dtype, device=on)
+    matrix.normal_(generator=torch.Generator(on))
     return _seconds(lambda: matrix @ matrix, on)

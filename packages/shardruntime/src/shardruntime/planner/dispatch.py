@@ -11,7 +11,7 @@ from fxmeta import Cost, TensorSpec
 from fxmeta.calls import beside_reserve
 from fxmeta.costing import lasting_bytes, trained_weights, warn_of_leaves
 from fxmeta.graph import BatchDims, CallArguments, cost_of
-from fxmeta.hardware import format_bytes
+from fxmeta.hardware import format_bytes, release_cached
 from fxmeta.tracing import hinting
 from shardruntime.planner.capturing import capture_joined, hints_for, mark_rows
 from shardruntime.planner.request import Request
@@ -73,6 +73,7 @@ class PlanningDispatcher(RankDispatcher):
             return made, [cost_of(node) for node in schedule.stages.graph.graph.nodes]
 
         made, costs = self.peers.lead(planned)
+        release_cached(self.peers.device)
 
         def built() -> RankExecutor:
             device = request.cluster.device

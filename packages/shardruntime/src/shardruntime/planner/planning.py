@@ -70,7 +70,9 @@ def plan(
     precision: Precision = None,
     pins: Pins | None = None,
     solver: str = "auto",
+    compile: bool = False,
     time_limit: float = 60.0,
+    host_budget: int | str | None = None,
 ) -> Plan:
     """Plan for a cluster from its description, with no device and no process group.
 
@@ -86,8 +88,11 @@ def plan(
     Args:
         mesh: A shape of one to three axes, the last innermost; `None` to search for it too.
         cluster: A built-in name such as `"h100"`, a TOML file, or a `Cluster`.
-        budget: Bytes for each device; by default its memory.
+        budget: Bytes for each device; by default its memory, less what CUDA and NCCL take.
         devices: With `mesh=None`, how many there are; by default one node's.
+        compile: Plan for compiled stages. What they gain is estimated, and measured when the plan
+            is run.
+        host_budget: The most that one rank may offload; by default the device's `host_memory`.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -95,11 +100,11 @@ def plan(
     request = described_request(
         mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
-        time_limit=time_limit,
+        compile=compile, time_limit=time_limit, host_budget=host_budget,
     )  # fmt: skip
     graph = described_graph(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
-        precision=precision,
+        precision=precision, norms=request.fuses_norms,
     )  # fmt: skip
     made = make_plan(model, graph, request)
     warn_of_leaves(made.explanation["values"])
@@ -135,11 +140,11 @@ def described_graph(
 
 
 def whole_graph(
-    model: nn.Module, args: Any, kwargs: Any, ranks: int, **options: Any
+    model: nn.Module, args: Any, kwargs: Any, ranks: int, norms: bool = False, **options: Any
 ) -> fx.GraphModule:
     """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
     graph = fxmeta.capture(model, args, kwargs, **options)
-    return fxmeta.fuse_activations(graph) if ranks > 1 else graph
+    return fxmeta.fuse_activations(graph, norms=norms) if ranks > 1 else graph
 
 
 @rare_full_collections()
@@ -166,6 +171,7 @@ def as_plan(
 ) -> Plan:
     """The plain data of what the search found among some shardings."""
     decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
+    decisions["fused_norms"] = request.fuses_norms
     # Through JSON, so that a plan equals what its file gives back.
     data = json.loads(json.dumps([identity, decisions, explain(graph, best, request, shardings)]))
     return Plan(

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
 
-from ckptsolve.staging import check_compile, check_solver
+from ckptsolve.staging import check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
 from fxmeta.tracing import Precision, parse_precision
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
-from shardsolve.search import check_batch, check_strategy, mesh_shapes
+from shardsolve.search import check_batch, check_strategy, default_budget, mesh_shapes
 from shardsolve.spmd import Mesh, Pins
 
 
@@ -27,6 +27,8 @@ class Request:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
         constraint: Where `pins` aren't the user's, what an error says in their place.
+        fuses_norms: Whether formulas for RMSNorm become that op, as they do for a GPU.
+        host_bandwidth: The offload link's rate, if all ranks have measured it together.
     """
 
     mesh: Mesh | None
@@ -47,6 +49,15 @@ class Request:
     scratch_dir: str | os.PathLike[str] | None = None
     ragged: frozenset[str] = frozenset()
     constraint: str = ""
+    fuses_norms: bool = False
+    host_budget: int | None = None
+    host_bandwidth: float | None = field(default=None, repr=False)
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that a rank may offload."""
+        described = self.cluster.device.host_memory_bytes
+        return described if self.host_budget is None else self.host_budget
 
 
 def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> None:
@@ -69,13 +80,15 @@ def described_request(
     devices: int | None,
     cluster: Cluster | str | os.PathLike[str],
     budget: int | str | None,
+    host_budget: int | str | None = None,
     **options: Any,
 ) -> Request:
     """The request for a described cluster, with its arguments checked."""
     cluster, shape = describe_cluster(cluster), shape_of(mesh)
-    ranks = math.prod(mesh_shapes(shape, devices, cluster, options["pins"])[0])
-    nbytes = cluster.device.memory_bytes if budget is None else parse_bytes(budget)
-    request = Request(shape, ranks, cluster, nbytes, **options)
+    shapes = mesh_shapes(shape, devices, cluster, options["pins"])
+    nbytes = default_budget(cluster, shapes) if budget is None else parse_bytes(budget)
+    host = None if host_budget is None else parse_bytes(host_budget)
+    options |= {"host_budget": host, "fuses_norms": cluster.device.kind == "cuda"}
+    request = Request(shape, math.prod(shapes[0]), cluster, nbytes, **options)
     check_options(request.strategy, request.batch, request.solver, request.time_limit)
-    check_compile(request.compile, request.measure)
     return request

@@ -120,13 +120,18 @@ def _suited_plan(
     found = found or here(mended(saved) if saved else make_plan(model, graph, request))
 
     peak = restore_overlap(found.schedule, found.buckets).peak_bytes
-    if peak <= device.peak_within(request.budget):
+    offloaded = found.schedule.offloaded_bytes
+    fits = peak <= device.peak_within(request.budget)
+    if fits and offloaded <= request.host_bytes:
         return found
     smaller = rescheduled(sharding_of(found.schedule.stages.graph))
     if found.plan is saved:
+        excess = f"peak at {format_bytes(peak)}, over its budget of {format_bytes(request.budget)}"
+        if fits:
+            limit = format_bytes(request.host_bytes)
+            excess = f"offload {format_bytes(offloaded)}, over the host_budget of {limit}"
         warnings.warn(
-            f"Here the plan would peak at {format_bytes(peak)}, over its budget of "
-            f"{format_bytes(request.budget)}. It keeps its sharding, and recomputes more.",
+            f"Here the plan would {excess}. It keeps its sharding, and recomputes more.",
             stacklevel=1,
         )
     return here(smaller)

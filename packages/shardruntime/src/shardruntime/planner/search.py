@@ -47,6 +47,7 @@ from ckptsolve.staging import (
     Forms,
     ScheduleOptions,
     fastest_plan,
+    host_advice,
     note_schedule,
     smallest_plan,
 )
@@ -91,6 +92,7 @@ def solve(
     pins: Pins | None = None,
     solver: str = "auto",
     time_limit: float = 60.0,
+    host_budget: int | str | None = None,
 ) -> Solution:
     """Choose a graph's sharding, schedule and buckets together: the search behind `plan`.
 
@@ -111,6 +113,7 @@ def solve(
     request = described_request(
         mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
         accumulate=accumulate, pins=pins, solver=solver, time_limit=time_limit,
+        host_budget=host_budget,
     )  # fmt: skip
     return best_solution(graph, request, itertools.chain(*shardings_for(graph, request).values()))
 
@@ -168,7 +171,7 @@ def plan_tree(
     timing = Timing(request, partial(apply_sharding, graph, likeliest, cluster))
     options = ScheduleOptions(
         request.solver, request.optimizer, request.accumulate, request.measure,
-        partial(timing.bandwidth, on),
+        partial(timing.bandwidth, on), request.host_bytes,
     )  # fmt: skip
 
     def lowered(sharding: Sharding) -> list[Branch[Solution]]:
@@ -232,6 +235,6 @@ def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
     return BudgetError(
         f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
         f"The smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "
-        f"({minimum} bytes): {room}.",
+        f"({minimum} bytes): {room}.{host_advice(smallest.schedule, request.host_bytes)}",
         minimum,
     )

@@ -77,9 +77,11 @@ class Sizer:
 
     def on(self, cluster: Cluster, devices: int) -> Sizing:
         """Plan for this many devices of a cluster."""
-        memory = cluster.device.memory_bytes
-        budget = memory if self.budget is None else min(memory, self.budget)
         meshes = [None] if self.thorough else _likely_meshes(cluster, devices)
+        memory = min(
+            described_request(m, devices, cluster, None, **self.options).budget for m in meshes
+        )
+        budget = memory if self.budget is None else min(memory, self.budget)
         requests = [described_request(m, devices, cluster, budget, **self.options) for m in meshes]
         graph, found = self._graph(requests[0]), Sizing(cluster, devices, budget)
         if (floor := _floor_bytes(graph, requests[0])) > budget:
@@ -104,8 +106,8 @@ class Sizer:
                 self.model, *self.call, ranks, request.batch, **self.capture_options
             )
             warn_of_leaves(value_facts(self._graphs[ranks], request.cluster.device))
-        graph = self._graphs[ranks]
-        return fxmeta.fuse_activations(graph) if request.devices > ranks else graph
+        graph, norms = self._graphs[ranks], request.fuses_norms
+        return fxmeta.fuse_activations(graph, norms=norms) if request.devices > 1 else graph
 
 
 def _likely_meshes(cluster: Cluster, devices: int) -> list[Mesh | None]:

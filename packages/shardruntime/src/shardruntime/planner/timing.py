@@ -50,7 +50,9 @@ class Timing:
             self.least_ratio = _measured_over_described(graph) * _crowding(request)
         elif request.measure:
             # No kernel beats the device's peak rates.
-            self.least_ratio = min(device.compute_efficiency, device.bandwidth_efficiency)
+            self.least_ratio = min(
+                device.compute_efficiency, device.bandwidth_efficiency, device.attention_efficiency
+            )
 
     def annotate(self, graph: fx.GraphModule, *, measure: bool) -> fx.GraphModule:
         """`annotate_communication`, without a CPU's drift."""
@@ -68,7 +70,7 @@ class Timing:
 
     def least_seconds(self, graph: fx.GraphModule) -> float:
         """A lower bound on the time of a graph that has described costs, once it is measured."""
-        if not self.request.measure:
+        if not (self.request.measure or self.request.compile):
             return computing_seconds(graph)
         frame, cluster = example_frame(graph), self.request.cluster
         trained = differentiated(graph.graph.output_node().all_input_nodes)
@@ -86,7 +88,7 @@ class Timing:
     def bandwidth(self, on: torch.device) -> float:
         """The offload link's bytes a second."""
         if self.request.measure:
-            return open_link(on, self.request.scratch_dir).bandwidth
+            return self.request.host_bandwidth or open_link(on, self.request.scratch_dir).bandwidth
         return self.request.cluster.device.host_bandwidth
 
 

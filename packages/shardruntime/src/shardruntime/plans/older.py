@@ -1,4 +1,4 @@
-"""The explanation of a plan of format 1 or 2, filled in as far as what it has allows."""
+"""What plans of older formats lack: parts of their explanation, and of their device."""
 
 from __future__ import annotations
 
@@ -8,8 +8,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
+from shardsolve import Cluster
 
-EXPLAINED_SINCE = 3
+EXPLAINED_SINCE, HOST_SINCE = 3, 4
+DEVICE_KEYS_SINCE_HOST = (
+    "attention_efficiency", "cudnn_attention", "multiprocessors", "dispatch", "context",
+    "communicator", "host_memory",
+)  # fmt: skip
+
+
+def cluster_of_version(cluster: Cluster, version: int) -> dict[str, Any]:
+    """A cluster as a file of that format has it, so that an older release still opens that."""
+    data = cluster.to_dict()
+    for key in DEVICE_KEYS_SINCE_HOST if version < HOST_SINCE else ():
+        del data["device"][key]
+    return data
 
 
 def explanation_of(plan: PlanFields) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from fxmeta.hardware import read_json, write_atomically
 from shardruntime.plans.fields import VERSION, PlanFields
+from shardruntime.plans.older import cluster_of_version
 from shardruntime.plans.printing import plan_text
 from shardruntime.plans.report import plan_page
 from shardsolve import Cluster
@@ -74,7 +75,7 @@ class Plan(PlanFields):
             "peak_bytes": self.peak_bytes,
             "seconds": self.seconds,
             **{name: getattr(self, name) for name in SETTINGS},
-            "cluster": self.cluster.to_dict(),
+            "cluster": cluster_of_version(self.cluster, self.version),
             "model": self.model,
             "decisions": self.decisions,
             "explanation": self.explanation,

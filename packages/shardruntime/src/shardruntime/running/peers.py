@@ -14,12 +14,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fxmeta.graph import checksums
+from fxmeta.graph import start_checksums
+from fxmeta.hardware import clock
 from shardruntime.running.meshes import device_of
+from shardruntime.running.side_group import SideGroup, side_group
 from shardruntime.running.transport import open_transport
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5
+# Where a collective waits its turn behind kernels.
+QUEUED_DEVICES = ("cuda",)
 
 
 class Peers:
@@ -37,20 +41,38 @@ class Peers:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in the mesh's order."""
         values = [value]
-        for group in reversed(self.groups.values()):
+        for axis, group in reversed(self.groups.items()):
             rows: list[Any] = [None] * group.size()
-            dist.all_gather_object(rows, values, group)
+            if side := self._side_group(axis):
+                rows = side.all_gather_objects(values)
+            else:
+                dist.all_gather_object(rows, values, group)
             values = [item for row in rows for item in row]
         return values
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """The same for a few integers, quickly enough for every step."""
-        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         for axis, group in reversed(self.groups.items()):
-            rows = mine.new_empty((group.size(), len(mine)))
-            self.transport.all_gather(rows, mine, axis)()
+            if side := self._side_group(axis):
+                rows = side.all_gather(mine.cpu())
+            else:
+                rows = mine.new_empty((group.size(), len(mine)), device=self.device)
+                self.transport.all_gather(rows, mine.to(self.device), axis)()
             mine = rows.view(-1)
         return mine.view(-1, len(numbers)).tolist()
+
+    def _side_group(self, axis: int) -> SideGroup | None:
+        is_needed = self.device.type in QUEUED_DEVICES
+        return side_group(self.groups[axis], self.device) if is_needed else None
+
+    def open_communicators(self) -> None:
+        """Use each axis in both of NCCL's ways, as it takes its memory only then."""
+        for axis, group in self.groups.items() if self.device.type in QUEUED_DEVICES else ():
+            rows = torch.zeros((group.size(), 1), device=self.device)
+            self.transport.all_reduce(rows, axis)()
+            self.transport.all_to_all(torch.empty_like(rows), rows, axis)()
+        clock(self.device)
 
     def broadcast(self, value: T) -> T:
         """The leader's value."""
@@ -158,10 +180,22 @@ def number_for(value: Any) -> int:
 
 def summaries(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """A short text for each tensor's shape and values, whatever its strides."""
-    sums = checksums({name: x for name, x in tensors.items() if x.is_sparse or x.is_contiguous()})
-    for name in tensors.keys() - sums.keys():  # One copy at a time.
-        sums |= checksums({name: tensors[name].contiguous()})
-    return {name: f"{list(x.shape)} with checksum {sums[name]:x}" for name, x in tensors.items()}
+    return start_summaries(tensors)()
+
+
+def start_summaries(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, str]]:
+    """The same, of the values that they have now. Only the function that this gives waits."""
+    dense = {name: x for name, x in tensors.items() if x.is_sparse or x.is_contiguous()}
+    started = [start_checksums(dense)]
+    for name in tensors.keys() - dense.keys():  # One copy at a time.
+        started.append(start_checksums({name: tensors[name].contiguous()}))
+    shapes = {name: list(x.shape) for name, x in tensors.items()}
+
+    def finish() -> dict[str, str]:
+        sums = {name: total for each in started for name, total in each().items()}
+        return {name: f"{shape} with checksum {sums[name]:x}" for name, shape in shapes.items()}
+
+    return finish
 
 
 def portable(error: Exception) -> Exception:

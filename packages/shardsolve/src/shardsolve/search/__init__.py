@@ -14,9 +14,10 @@ from shardsolve.search.row_checks import warn_of_rows
 from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding, check_batch
 from shardsolve.search.sites import Site, cast_parameter, find_sites
-from shardsolve.search.solving import mesh_shapes, solve
+from shardsolve.search.solving import default_budget, mesh_shapes, solve
 
 __all__ = [
+    "default_budget",
     "BUCKET_BYTES",
     "Goal",
     "PRESETS",

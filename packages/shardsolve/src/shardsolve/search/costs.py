@@ -67,7 +67,9 @@ def merged_link_seconds(messages: tuple[Message, ...], frame: Frame, cluster: Cl
     for kind, nbytes, axis in messages:
         share = min(1.0, max(LATENCY_SHARES[kind], nbytes / BUCKET_BYTES))
         latency = cluster.seconds(kind, 0, frame.mesh, axis)
-        total += cluster.seconds(kind, nbytes, frame.mesh, axis) - (1 - share) * latency
+        merged = max(nbytes, BUCKET_BYTES)
+        sending = cluster.seconds(kind, merged, frame.mesh, axis) - latency
+        total += share * latency + nbytes / merged * sending
     return total
 
 

@@ -66,9 +66,9 @@ def solve(
         BudgetError: If nothing fits.
     """
     cluster = describe_cluster(cluster)
-    nbytes = cluster.device.memory_bytes if budget is None else parse_bytes(budget)
-    goal = Goal(limit=max(1, nbytes - cluster.device.reserve_bytes(nbytes)), accumulate=accumulate)
     shapes = mesh_shapes(mesh, devices, cluster, pins)
+    nbytes = default_budget(cluster, shapes) if budget is None else parse_bytes(budget)
+    goal = Goal(limit=max(1, nbytes - cluster.device.reserve_bytes(nbytes)), accumulate=accumulate)
     if batch == "local" and math.prod(shapes[0]) > 1:
         warn_of_rows(graph, () if is_batch_marked(graph) else None)
     found, refusals = [], []
@@ -97,3 +97,10 @@ def mesh_shapes(
     node = min(devices, cluster.devices_per_node)
     inner = [n for n in range(node, 1, -1) if node % n == devices % n == 0 and n < devices]
     return [(devices,), *((devices // n, n) for n in inner)]
+
+
+def default_budget(cluster: Cluster, shapes: Sequence[Mesh]) -> int:
+    """A device's memory, less its context and the communicators of any of these meshes."""
+    axes = max(sum(ranks > 1 for ranks in shape) for shape in shapes)
+    # A mesh of several axes doesn't use the communicator of all ranks, but that is there too.
+    return cluster.device.usable_bytes(axes + (axes > 1))

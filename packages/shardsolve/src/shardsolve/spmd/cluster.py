@@ -1,6 +1,7 @@
 """Descriptions of clusters, and what a collective costs on one.
 
-Links follow the alpha-beta model: a message takes a latency plus its size over a bandwidth.
+Links follow the alpha-beta model: a message takes a latency plus its size over a bandwidth. NCCL
+reaches that bandwidth only slowly as messages grow, which a link's `ramp_bytes` describes.
 Ranks fill nodes in order, and a mesh's last axis is its innermost, as in `DeviceMesh`.
 """
 
@@ -8,7 +9,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from fxmeta import Device, describe_device
 from fxmeta.hardware import (
     Table,
     parse_bandwidth,
+    parse_bytes,
     parse_count,
     parse_seconds,
     parse_share,
@@ -35,21 +37,33 @@ class Link:
     Attributes:
         latency: Seconds that any message takes.
         bandwidth: Bytes a second, for one device in one direction.
+        start: Seconds that a collective takes once, however many hops it has.
+        ramp_bytes: The size that is sent at half the bandwidth. One 100 times larger gets 91%.
+        reduce_gain: How much quicker an all-reduce of a whole node is than two rings, where a
+            switch does the sums.
     """
 
     latency: float
     bandwidth: float
+    start: float = 0.0
+    ramp_bytes: int = 0
+    reduce_gain: float = 1.0
 
     def __post_init__(self) -> None:
         # A unit left off ("latency = 5") would otherwise pass for a very slow link.
         if not 0 <= self.latency < 0.5:
             raise ValueError(f'latency of {self.latency:g} s is not plausible; try "5 us"')
+        if not 0 <= self.start < 0.5:
+            raise ValueError(f'start of {self.start:g} s is not plausible; try "5 us"')
         if not 1e5 <= self.bandwidth < math.inf:
             raise ValueError(f'bandwidth of {self.bandwidth:g} B/s is not plausible; try "50 GB/s"')
 
     def seconds(self, nbytes: float) -> float:
         """Time of one message."""
-        return self.latency + nbytes / self.bandwidth
+        return self.start + self.latency + self._sending(nbytes)
+
+    def _sending(self, nbytes: float) -> float:
+        return (nbytes + math.sqrt(nbytes * self.ramp_bytes)) / self.bandwidth
 
 
 @dataclass(frozen=True)
@@ -126,13 +140,22 @@ class Cluster:
             return max(near, far)
 
         # Rings: the ranks that share a node each lead one ring out of it, over their own link.
-        bandwidth = min(
-            self.inside.bandwidth if together > 1 else math.inf,
-            self.between.bandwidth * together if nodes > 1 else math.inf,
-        )
+        sent = (ranks - 1) * piece
+        near = self.inside._sending(sent) if together > 1 else 0.0
+        far = self.between._sending(sent / together) if nodes > 1 else 0.0
+        if collective == "all_reduce" and together == per_node:
+            near /= self.inside.reduce_gain
+        start = self.between.start if nodes > 1 else self.inside.start
         latency = (ranks - nodes) * self.inside.latency + (nodes - 1) * self.between.latency
         laps = 2 if collective == "all_reduce" else 1
-        return laps * (latency + (ranks - 1) * piece / bandwidth)
+        return start + laps * (latency + max(near, far))
+
+    def least_seconds(
+        self, collective: str, nbytes: float, mesh: tuple[int, ...], axis: int
+    ) -> float:
+        """What these bytes take at the full bandwidth, which no merging with others gets under."""
+        huge = 2.0**80
+        return nbytes / huge * self.seconds(collective, huge, mesh, axis)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with the keys of a description file."""
@@ -187,13 +210,19 @@ _KEYS = (
     "measured",
 )
 _LINK_KEYS = ("latency", "bandwidth")
+_MIB = 2**20
 
 # Bandwidths are about what collectives reach, not the line rates: NVLink with one InfiniBand port
 # for each GPU; PCIe with one 100 Gb/s port for the node; gloo over loopback and 10 Gb/s Ethernet.
+_A100_LINKS = Link(1e-6, 225e9, 8e-6, 6 * _MIB, 1.1), Link(10e-6, 23e9, 8e-6, _MIB // 2)
+_H100_LINKS = Link(0.85e-6, 360e9, 4.4e-6, 4 * _MIB, 1.3), Link(10e-6, 48e9, 4.4e-6, _MIB // 2)
 _LINKS = {
-    "a100": (Link(2e-6, 230e9), Link(10e-6, 23e9)),
-    "h100": (Link(2e-6, 360e9), Link(10e-6, 45e9)),
-    "h200": (Link(2e-6, 360e9), Link(10e-6, 45e9)),
+    "a100": _A100_LINKS,
+    "a100-40gb": _A100_LINKS,
+    "h100": _H100_LINKS,
+    "h200": _H100_LINKS,
+    "b200": (Link(0.85e-6, 680e9, 4.4e-6, 12 * _MIB, 1.2), _H100_LINKS[1]),
+    "l40s": (Link(5e-6, 12e9), Link(20e-6, 1.4e9)),
     "rtx4090": (Link(5e-6, 12e9), Link(20e-6, 1.4e9)),
     "cpu": (Link(150e-6, 1e9), Link(300e-6, 0.14e9)),
 }
@@ -204,8 +233,7 @@ def describe_cluster(cluster: Cluster | str | os.PathLike[str]) -> Cluster:
     """Find a cluster's description.
 
     Args:
-        cluster: A built-in name (`"a100"`, `"h100"`, `"h200"`, `"rtx4090"`, `"cpu"`, each in
-            nodes of 8), or the path of a TOML file.
+        cluster: A built-in device's name, such as `"h100"`, for nodes of 8; or a TOML file's path.
 
     Raises:
         ValueError: If the name is unknown or the file is wrong; the message gives the cause.
@@ -243,19 +271,36 @@ def _check_collective(name: str) -> None:
 
 
 def _link_dict(link: Link) -> dict[str, float]:
-    return {"latency": link.latency, "bandwidth": link.bandwidth}
+    finer = {key: getattr(link, name) for key, (name, _) in _FINER_KEYS.items()}
+    plain = Link(link.latency, link.bandwidth)
+    return {"latency": link.latency, "bandwidth": link.bandwidth} | ({} if link == plain else finer)
 
 
 def _parse_device(value: Any) -> Device:
     return Device.from_dict({"base": value} if isinstance(value, str) else value)
 
 
+def _parse_gain(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.1 <= value <= 2:
+        raise ValueError(f"expected a number from 0.1 to 2, not {value!r}")
+    return float(value)
+
+
+_FINER_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "start": ("start", parse_seconds),
+    "ramp": ("ramp_bytes", parse_bytes),
+    "reduce_gain": ("reduce_gain", _parse_gain),
+}
+
+
 def _parse_link(values: object, base: Link | None) -> Link:
-    table = Table(values, _LINK_KEYS)
-    return Link(
-        table.get("latency", parse_seconds, base.latency if base else None),
-        table.get("bandwidth", parse_bandwidth, base.bandwidth if base else None),
-    )
+    table = Table(values, (*_LINK_KEYS, *_FINER_KEYS))
+    latency = table.get("latency", parse_seconds, base.latency if base else None)
+    bandwidth = table.get("bandwidth", parse_bandwidth, base.bandwidth if base else None)
+    # Another bandwidth is another kind of link, of which the base's finer points say nothing.
+    link = base if base and "bandwidth" not in table.values else Link(latency, bandwidth)
+    finer = {n: table.get(k, parse) for k, (n, parse) in _FINER_KEYS.items() if k in table.values}
+    return replace(link, latency=latency, **finer)
 
 
 def _parse_mesh(value: object) -> tuple[int, ...]:
