@@ -173,7 +173,6 @@ def parallelize(
         solver=solver, measure=measure, compile=compile, precision=precision_name(precision),
         time_limit=time_limit, scratch_dir=scratch_dir,
         host_budget=shared_host_budget(peers, host, scratch_dir), host_bandwidth=host_bandwidth,
-        fuses_norms=peers.device.type == "cuda",
     )  # fmt: skip
     if saved:
         request = _request_for(saved, request)

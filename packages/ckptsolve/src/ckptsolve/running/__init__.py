@@ -4,12 +4,14 @@
 """
 
 from ckptsolve.running.assembling import DeviceDispatcher, assemble
+from ckptsolve.running.execution import Take
 from ckptsolve.running.executor import Executor, Owners
 from ckptsolve.running.functions import trained_inputs, watched_functions
 from ckptsolve.running.link import PROBE_TRIPS
 from ckptsolve.running.opening import default_host_budget, open_link
 
 __all__ = [
+    "Take",
     "PROBE_TRIPS",
     "default_host_budget",
     "Owners",

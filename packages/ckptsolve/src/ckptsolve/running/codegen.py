@@ -7,13 +7,33 @@ from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
+from ckptsolve import _torch
 from ckptsolve.staging import NodeSequence
 from fxmeta.graph import is_read_size, node_meta, tensor_inputs
 
 # Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
 StageFunction = Callable[[list[Any], Any, Any, Any], list[Any]]
+
+aten = torch.ops.aten
+# Python's own functions for common ops. They take the same arguments, and parse them far quicker.
+BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: torch.add, aten.addmm.default: torch.addmm, aten.cat.default: torch.cat,
+    aten.contiguous.default: Tensor.contiguous, aten.div.Tensor: torch.div,
+    aten.expand.default: Tensor.expand, aten.gelu.default: torch.nn.functional.gelu,
+    aten.layer_norm.default: torch.layer_norm, aten.linear.default: torch.nn.functional.linear,
+    aten.matmul.default: torch.matmul, aten.mul.Tensor: torch.mul, aten.neg.default: torch.neg,
+    aten.permute.default: torch.permute, aten.relu.default: torch.relu,
+    aten.reshape.default: torch.reshape, aten.rsqrt.default: torch.rsqrt,
+    aten.sub.Tensor: torch.sub, aten.tanh.default: torch.tanh,
+    aten.transpose.int: torch.transpose, aten.unsqueeze.default: torch.unsqueeze,
+}  # fmt: skip
+
+
+def _is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, _torch.OpOverload)
 
 
 def stage_function(
@@ -53,7 +73,7 @@ def stage_function(
     lines = [f"[{variables(sequence.inputs)}] = inputs", "inputs.clear()"]
     for node in sequence.nodes:
         keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
-        op = constant(node.target)
+        op = constant(BINDINGS.get(node.target, node.target) if _is_aten(node) else node.target)
         op = f"swaps.get({constant(node)}, {op})" if swapping else op
         call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
         if is_read_size(node):

@@ -20,6 +20,8 @@ from fxmeta.graph import is_read_size, storage_of
 from fxmeta.state import current_visits, visiting
 
 Swaps = Mapping[fx.Node, Callable[..., Any]]
+# Removes the gradient so far of the named weight, and gives it.
+Take = Callable[[str], Tensor | None]
 
 
 class Hooks(Protocol):
@@ -28,8 +30,8 @@ class Hooks(Protocol):
     def before(self, position: int) -> None:
         """The step is about to run."""
 
-    def after(self, position: int) -> Mapping[str, Tensor] | None:
-        """The step has run. May return gradients to add to those of the named weights."""
+    def after(self, position: int, take: Take) -> Mapping[str, Tensor] | None:
+        """The step has run. May `take` weights' gradients, and return some to add to theirs."""
 
     def abort(self) -> None:
         """A step raised, and no further one will run."""
@@ -99,11 +101,14 @@ class Execution:
                 if hooks is not None:
                     hooks.before(self.position)
                 self._step()
-                if hooks is not None and (late := hooks.after(self.position)):
+                if hooks is not None and (late := hooks.after(self.position, self._take)):
                     for name in late:
                         add_gradient(self.gradients, named[name], late[name])
                     del late
                 self.position += 1
+
+    def _take(self, name: str) -> Tensor | None:
+        return self.gradients.pop(self.prepared.named[name], None)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -149,7 +154,7 @@ class Execution:
             # With autograd on, ops pick the kernels, and draw the numbers, that a record would.
             with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
                 if self.trains:
-                    enter(sequence.inputs, inputs, [])
+                    enter(sequence, inputs, [])
                 results = self._run(sequence, inputs)
             outputs = dict(zip(sequence.outputs, results, strict=True))
         self.values.update((node, _held(outputs[node])) for node in forward.stores)
@@ -183,7 +188,7 @@ class Execution:
         saving: AbstractContextManager[Any] = nullcontext()
         if drops or stage in offloaded or stage - 1 in offloaded:
             saving = record.saving()
-        enter(sequence.inputs, inputs, record.found)
+        enter(sequence, inputs, record.found)
         with saving:
             results = self._run(sequence, inputs, watch if drops else None)
         outputs = dict(zip(sequence.outputs, results, strict=True))
@@ -201,7 +206,7 @@ class Execution:
             inputs, record.held = [_value(slot) for slot in record.held], []
             saved: list[Tensor] = []
             with torch.enable_grad(), saved_tensors_hooks(saved.append, discard):
-                enter(sequence.inputs, inputs, [])
+                enter(sequence, inputs, [])
                 self._run(sequence, inputs, lambda node, _, out: record.refill(node, out, saved))
         record.backward(self.gradients)
 

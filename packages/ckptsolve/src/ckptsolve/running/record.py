@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptsolve.running.slots import Slot
-from ckptsolve.staging import Redo
+from ckptsolve.staging import NodeSequence, Redo
 from fxmeta.graph import node_meta, storage_of, tensor_inputs, tensors_in
 
 Gradients = dict[fx.Node, Tensor]
@@ -53,14 +53,11 @@ class _Seed(torch.autograd.Function):
         return ctx.gradients.pop(ctx.node), None, None
 
 
-def enter(nodes: Sequence[fx.Node], values: list[Any], found: list[Any]) -> None:
+def enter(sequence: NodeSequence, values: list[Any], found: list[Any]) -> None:
     """Make the values that need gradients put them in `found`, as pairs of node and gradient."""
-    wanted = [
-        i for i, n in enumerate(nodes) if getattr(node_meta(n)["spec"], "requires_grad", False)
-    ]
-    if wanted:
+    if wanted := sequence.trained_inputs:
         anchor = torch.empty(0, requires_grad=True)
-        tensors, keys = [values[i] for i in wanted], [nodes[i] for i in wanted]
+        tensors, keys = [values[i] for i in wanted], list(wanted.values())
         for i, tensor in zip(wanted, _Enter.apply(anchor, tensors, keys, found), strict=True):
             values[i] = tensor
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import fx
 
@@ -27,6 +28,12 @@ class NodeSequence:
         read = (*(source for node in nodes for source in node.all_input_nodes), *self.outputs)
         self.inputs = tuple(dict.fromkeys(node for node in read if node not in own))
         self.dying = last_uses(self.nodes, self.outputs)
+
+    @cached_property
+    def trained_inputs(self) -> dict[int, fx.Node]:
+        """The inputs that need a gradient, by their position."""
+        specs = ((i, n, node_meta(n)["spec"]) for i, n in enumerate(self.inputs))
+        return {i: node for i, node, spec in specs if getattr(spec, "requires_grad", False)}
 
 
 @dataclass(frozen=True, eq=False)

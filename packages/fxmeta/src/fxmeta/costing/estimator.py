@@ -29,8 +29,6 @@ USEFUL_SHARE = 0.8
 # What a run on fake tensors counts, and a real one doesn't.
 COUNTED = ("forward_flops", "backward_flops", "forward_host_seconds", "backward_host_seconds")
 
-# Goes up when ops are measured in another way, so that the disk cache forgets them.
-METHOD = 2
 
 Override = Callable[[OpCall, Cost], Cost]
 _overrides: dict[Any, Override] = {}
@@ -179,7 +177,7 @@ class _Measurement:
 def _measured(
     call: OpCall, device: Device, on: torch.device, machine: str, epoch: object
 ) -> _Measurement:
-    key = repr((call, machine, code_version(call.op), METHOD))
+    key = repr((call, machine, code_version(call.op)))
     return _Measurement(None if _is_users(call.op) or " at 0x" in key else key)
 
 

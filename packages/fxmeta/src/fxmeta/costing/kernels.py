@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.graph import RmsNorm
 from fxmeta.hardware import Device
 
 aten = torch.ops.aten
@@ -79,6 +80,7 @@ CUDA_KERNELS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.dropout.default: _dropout,
     aten.rms_norm.default: _rms_norm,
+    RmsNorm(): _rms_norm,
 }
 
 

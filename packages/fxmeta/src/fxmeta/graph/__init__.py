@@ -79,6 +79,7 @@ from fxmeta.graph.reads import (
     real_call,
     total,
 )
+from fxmeta.graph.rms_norm import RmsNorm
 from fxmeta.graph.samples import cycled, default_generators, preserved_random_state, sample
 from fxmeta.graph.selection import ctc_rows, place_rows, places_of, select_rows
 from fxmeta.graph.signature import (
@@ -108,6 +109,7 @@ from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
+    "RmsNorm",
     "start_checksums",
     "is_read_size",
     "default_generators",

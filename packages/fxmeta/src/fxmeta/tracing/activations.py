@@ -35,7 +35,7 @@ def fuse_activations(graph: fx.GraphModule, *, norms: bool = False) -> fx.GraphM
 
     Args:
         graph: A captured graph.
-        norms: Replace formulas for RMSNorm too. A GPU has a kernel for it, and a CPU doesn't.
+        norms: Replace formulas for RMSNorm too, as `plan` and `parallelize` do.
 
     Returns:
         A copy, or the graph itself if it has no such formula.

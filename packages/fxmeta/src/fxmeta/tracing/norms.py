@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fxmeta import _torch
-from fxmeta.graph import TensorSpec, arguments, copy_graph, node_meta, spec_of
+from fxmeta.graph import RmsNorm, TensorSpec, arguments, copy_graph, node_meta, spec_of
 
 aten = torch.ops.aten
 REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList)
@@ -39,7 +39,7 @@ def fuse_norms(graph: fx.GraphModule) -> fx.GraphModule:
         if norm := _norm_around(reduction):
             *inner, last = norm.nodes
             width = spec_of(norm.source).shape[-1]
-            last.target, last.kwargs = aten.rms_norm.default, {}
+            last.target, last.kwargs = RmsNorm(), {}
             last.args = norm.source, [width], norm.weight, norm.eps
             for node in reversed(inner):
                 if not node.users:
@@ -57,6 +57,8 @@ def _norm_around(reduction: fx.Node) -> _Norm | None:
     source = wide = square.all_input_nodes[0]
     if _is_cast(wide) and _itemsize(wide.all_input_nodes[0]) < _itemsize(wide):
         source = wide.all_input_nodes[0]
+    elif _is_cast(wide) and _itemsize(wide.all_input_nodes[0]) > _itemsize(wide):
+        return None  # Other rounding here would show in a model that is otherwise more exact.
     nodes = [square, reduction]
     while nodes[-1] is reduction or not {source, wide} & set(nodes[-1].all_input_nodes):
         user = _only_user(nodes[-1])

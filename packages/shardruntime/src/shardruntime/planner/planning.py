@@ -104,7 +104,7 @@ def plan(
     )  # fmt: skip
     graph = described_graph(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
-        precision=precision, norms=request.fuses_norms,
+        precision=precision,
     )  # fmt: skip
     made = make_plan(model, graph, request)
     warn_of_leaves(made.explanation["values"])
@@ -140,7 +140,7 @@ def described_graph(
 
 
 def whole_graph(
-    model: nn.Module, args: Any, kwargs: Any, ranks: int, norms: bool = False, **options: Any
+    model: nn.Module, args: Any, kwargs: Any, ranks: int, norms: bool = True, **options: Any
 ) -> fx.GraphModule:
     """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
     graph = fxmeta.capture(model, args, kwargs, **options)

@@ -27,7 +27,7 @@ class Request:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
         constraint: Where `pins` aren't the user's, what an error says in their place.
-        fuses_norms: Whether formulas for RMSNorm become that op, as they do for a GPU.
+        fuses_norms: Whether formulas for RMSNorm become that op. In older plans they don't.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
     """
 
@@ -49,7 +49,7 @@ class Request:
     scratch_dir: str | os.PathLike[str] | None = None
     ragged: frozenset[str] = frozenset()
     constraint: str = ""
-    fuses_norms: bool = False
+    fuses_norms: bool = True
     host_budget: int | None = None
     host_bandwidth: float | None = field(default=None, repr=False)
 
@@ -88,7 +88,6 @@ def described_request(
     shapes = mesh_shapes(shape, devices, cluster, options["pins"])
     nbytes = default_budget(cluster, shapes) if budget is None else parse_bytes(budget)
     host = None if host_budget is None else parse_bytes(host_budget)
-    options |= {"host_budget": host, "fuses_norms": cluster.device.kind == "cuda"}
-    request = Request(shape, math.prod(shapes[0]), cluster, nbytes, **options)
+    request = Request(shape, math.prod(shapes[0]), cluster, nbytes, host_budget=host, **options)
     check_options(request.strategy, request.batch, request.solver, request.time_limit)
     return request

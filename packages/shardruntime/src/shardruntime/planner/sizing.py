@@ -106,8 +106,8 @@ class Sizer:
                 self.model, *self.call, ranks, request.batch, **self.capture_options
             )
             warn_of_leaves(value_facts(self._graphs[ranks], request.cluster.device))
-        graph, norms = self._graphs[ranks], request.fuses_norms
-        return fxmeta.fuse_activations(graph, norms=norms) if request.devices > 1 else graph
+        graph = self._graphs[ranks]
+        return fxmeta.fuse_activations(graph, norms=True) if request.devices > ranks else graph
 
 
 def _likely_meshes(cluster: Cluster, devices: int) -> list[Mesh | None]:

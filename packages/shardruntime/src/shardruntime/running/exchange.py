@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
 
+from ckptsolve.running import Take
 from fxmeta.graph import node_meta
 from shardruntime.running.ops import Convert, redistribute_gradients, redistribute_values
 from shardruntime.running.redistributing import PendingRedistribution, abandon, finish
@@ -43,6 +44,13 @@ class BucketSchedule:
         }
         self.buckets = buckets
         self.delayed = {name for bucket in buckets if bucket.backward for name in bucket.nodes}
+        # Conversions that only hand a weight on, and its gradient to a bucket. They needn't run.
+        self.skipped = {
+            node: _unchanged
+            for name, node in nodes.items()
+            if name in self.delayed and _only_hands_on(node)
+        }
+        self.skipped_names = {node.name for node in self.skipped}
         self.events: dict[tuple[bool, int], list[tuple[int, int]]] = {}
         # Redistributions that a failed or unfinished call left in flight.
         self.abandoned: list[PendingRedistribution] = []
@@ -56,6 +64,16 @@ class BucketSchedule:
         for events in self.events.values():
             # A bucket that ends here frees its memory before others take theirs.
             events.sort(key=lambda e: (buckets[e[1]].start, buckets[e[1]].finish, e[1], e[0]))
+
+
+def _only_hands_on(node: fx.Node) -> bool:
+    convert = cast(Convert, node.target)
+    is_only_reader = len(node.all_input_nodes[-1].users) == 1
+    return is_only_reader and not convert.forward.steps and len(set(convert.dtypes)) == 1
+
+
+def _unchanged(frame: Frame, weight: Tensor) -> Tensor:
+    return weight
 
 
 class Exchange:
@@ -86,8 +104,15 @@ class Exchange:
         for node, value in self._run(False, position):
             self.values.setdefault(node, []).append(value)
 
-    def after(self, position: int) -> dict[str, Tensor]:
+    def after(self, position: int, take: Take) -> dict[str, Tensor]:
         """Start reductions, and give the gradients of those that are due."""
+        schedule = self.bucket_schedule
+        for event, index in schedule.events.get((True, position), ()):
+            for node in schedule.buckets[index].nodes if event == START else ():
+                found = take(schedule.weight_of[node]) if node in schedule.skipped_names else None
+                if found is not None:
+                    self.gradients[node] = found
+                del found
         reduced: dict[str, Tensor] = {}
         for node, gradient in self._run(True, position):
             name = self.bucket_schedule.weight_of[node]

@@ -75,7 +75,8 @@ class RankExecutor:
         frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
         for weight in weights.values():
             _torch.reconnect_gradient_hooks(weight)
-        owners, swaps = Owners(weights, _stored_as, _linked), self.user_code | self._idle_ops(frame)
+        owners = Owners(weights, _stored_as, _linked)
+        swaps = self.bucket_schedule.skipped | self.user_code | self._idle_ops(frame)
         return self.executor.run(frame, tensors, pieces, hooks=exchange, owners=owners, swaps=swaps)
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:

@@ -95,8 +95,6 @@ class _Converted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, convert: Convert, frame: Frame) -> Tensor:
         ctx.convert, ctx.frame = convert, frame
-        if not convert.forward.steps and convert.dtypes[0] == convert.dtypes[1] == x.dtype:
-            return x.detach()
         exchange = getattr(frame, "exchange", None)
         ready = exchange.take_value(convert.node) if exchange else None
         return finish(redistribute_values([convert], [x], frame))[0] if ready is None else ready
