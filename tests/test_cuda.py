@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import math
+import random
+import time
 from functools import partial
 
 import pytest
@@ -13,8 +16,10 @@ import ckptsolve
 import fxmeta
 import shardruntime
 from ckptsolve.running import open_link
+from fxmeta.hardware import Stopwatch
 from shardruntime.running import Peers, open_mesh
 from shardruntime.running.side_group import side_group
+from support.allocator import CachingAllocator
 from support.looking import BOUNDED, Tagger, assert_same_steps, tagged, twins
 from support.models import BUILDERS, Example, only_loss
 from support.parity import (
@@ -362,3 +367,29 @@ def test_adamw_steps_shards_on_gpus(options):
     for side in (module, plain):
         train(side, example, torch.optim.AdamW(side.parameters(), **options), 3)
     assert_same_state(module, plain)
+
+
+def reserve_as_the_model_does():
+    rng, model, live = random.Random(0), CachingAllocator(math.inf, expandable=False), {}
+    for key in range(300):
+        size = int(2 ** rng.uniform(8, 27))
+        live[key] = torch.empty(size, dtype=torch.uint8, device="cuda")
+        events = [(key, size)] + [(k, 0) for k in live if rng.random() < 0.05]
+        model.replay(events)
+        for gone, _ in events[1:]:
+            del live[gone]
+    assert torch.cuda.memory_reserved() == pytest.approx(model.reserved, rel=0.05)
+
+
+def test_the_model_of_the_allocator_reserves_what_the_real_one_does():
+    with contextlib.closing(Pool(1, "cuda")) as fresh:
+        fresh.run(reserve_as_the_model_does, {})
+
+
+def test_a_small_kernel_is_timed_without_its_launch():
+    watch, x = Stopwatch(torch.device("cuda")), torch.ones(8, device="cuda")
+    for _ in range(20):
+        with watch.lap():
+            time.sleep(0.0005)
+            x.add_(1)
+    assert 0 < min(watch.laps) < 0.0005

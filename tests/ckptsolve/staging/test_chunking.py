@@ -10,6 +10,7 @@ from torch import nn
 import ckptsolve
 import fxmeta
 from ckptsolve.staging import has_chunked_loss
+from fxmeta.graph import Autocast
 
 CLASSES = 256
 
@@ -98,3 +99,21 @@ def test_groups_of_chunks_keep_the_numbers_and_the_predicted_peak(dtype, rows):
     del found
     peak = fxmeta.measure_peak(step) - others
     assert 0.95 * module.plan.peak_bytes <= peak <= module.plan.peak_bytes
+
+
+def test_a_loss_that_casts_inside_is_chunked_too():
+    """So CUDA's autocast has it. A CPU's casts first, and the same wrapper runs that."""
+    model, x, labels = (
+        Head(widens=False).bfloat16(),
+        torch.randn(64, 16).bfloat16(),
+        torch.arange(64),
+    )
+    graph = fxmeta.capture(model, (x.requires_grad_(), labels))
+    (loss,) = graph.graph.output_node().all_input_nodes
+    loss.target = Autocast(loss.target, "cpu", torch.bfloat16)
+    form = fxmeta.annotate(ckptsolve.chunk_loss(fxmeta.annotate(graph)))
+    module = ckptsolve.assemble(model, ckptsolve.solve(ckptsolve.linearize(form), budget=2**30))
+    want = F.cross_entropy(F.linear(x, model.weight, model.bias).float(), labels)
+    assert has_chunked_loss(form)
+    torch.testing.assert_close(module(x, labels), want)
+    assert errors(model, x, labels, 1.0, module).max() < 0.01

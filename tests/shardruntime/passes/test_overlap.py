@@ -8,7 +8,7 @@ import shardruntime
 import shardsolve
 from shardruntime.passes.comm_metainfo import charged_seconds
 from shardruntime.passes.overlap import restore_overlap
-from shardruntime.running.rank_graph import cluster_of, example_frame
+from shardruntime.running.rank_graph import cluster_of, example_frame, messages_of
 from shardsolve.search.costs import link_seconds
 from support.models import llama_3, only_loss
 
@@ -56,3 +56,25 @@ def test_a_gather_in_backward_blocks_even_if_its_weights_reduction_is_in_a_bucke
         reduction, True, frame, cluster
     )
     assert step_seconds(without) - step_seconds(with_bucket) == pytest.approx(hidden)
+
+
+def test_a_blocking_collective_queues_behind_a_bucket_on_another_axis():
+    graph = fxmeta.capture(*llama_3("8B", layers=2, vocab=8192, rows=4), output=only_loss)
+    sharding = shardsolve.solve(graph, mesh=(4, 8), cluster="h100", strategy="tensor")
+    local = shardruntime.annotate_communication(
+        shardruntime.apply_sharding(graph, sharding, "h100"), "h100"
+    )
+    schedule = ckptsolve.solve(ckptsolve.linearize(local), budget=2**36)
+    overlap, steps = shardruntime.plan_overlap(schedule, budget=2**36), schedule.steps
+    blocking = [
+        position
+        for position, step in enumerate(steps)
+        if any("weight" not in n.meta and messages_of(n, True) for n in step.differentiated)
+    ]
+    queued = 0
+    for bucket, (start, end) in zip(overlap.buckets, overlap.flights, strict=True):
+        busy_until = start + cluster_of(local).overlap * (end - start)
+        for position in (p for p in blocking if bucket.backward and p > bucket.start):
+            assert overlap.starts[position + 1] >= busy_until
+            queued += overlap.starts[position] < busy_until
+    assert queued and overlap.seconds > schedule.seconds

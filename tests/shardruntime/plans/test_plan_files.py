@@ -206,3 +206,31 @@ def test_names_from_the_model_stay_text():
     parser.feed(made.to_html())
     assert {"svg", "table"} <= tags and not tags & {"script", "link", "img"}
     assert name in texts and "\x1b" not in str(made)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+def test_a_stored_plan_is_saved_again_as_it_was(name):
+    again = json.loads(json.dumps(Plan.load(FIXTURES / name).to_dict()))
+    assert again == json.loads((FIXTURES / name).read_text())
+
+
+@on_ranks(2)
+def test_a_plan_from_before_norms_were_fused_runs_as_it_was_made():
+    example = BUILDERS["llama"](layers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fxmeta.tracing.activations.fuse_norms", lambda graph: graph)
+        made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="fsdp")
+    decisions = {key: value for key, value in made.decisions.items() if key != "fused_norms"}
+    old = Plan.from_dict(dataclasses.replace(made, decisions=decisions, version=3).to_dict())
+    module = shardruntime.parallelize(*example, plan=old, measure=False)
+    assert module.plan == old
+    assert_same_step(module, BUILDERS["llama"](layers=1).model, example)
+
+
+@on_ranks(2)
+def test_a_plan_whose_bucket_would_leave_without_a_gradient_is_made_again():
+    example, plain = pair("mlp", layers=6, width=256)
+    made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="data")
+    buckets = [[b, start - 2 * b, *rest] for b, start, *rest in made.decisions["buckets"]]
+    early = dataclasses.replace(made, decisions={**made.decisions, "buckets": buckets})
+    assert_same_step(replanned(example, early), plain, example)

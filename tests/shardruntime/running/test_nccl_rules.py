@@ -78,3 +78,16 @@ def test_communicators_take_turns_without_holding_up_computation(monkeypatch, nc
         while waits and rng.random() < 0.45:
             waits.pop(rng.randrange(len(waits)))()
     assert bool(gpu.overlaps) == nccl_orders_them
+
+
+def test_nccl_is_given_complex_gradients_as_real_ones(monkeypatch):
+    def reduce_scatter(mine, rows, group, async_op):
+        assert not (mine.is_complex() or rows.is_complex())
+        mine.copy_(2 * rows[: len(mine)])
+        return SimpleNamespace(wait=lambda: None)
+
+    monkeypatch.setattr("shardruntime.running.transport._reduce_scatter", reduce_scatter)
+    mesh = SimpleNamespace(ndim=1, device_type="cpu", get_group=lambda _: None)
+    rows, mine = torch.randn(2, 3, dtype=torch.complex64), torch.empty(3, dtype=torch.complex64)
+    GroupTransport(mesh).reduce_scatter(mine, rows, 0)()
+    assert torch.equal(mine, 2 * rows[0])

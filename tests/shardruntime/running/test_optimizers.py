@@ -14,6 +14,7 @@ from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxmeta
 from shardruntime.running import Peers, check_optimizer, repair_dtensors
@@ -197,3 +198,30 @@ def test_the_step_on_shards_takes_what_the_plan_says(build, strategy):
     peak = fxmeta.measure_peak(iteration) - others
     # Not every CPU takes workspace for Muon's products in half precision.
     assert 0.85 * module.plan.peak_bytes <= peak <= module.plan.peak_bytes
+
+
+@on_ranks(2)
+def test_elementwise_optimizers_run_no_op_on_dtensors_and_keep_their_state_as_those():
+    example = layers()
+    module, seen = parallel(example), set()
+
+    class Looking(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.update(types)
+            return op(*args, **(kwargs or {}))
+
+    for build in (partial(optim.AdamW, fused=True), partial(optim.SGD, momentum=0.9), optim.NAdam):
+        optimizer = build(weights := list(module.parameters()))
+        for _ in range(2):
+            example.loss(module).backward()
+            stale = weights[0].square().sum()
+            with Looking():
+                optimizer.step()
+        assert DTensor not in seen and list(optimizer.state) == weights
+        for weight, state in optimizer.state.items():
+            pieces = [x for x in state.values() if x.ndim]
+            assert pieces and all(
+                (x.placements, x.shape) == (weight.placements, weight.shape) for x in pieces
+            )
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            stale.backward()

@@ -194,7 +194,7 @@ class _Fitter(DeviceDispatcher):
             resting = self._specs(self._trained - trained)
             idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
             root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
-            plan = plan_within(root, budget, device, given.measure, idle, given.host_budget)
+            plan = plan_within(root, budget, device, given.measure, idle)
         release_cached(on)
         self._trained |= trained
         return Executor(plan, scratch_dir=given.scratch_dir)

@@ -7,7 +7,7 @@ and `replaying.py` checks any schedule independently.
 from ckptsolve.chains.budget import checked_budget, minimum_budget
 from ckptsolve.chains.chain import Chain, Recording, Stage
 from ckptsolve.chains.chen_solver import chen
-from ckptsolve.chains.host_budget import pofo_within, smallest_pofo
+from ckptsolve.chains.host_budget import pofo_within
 from ckptsolve.chains.pofo_solver import pofo
 from ckptsolve.chains.replaying import Replay, TimedStep, Transfer, replay
 from ckptsolve.chains.rotor_solver import (
@@ -21,7 +21,6 @@ from ckptsolve.chains.schedule import Action, Schedule, Step
 
 __all__ = [
     "pofo_within",
-    "smallest_pofo",
     "Action",
     "Chain",
     "Recording",

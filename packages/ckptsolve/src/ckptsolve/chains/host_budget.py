@@ -6,7 +6,6 @@ that the link is slower than it is.
 
 from __future__ import annotations
 
-from ckptsolve.chains.budget import minimum_budget
 from ckptsolve.chains.chain import Chain
 from ckptsolve.chains.pofo_solver import pofo
 from ckptsolve.chains.replaying import replay
@@ -14,7 +13,6 @@ from ckptsolve.chains.schedule import Action, Schedule
 
 # The last of these is so slow that only what can't be helped is moved.
 SLOWDOWNS = (1, 1.5, 3, 1000)
-BISECTIONS = 6
 
 
 def pofo_within(
@@ -31,24 +29,6 @@ def pofo_within(
         if _offloaded(chain, schedule) <= host_budget:
             return schedule
     return None
-
-
-def smallest_pofo(
-    chain: Chain, bandwidth: float, host_budget: float, slots: int
-) -> Schedule | None:
-    """The schedule with the lowest peak that offloads at most `host_budget`, as far as is found."""
-    low, high = minimum_budget(chain, bandwidth), minimum_budget(chain, 0)
-    if best := pofo_within(chain, low, bandwidth, host_budget, slots):
-        return best
-    slowest = host_budget / len(chain.stages) / SLOWDOWNS[-1]
-    for _ in range(BISECTIONS):
-        middle = (low + high) // 2
-        schedule = pofo(chain, middle, bandwidth=slowest, slots=slots)
-        if _offloaded(chain, schedule) <= host_budget:
-            best, high = schedule, middle
-        else:
-            low = middle
-    return best
 
 
 def _offloaded(chain: Chain, schedule: Schedule) -> int:

@@ -18,14 +18,12 @@ from ckptsolve.staging.solving import (
     SOLVERS,
     OneDevice,
     check_solver,
-    host_advice,
     plan_within,
     solve,
 )
 from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
-    "host_advice",
     "Branch",
     "Finisher",
     "Forms",

@@ -34,7 +34,6 @@ from ckptsolve.chains import (
     pofo_within,
     replay,
     rotor,
-    smallest_pofo,
 )
 from ckptsolve.staging.branching import Branch
 from ckptsolve.staging.plan import Plan
@@ -217,15 +216,17 @@ class Schedules(Generic[T]):
         def smallest(solver: Callable[..., Schedule], **options: Any) -> list[Branch[T]]:
             return [self._scheduled(_at_minimum(partial(solver, **options), chain), 0)]
 
-        def offloading() -> list[Branch[T]]:
-            found = smallest_pofo(chain, UNTIMED_BANDWIDTH, self.options.host_budget, self.slots)
+        def offloading(room: int) -> list[Branch[T]]:
+            found = pofo_within(
+                chain, room, UNTIMED_BANDWIDTH, self.options.host_budget, self.slots
+            )
             return [] if found is None else [self._scheduled(found, 0)]
 
         yield self._scheduled(keep_everything(chain), 0)
         yield from smallest(chen) if self.options.solver == "chen" else smallest(rotor, slots=1)
         if self._bandwidth:
-            least = self._offload_bound(minimum_budget(chain, UNTIMED_BANDWIDTH))
-            yield Branch(least, expand=offloading)
+            room = minimum_budget(chain, UNTIMED_BANDWIDTH)
+            yield Branch(self._offload_bound(room), expand=partial(offloading, room))
 
     def _scheduled(self, schedule: Schedule, reserve: int) -> Branch[T]:
         """One schedule: bounded by its time on the chain, then simulated, and then finished."""

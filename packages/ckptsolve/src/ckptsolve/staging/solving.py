@@ -60,7 +60,7 @@ def solve(
     room = math.inf if host_budget is None else parse_bytes(host_budget)
     options = ScheduleOptions(solver, optimizer, accumulate, measure, bandwidth, room)
     root = Schedules(stages, options, OneDevice(options)).branch()
-    return plan_within(root, checked_budget(budget), stages.device, measure, host_budget=room)
+    return plan_within(root, checked_budget(budget), stages.device, measure)
 
 
 class OneDevice(Finisher[Plan]):
@@ -79,12 +79,7 @@ class OneDevice(Finisher[Plan]):
 
 
 def plan_within(
-    root: Branch[Plan],
-    budget: int,
-    device: Device,
-    measured: bool,
-    idle: int = 0,
-    host_budget: float = math.inf,
+    root: Branch[Plan], budget: int, device: Device, measured: bool, idle: int = 0
 ) -> Plan:
     """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`.
 
@@ -98,15 +93,6 @@ def plan_within(
     raise BudgetError(
         f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
         f"({minimum} bytes); weights, gradients, optimizer state and inputs take "
-        f"{format_bytes(fixed)}.{host_advice(smallest, host_budget)}",
+        f"{format_bytes(fixed)}.",
         minimum,
     )
-
-
-def host_advice(smallest: Plan, host_budget: float) -> str:
-    """A sentence for a refusal, if the host has too little room for all that could leave."""
-    if host_budget >= sum(
-        stage.recordings[-1].kept_bytes for stage in smallest.stages.chain.stages
-    ):
-        return ""
-    return f" Offloading is limited to a host_budget of {format_bytes(int(host_budget))}."

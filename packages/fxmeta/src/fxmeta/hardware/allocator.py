@@ -17,7 +17,7 @@ from fxmeta import _torch
 from fxmeta.hardware.units import format_bytes
 
 # What fixed segments lose, beyond the headroom. `test_allocator.py` replays steps to check it.
-FRAGMENTED_SHARE = 0.1
+FRAGMENTED_SHARE = 0.15
 EXPANDABLE = "expandable_segments"
 
 

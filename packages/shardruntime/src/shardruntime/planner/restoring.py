@@ -35,6 +35,9 @@ from shardruntime.running import Bucket, sharding_of
 from shardsolve import Sharding
 from shardsolve.search import Goal, ShardingSearch
 
+# Older formats name compiled nodes that held other runs of ops.
+COMPILED_RUNS_SINCE = 4
+
 
 class Restored(NamedTuple):
     """A plan, with its schedule and buckets on the per-rank graph."""
@@ -74,7 +77,16 @@ def restore_plan(
     schedule = restore(
         local, data, optimizer=optimizer, accumulate=saved.accumulate, measure=measure
     )
+    _check_reductions(schedule, buckets)
     return Restored(saved, schedule, buckets)
+
+
+def _check_reductions(schedule: ckptsolve.Plan, buckets: Sequence[Bucket]) -> None:
+    """A bucket that left before one of its gradients was made would lose that."""
+    made = {n.name: i for i, step in enumerate(schedule.steps) for n in step.differentiated}
+    for bucket in buckets:
+        if bucket.backward and any(made.get(name, 0) > bucket.start for name in bucket.nodes):
+            raise ValueError("the plan reduces a gradient before this graph has made it")
 
 
 def runnable_plan(
@@ -107,7 +119,8 @@ def _suited_plan(
     if saved is not None:
         if reason := difference(saved.model, identity):
             raise ValueError(f"The plan doesn't suit this call: {reason}.")
-        if saved.model["graph"] == graph_digest(graph, saved.version):
+        is_current = not saved.compile or saved.version >= COMPILED_RUNS_SINCE
+        if is_current and saved.model["graph"] == graph_digest(graph, saved.version):
             with suppress(ValueError):  # A rule or a pass has changed since.
                 found = here(saved)
         if found is None:

@@ -47,7 +47,6 @@ from ckptsolve.staging import (
     Forms,
     ScheduleOptions,
     fastest_plan,
-    host_advice,
     note_schedule,
     smallest_plan,
 )
@@ -235,6 +234,6 @@ def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
     return BudgetError(
         f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
         f"The smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "
-        f"({minimum} bytes): {room}.{host_advice(smallest.schedule, request.host_bytes)}",
+        f"({minimum} bytes): {room}.",
         minimum,
     )
