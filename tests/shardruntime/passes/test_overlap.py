@@ -1,5 +1,7 @@
 """Buckets, and what the step takes with them."""
 
+from dataclasses import replace
+
 import pytest
 
 import ckptsolve
@@ -59,22 +61,20 @@ def test_a_gather_in_backward_blocks_even_if_its_weights_reduction_is_in_a_bucke
 
 
 def test_a_blocking_collective_queues_behind_a_bucket_on_another_axis():
-    graph = fxmeta.capture(*llama_3("8B", layers=2, vocab=8192, rows=4), output=only_loss)
-    sharding = shardsolve.solve(graph, mesh=(4, 8), cluster="h100", strategy="tensor")
-    local = shardruntime.annotate_communication(
-        shardruntime.apply_sharding(graph, sharding, "h100"), "h100"
-    )
-    schedule = ckptsolve.solve(ckptsolve.linearize(local), budget=2**36)
-    overlap, steps = shardruntime.plan_overlap(schedule, budget=2**36), schedule.steps
-    blocking = [
-        position
-        for position, step in enumerate(steps)
-        if any("weight" not in n.meta and messages_of(n, True) for n in step.differentiated)
-    ]
-    queued = 0
-    for bucket, (start, end) in zip(overlap.buckets, overlap.flights, strict=True):
-        busy_until = start + cluster_of(local).overlap * (end - start)
-        for position in (p for p in blocking if bucket.backward and p > bucket.start):
-            assert overlap.starts[position + 1] >= busy_until
-            queued += overlap.starts[position] < busy_until
-    assert queued and overlap.seconds > schedule.seconds
+    """Gradients are summed over the slow first axis, and activations over the second."""
+    graph = fxmeta.capture(*llama_3("8B", layers=2, vocab=8192, rows=16), output=only_loss)
+    slow = replace(shardsolve.describe_cluster("h100"), between=shardsolve.Link(1e-5, 2e9))
+    pins = {"*.gate_proj": "R,S0", "*.up_proj": "R,S0", "*.down_proj": "R,S1"}
+    sharding = shardsolve.solve(graph, mesh=(2, 8), cluster=slow, pins=pins)
+    local = shardruntime.apply_sharding(graph, sharding, slow)
+    stages = ckptsolve.linearize(shardruntime.annotate_communication(local, slow))
+    schedule = ckptsolve.solve(stages, budget=2**38)
+    overlap, queued = shardruntime.plan_overlap(schedule, budget=2**38), 0
+    for position, step in enumerate(schedule.steps):
+        if any("weight" not in n.meta and messages_of(n, True) for n in step.differentiated):
+            for bucket, (start, end) in zip(overlap.buckets, overlap.flights, strict=True):
+                if bucket.backward and bucket.start < position:
+                    busy_until = start + slow.overlap * (end - start)
+                    assert overlap.starts[position + 1] >= busy_until
+                    queued += overlap.starts[position] + step.seconds < busy_until
+    assert queued

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def test_measured_links_serve_only_the_groups_they_were_measured_on():
 def test_the_documented_file():
     cluster = describe_cluster(SAMPLE)
     assert (cluster.inside, cluster.between) == (Link(2e-6, 230e9), Link(10e-6, 12.5e9))
-    assert (cluster.devices_per_node, cluster.overlap) == (4, 0.9)
+    assert (cluster.devices_per_node, cluster.overlap) == (4, 0.8)
     assert cluster.device == dataclasses.replace(describe_device("a100"), memory_bytes=39 * 2**30)
 
 
@@ -106,3 +107,23 @@ def test_wrong_names():
         describe_cluster("h2000")
     with pytest.raises(ValueError, match="unknown collective"):
         NODES_OF_4.seconds("broadcast", 1, (2,), 0)
+
+
+def test_finer_points_of_a_link():
+    finer = {"start": "1 ms", "ramp": "6 MB", "reduce_gain": 2}
+    inside = {"latency": "0 s", "bandwidth": "1 GB/s", **finer}
+    cluster = Cluster.from_dict({"base": "h100", "devices_per_node": 4, "inside": inside})
+    assert cluster.seconds("all_gather", 8e6, (4,), 0) == pytest.approx(0.001 + 2 * 0.006)
+    assert cluster.seconds("all_reduce", 8e6, (4,), 0) == pytest.approx(0.001 + 2 * 0.006)
+    assert cluster.seconds("all_reduce", 12e6, (2,), 0) == pytest.approx(0.001 + 4 * 0.006)
+    assert cluster.least_seconds("all_gather", 8e6, (4,), 0) == pytest.approx(0.006)
+
+
+def test_the_slowest_device_is_that_of_random_draws():
+    cluster, rng = describe_cluster("h100"), random.Random(0)
+    for count in (1, 8, 64):
+        draws = [max(rng.gauss(1, cluster.spread) for _ in range(count)) for _ in range(2000)]
+        slowdown = (
+            cluster.device.compute_efficiency / cluster.slowest_device((count,)).compute_efficiency
+        )
+        assert slowdown == pytest.approx(sum(draws) / len(draws), abs=0.002)

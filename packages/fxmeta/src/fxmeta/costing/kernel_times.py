@@ -18,6 +18,12 @@ aten = torch.ops.aten
 # They read only the elements that they give.
 GATHERS = {aten.embedding, aten.index_select, aten.index, aten.gather, aten.nll_loss_forward}
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, _torch.GROUPED_MM: 0}
+NORMS = {
+    aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_batch_norm,
+    aten.native_batch_norm_backward, aten.native_group_norm, aten.native_group_norm_backward,
+}  # fmt: skip
+# The longest row that a softmax keeps in the cache between its passes.
+CACHED_ROW = 2**14
 COPIES = {aten.copy_, aten.clone, aten.cat, _torch.TO_COPY.overloadpacket}
 
 
@@ -34,6 +40,7 @@ def kernel_cost(
         return flops, device.seconds(flops, moved, dtype)
     if flops:
         return flops, device.seconds(flops / _share(device, op, args, kwargs, dtype), moved, dtype)
+    moved += _reread_bytes(op, args, inputs)
     elements = outputs[0].numel() if _is_strided(op, inputs, outputs) else 0
     least = device.launch_seconds + strided_seconds(device, elements)
     return 0, max(least, device.seconds(0, moved, dtype))
@@ -42,6 +49,15 @@ def kernel_cost(
 def _distinct_bytes(tensor: Tensor) -> int:
     sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
     return math.prod(sizes) * tensor.element_size()
+
+
+def _reread_bytes(op: Any, args: Any, inputs: list[Tensor]) -> int:
+    """Kernels that need a statistic of a whole row pass over it for that, and again to use it."""
+    if op.overloadpacket in NORMS:
+        return sum(map(_distinct_bytes, inputs))
+    if "softmax" in op.__name__ and args[0].ndim and args[0].shape[-1] > CACHED_ROW:
+        return (1 if "backward" in op.__name__ else 2) * _distinct_bytes(args[0])
+    return 0
 
 
 def _is_strided(op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> bool:

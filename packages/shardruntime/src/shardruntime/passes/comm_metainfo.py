@@ -35,7 +35,7 @@ def annotate_communication(
     """
     frame = example_frame(graph)
     cluster = graph_meta(graph)["cluster"] = describe_cluster(cluster)
-    fxmeta.annotate(graph, cluster.device, measure=measure, progress=False)
+    fxmeta.annotate(graph, cluster.slowest_device(frame.mesh), measure=measure, progress=False)
     for node in graph.graph.nodes:
         if not node_meta(node).get("collective"):
             continue

@@ -41,7 +41,7 @@ class Timing:
 
     def __init__(self, request: Request, reference: Callable[[], fx.GraphModule]) -> None:
         self.request = request
-        device = request.cluster.device
+        device = request.cluster.slowest_device((request.devices,))
         self._is_rescaled = request.measure and device.kind == "cpu"
         self.least_ratio = 1.0
         if self._is_rescaled:

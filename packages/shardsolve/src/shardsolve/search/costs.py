@@ -77,7 +77,7 @@ def strategy_cost(
     strategy: Strategy, whole: Cost, kept: tuple[bool, ...], frame: Frame, cluster: Cluster
 ) -> Vector:
     """An op at its local shapes. `kept` says which results are needed in backward."""
-    operation, device = strategy.operation, cluster.device
+    operation, device = strategy.operation, cluster.slowest_device(frame.mesh)
     pairs = zip(operation.operands, strategy.inputs, strict=True)
     inputs = [local_spec(x.spec, layout, frame) for x, layout in pairs]
     outputs = [

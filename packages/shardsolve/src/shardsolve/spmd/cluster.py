@@ -11,6 +11,8 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import NormalDist
 from typing import Any
 
 from fxmeta import Device, describe_device
@@ -81,6 +83,7 @@ class Cluster:
         measured_mesh: The mesh shape on which `measured` was taken.
         measured: Triples of an axis, a collective, and a link whose `seconds(nbytes)` is the time
             of that whole collective.
+        spread: The relative standard deviation of the devices' speeds.
     """
 
     name: str
@@ -91,6 +94,7 @@ class Cluster:
     overlap: float = 0.9
     measured_mesh: tuple[int, ...] = ()
     measured: tuple[tuple[int, str, Link], ...] = ()
+    spread: float = 0.0
 
     def __post_init__(self) -> None:
         entries = [(axis, collective) for axis, collective, _ in self.measured]
@@ -100,6 +104,10 @@ class Cluster:
                 raise ValueError(f"the measured mesh {self.measured_mesh} has no axis {axis}")
             if entries.count((axis, collective)) > 1:
                 raise ValueError(f"{collective} on axis {axis} is measured twice")
+
+    def slowest_device(self, mesh: tuple[int, ...]) -> Device:
+        """The device, with the arithmetic that is expected of the slowest one in a mesh."""
+        return _slowest(self.device, self.spread, math.prod(mesh))
 
     def with_measured(
         self, mesh: tuple[int, ...], links: Mapping[tuple[int, str], Link]
@@ -167,6 +175,8 @@ class Cluster:
             "inside": _link_dict(self.inside),
             "between": _link_dict(self.between),
         }
+        if self.spread:
+            data["spread"] = self.spread
         if self.measured:
             data["measured_mesh"] = list(self.measured_mesh)
             data["measured"] = [
@@ -195,6 +205,7 @@ class Cluster:
             table.get("overlap", parse_share, _usual_overlap(device)),
             table.get("measured_mesh", _parse_mesh, None if "measured" in data else ()),
             table.get("measured", _parse_measured, ()),
+            table.get("spread", parse_share, base.spread if base else 0.0),
         )
 
 
@@ -206,6 +217,7 @@ _KEYS = (
     "inside",
     "between",
     "overlap",
+    "spread",
     "measured_mesh",
     "measured",
 )
@@ -227,6 +239,8 @@ _LINKS = {
     "cpu": (Link(150e-6, 1e9), Link(300e-6, 0.14e9)),
 }
 CLUSTER_NAMES = tuple(_LINKS)
+# GPUs of one kind reach different clocks at the same power limit.
+_GPU_SPREAD = 0.03
 
 
 def describe_cluster(cluster: Cluster | str | os.PathLike[str]) -> Cluster:
@@ -250,12 +264,26 @@ def _built_in(name: object) -> Cluster:
     if key not in CLUSTER_NAMES:
         raise ValueError(f"no cluster is named {name!r}; {suggest(key, CLUSTER_NAMES)}")
     device = describe_device(key)
-    return Cluster(key, device, 8, *_LINKS[key], overlap=_usual_overlap(device))
+    spread = _GPU_SPREAD if device.kind == "cuda" else 0.0
+    return Cluster(key, device, 8, *_LINKS[key], overlap=_usual_overlap(device), spread=spread)
+
+
+@lru_cache(maxsize=256)
+def _slowest(device: Device, spread: float, count: int) -> Device:
+    if not spread or count == 1:
+        return device
+    # Blom's estimate of the largest of so many normal draws.
+    slowdown = 1 + spread * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+    return replace(
+        device,
+        compute_efficiency=device.compute_efficiency / slowdown,
+        attention_efficiency=device.attention_efficiency / slowdown,
+    )
 
 
 def _usual_overlap(device: Device) -> float:
-    # gloo's threads take their cycles from the cores that compute.
-    return 0.9 if device.kind == "cuda" else 0.0
+    # NCCL's kernels take about a fifth of the multiprocessors, and gloo's threads whole cores.
+    return 0.8 if device.kind == "cuda" else 0.0
 
 
 def _place(mesh: tuple[int, ...], axis: int) -> tuple[int, int, int]:
