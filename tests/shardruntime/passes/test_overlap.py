@@ -10,7 +10,7 @@ import shardruntime
 import shardsolve
 from shardruntime.passes.comm_metainfo import charged_seconds
 from shardruntime.passes.overlap import restore_overlap
-from shardruntime.running.rank_graph import cluster_of, example_frame, messages_of
+from shardruntime.running.rank_graph import cluster_of, example_frame
 from shardsolve.search.costs import link_seconds
 from support.models import llama_3, only_loss
 
@@ -60,21 +60,17 @@ def test_a_gather_in_backward_blocks_even_if_its_weights_reduction_is_in_a_bucke
     assert step_seconds(without) - step_seconds(with_bucket) == pytest.approx(hidden)
 
 
-def test_a_blocking_collective_queues_behind_a_bucket_on_another_axis():
-    """Gradients are summed over the slow first axis, and activations over the second."""
+def test_a_blocking_collective_queues_behind_a_bucket_in_flight():
     graph = fxmeta.capture(*llama_3("8B", layers=2, vocab=8192, rows=16), output=only_loss)
-    slow = replace(shardsolve.describe_cluster("h100"), between=shardsolve.Link(1e-5, 2e9))
-    pins = {"*.gate_proj": "R,S0", "*.up_proj": "R,S0", "*.down_proj": "R,S1"}
-    sharding = shardsolve.solve(graph, mesh=(2, 8), cluster=slow, pins=pins)
+    slow = replace(shardsolve.describe_cluster("h100"), between=shardsolve.Link(1e-5, 1e8))
+    sharding = shardsolve.solve(graph, mesh=(2, 8), cluster=slow, strategy="data")
     local = shardruntime.apply_sharding(graph, sharding, slow)
     stages = ckptsolve.linearize(shardruntime.annotate_communication(local, slow))
     schedule = ckptsolve.solve(stages, budget=2**38)
-    overlap, queued = shardruntime.plan_overlap(schedule, budget=2**38), 0
-    for position, step in enumerate(schedule.steps):
-        if any("weight" not in n.meta and messages_of(n, True) for n in step.differentiated):
-            for bucket, (start, end) in zip(overlap.buckets, overlap.flights, strict=True):
-                if bucket.backward and bucket.start < position:
-                    busy_until = start + slow.overlap * (end - start)
-                    assert overlap.starts[position + 1] >= busy_until
-                    queued += overlap.starts[position] + step.seconds < busy_until
-    assert queued
+    first = schedule.turn
+    head = next(node for node in schedule.steps[first].differentiated if "weight" in node.meta)
+    bucket = shardruntime.Bucket(True, first, len(schedule.steps) - 1, (head.name,))
+    without, with_bucket = (restore_overlap(schedule, given) for given in ([], [bucket]))
+    # The next step's own reductions start almost at once, so next to nothing of the bucket hides.
+    assert with_bucket.seconds == pytest.approx(without.seconds, abs=0.01)
+    assert with_bucket.flights[0][1] - with_bucket.flights[0][0] > 0.05

@@ -243,7 +243,7 @@ _GPUS = {
         replace(_H100, name="h200", memory_bytes=int(139.5 * _GIB), bandwidth=4800e9),
         replace(
             _H100, name="b200", memory_bytes=178 * _GIB, bandwidth=8000e9,
-            flop_rates=_rates(37, 75, 2250), compute_efficiency=0.66, attention_efficiency=0.55,
+            flop_rates=_rates(37, 75, 2250), compute_efficiency=0.7, attention_efficiency=0.55,
             multiprocessors=148,
         ),
         _L40S,
