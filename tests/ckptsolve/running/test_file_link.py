@@ -226,7 +226,7 @@ def test_a_folder_in_memory_is_noticed(tmp_path, monkeypatch):
         FileLink(root / "in ram")
     monkeypatch.setattr(file_link.tempfile, "gettempdir", lambda: str(root / "in ram"))
     if os.access("/var/tmp", os.W_OK):
-        assert file_link._default_folder() == Path("/var/tmp")
+        assert file_link.default_folder() == Path("/var/tmp")
 
 
 def test_a_process_has_one_link_for_each_folder_and_measures_it_once(tmp_path):

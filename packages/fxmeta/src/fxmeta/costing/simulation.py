@@ -199,7 +199,10 @@ def timeline(
     end = memory.totals.tick
     memory.work(resting.optimizer.seconds, resting.optimizer.scratch_bytes)
 
-    host = launching_seconds(calls, reached.intersection(calls)) + resting.optimizer.host_seconds
+    host = (
+        launching_seconds(calls, filter(reached.__contains__, calls))
+        + resting.optimizer.host_seconds
+    )
 
     peak = max(nbytes for _, nbytes in memory.history)
     tick = [nbytes for _, nbytes in memory.history].index(peak)

@@ -212,7 +212,7 @@ def _rates(double: float, single: float, half: float) -> tuple[tuple[str, float]
 # and once for autograd's.
 _ANY_GPU = Device(
     "gpu", "cuda", 79 * _GIB, 3350e9, _rates(67, 67, 989), host_bandwidth=50e9,
-    workspace_bytes=66 * _MIB, headroom=0.03, multiprocessors=132, dispatch_seconds=12e-6,
+    workspace_bytes=66 * _MIB, headroom=0.03, multiprocessors=132, dispatch_seconds=17e-6,
     context_bytes=768 * _MIB, communicator_bytes=1536 * _MIB,
 )  # fmt: skip
 # Dense rates, of the SXM parts where there are several. float32 is without TF32, which PyTorch's
