@@ -9,6 +9,7 @@ from ckptsolve.staging.breakdown import memory_by_kind
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.forms import Forms, computing_seconds
+from ckptsolve.staging.merging import merge_stages
 from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, saving_phrases
 from ckptsolve.staging.prediction import note_schedule
 from ckptsolve.staging.restoring import restore
@@ -24,6 +25,7 @@ from ckptsolve.staging.solving import (
 from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
+    "merge_stages",
     "Branch",
     "Finisher",
     "Forms",

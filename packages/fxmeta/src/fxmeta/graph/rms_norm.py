@@ -55,5 +55,5 @@ class _OnCpu(torch.autograd.Function):
         )  # fmt: skip
         if needs[0]:
             sums = gradient.sum(-1) if weight is None else gradient @ weight
-            to_x.addcmul_(inverse, sums.unsqueeze(-1), value=1 / width)
+            to_x.add_(inverse * sums.unsqueeze(-1), alpha=1 / width)
         return to_x, to_weight, None

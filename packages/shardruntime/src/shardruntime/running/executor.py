@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import ckptsolve
 from ckptsolve.running import Executor, Owners, trained_inputs
+from ckptsolve.staging import merge_stages
 from fxmeta import StepPlan
 from fxmeta.costing import opaque_in
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
@@ -43,6 +44,7 @@ class RankExecutor:
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
+        schedule, buckets = _with_fewer_stages(schedule, buckets)
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         seeded = [node.target for node in self.graph.graph.nodes if isinstance(node.target, Seeded)]
         self.draws = bool(seeded)
@@ -88,6 +90,26 @@ class RankExecutor:
             for strategy, way in ways.items()
             for node in self.skippable[strategy]
         }
+
+
+def _with_fewer_stages(
+    schedule: ckptsolve.Plan, buckets: Sequence[Bucket]
+) -> tuple[ckptsolve.Plan, list[Bucket]]:
+    """Keep only the cuts at which a bucket moves, or at which gradients have to be handed over."""
+    steps, needed = schedule.steps, set()
+    for bucket in buckets:
+        for step in (steps[bucket.start], steps[bucket.finish]):
+            # A gather comes before its step, and a reduction after.
+            is_on_the_right = not (bucket.backward or step.action.is_forward)
+            needed.add(step.stage + is_on_the_right)
+    delayed = {name for bucket in buckets if bucket.backward for name in bucket.nodes}
+    for stage, sources in enumerate(schedule.stages.finished_at()):
+        # Without a bucket, a gradient is added to the last step's, and freed, at this cut.
+        readers = (user.name for node in sources for user in node.users)
+        if schedule.accumulate and not delayed.issuperset(readers):
+            needed.add(stage)
+    merged, moved = merge_stages(schedule, needed)
+    return merged, [b._replace(start=moved[b.start], finish=moved[b.finish]) for b in buckets]
 
 
 def _late_deliveries(
