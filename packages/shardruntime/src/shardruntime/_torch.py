@@ -91,13 +91,19 @@ def local_tensor(parameter: DTensor) -> Tensor:
 
 def like(parameter: DTensor, local: Tensor) -> DTensor:
     """A `DTensor` that is laid out as the parameter. `from_local` takes ten times as long."""
-    return DTensor(local, parameter._spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local, parameter._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
-def is_laid_out_as(one: DTensor, other: DTensor) -> bool:
-    """Whether their pieces hold the same elements of the whole."""
-    ours, theirs = one._spec, other._spec
-    return ours is theirs or (ours.placements == theirs.placements and ours.mesh == theirs.mesh)
+def are_split_alike(weight: DTensor, others: Sequence[Any]) -> bool:
+    """Whether all are `DTensor`s, whose pieces are plain and hold the same elements of a whole."""
+    ours = weight._spec
+    for tensor in (weight, *others):
+        if type(tensor) is not DTensor or type(tensor._local_tensor) not in (Tensor, nn.Parameter):
+            return False
+        spec = tensor._spec
+        if spec is not ours and (spec.placements, spec.mesh) != (ours.placements, ours.mesh):
+            return False
+    return not any(placement.is_partial() for placement in ours.placements)
 
 
 def laid_out(

@@ -35,21 +35,14 @@ def can_step_locally(optimizer: optim.Optimizer) -> bool:
         return False
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if isinstance(weight, DTensor) and weight.grad is not None:
+            if isinstance(weight, DTensor) and (gradient := weight.grad) is not None:
                 state = optimizer.state.get(weight, {})
-                beside = (x for key, x in state.items() if key not in SCALAR_STATE)
-                if not all(_is_split_as(weight, x) for x in (weight, weight.grad, *beside)):
+                beside = [
+                    x for key, x in state.items() if key not in SCALAR_STATE and x is not None
+                ]
+                if not _torch.are_split_alike(weight, [gradient, *beside]):
                     return False
     return True
-
-
-def _is_split_as(weight: DTensor, other: Any) -> bool:
-    if not isinstance(other, DTensor):
-        return not isinstance(other, Tensor)
-    is_plain = type(_torch.local_tensor(other)) in (Tensor, torch.nn.Parameter)
-    if other is weight:
-        return is_plain and not any(placement.is_partial() for placement in weight.placements)
-    return is_plain and _torch.is_laid_out_as(weight, other)
 
 
 @contextmanager
