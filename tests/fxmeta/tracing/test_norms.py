@@ -1,4 +1,4 @@
-"""RMSNorm as models spell it, against the formula itself."""
+"""RMSNorm and pairs of slices as models spell them, against the formulas themselves."""
 
 import pytest
 import torch
@@ -83,3 +83,23 @@ def test_the_cpus_kernel_has_both_derivatives(shape, trains):
     torch.testing.assert_close(RmsNorm()(*inputs), torch.rms_norm(*inputs))
     assert torch.autograd.gradcheck(RmsNorm(), inputs)
     assert torch.autograd.gradgradcheck(RmsNorm(), inputs)
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_joined"),
+    [
+        (lambda x, w: torch.cat([-x[..., 4:], x[..., :4]], -1) * w + x, True),
+        (lambda x, w: x[..., :-5].sum() * w + x[..., -5:99].exp().sum(), True),
+        (lambda x, w: x[..., :3].sum() * w + x[..., 4:].exp().sum(), False),
+        (lambda x, w: x[..., :4].sum() * w + x[..., 4::2].exp().sum(), False),
+        (lambda x, w: x[:, :2].sum() * w + x[:, 2:].exp().sum(), False),
+    ],
+)
+def test_slices_that_cut_fixed_features_in_two_become_a_split(formula, is_joined):
+    model, x = Normed(formula), torch.randn(3, 5, 8)
+    fused = fxmeta.fuse_activations(fxmeta.capture(model, (x,)), slices=True)
+    assert ("split_with_sizes" in str(fused)) == is_joined
+    got, want = (
+        torch.autograd.grad(f(x).square().sum(), list(model.parameters())) for f in (fused, model)
+    )
+    torch.testing.assert_close(got, want)

@@ -218,7 +218,8 @@ def test_a_stored_plan_is_saved_again_as_it_was(name):
 def test_a_plan_from_before_norms_were_fused_runs_as_it_was_made():
     example = BUILDERS["llama"](layers=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fxmeta.tracing.activations.fuse_norms", lambda graph: graph)
+        for name in ("fuse_norms", "join_slices"):
+            patch.setattr(f"fxmeta.tracing.activations.{name}", lambda graph: graph)
         made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="fsdp")
     decisions = {key: value for key, value in made.decisions.items() if key != "fused_norms"}
     old = Plan.from_dict(dataclasses.replace(made, decisions=decisions, version=3).to_dict())

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta.graph import copy_graph, node_meta, spec_of
 from fxmeta.tracing.norms import fuse_norms
+from fxmeta.tracing.slices import join_slices
 
 aten = torch.ops.aten
 SMOOTH = {
@@ -30,17 +31,21 @@ KERNELS: tuple[tuple[Any, dict[str, Any]], ...] = (
 TOLERANCE = 1e-10
 
 
-def fuse_activations(graph: fx.GraphModule, *, norms: bool = False) -> fx.GraphModule:
+def fuse_activations(
+    graph: fx.GraphModule, *, norms: bool = False, slices: bool = False
+) -> fx.GraphModule:
     """Replace each formula for GELU or SiLU by that op. Results change only by rounding.
 
     Args:
         graph: A captured graph.
-        norms: Replace formulas for RMSNorm too, as `plan` and `parallelize` do.
+        norms: Replace formulas for RMSNorm too.
+        slices: Replace two slices that cut a tensor in two by a split, whose backward is cheaper.
 
     Returns:
         A copy, or the graph itself if it has no such formula.
     """
     graph = fuse_norms(graph) if norms else graph
+    graph = join_slices(graph) if slices else graph
     if not _formulas(graph.graph):
         return graph
     result = copy_graph(graph)

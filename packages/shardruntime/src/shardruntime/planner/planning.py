@@ -144,7 +144,7 @@ def whole_graph(
 ) -> fx.GraphModule:
     """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
     graph = fxmeta.capture(model, args, kwargs, **options)
-    return fxmeta.fuse_activations(graph, norms=norms) if ranks > 1 else graph
+    return fxmeta.fuse_activations(graph, norms=norms, slices=norms) if ranks > 1 else graph
 
 
 @rare_full_collections()

@@ -27,7 +27,7 @@ class Request:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
         constraint: Where `pins` aren't the user's, what an error says in their place.
-        fuses_norms: Whether formulas for RMSNorm become that op. In older plans they don't.
+        fuses_norms: Whether RMSNorm and pairs of slices are fused too. In older plans they aren't.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
     """
 

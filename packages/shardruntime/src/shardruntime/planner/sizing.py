@@ -107,7 +107,11 @@ class Sizer:
             )
             warn_of_leaves(value_facts(self._graphs[ranks], request.cluster.device))
         graph = self._graphs[ranks]
-        return fxmeta.fuse_activations(graph, norms=True) if request.devices > ranks else graph
+        return (
+            fxmeta.fuse_activations(graph, norms=True, slices=True)
+            if request.devices > ranks
+            else graph
+        )
 
 
 def _likely_meshes(cluster: Cluster, devices: int) -> list[Mesh | None]:
