@@ -70,6 +70,7 @@ nav:
       - Adding a rule or a cost: guides/extending.md
   - How it works:
       - The planner: how/planner.md
+      - Predicted times: how/predictions.md
       - Sharding: how/ilp.md
       - Rotor: how/rotor.md
       - Pofo: how/pofo.md
