@@ -101,5 +101,7 @@ def test_a_plan_can_be_made_for_compiled_stages():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
         module = shardruntime.parallelize(*example, plan=made, output=only_loss)
-    assert module.plan == made
+    assert module.plan == made and "rms_norm" not in str(
+        module._dispatcher.variants[0].runner.graph
+    )
     assert_same_step(module, plain, example)

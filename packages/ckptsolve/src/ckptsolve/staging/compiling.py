@@ -22,6 +22,7 @@ from ckptsolve.staging.stages import NODE_FLAGS
 from fxmeta import Device
 from fxmeta.costing import differentiated
 from fxmeta.graph import (
+    RmsNorm,
     copy_graph,
     cost_of,
     graph_meta,
@@ -117,7 +118,7 @@ def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
     run: list[fx.Node] = []
     for node in flow.calls:
         is_pick = node.target is operator.getitem and node.args[0] in run
-        is_plain = isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
+        is_plain = isinstance(op := _op_of(node), _torch.OpOverload) and op.namespace == "aten"
         is_special = cost_of(node).flops or any(node_meta(node).get(flag) for flag in NODE_FLAGS)
         is_ordered = any(node_meta(node).get(flag) for flag in ("once", "opaque"))
         # Gradients in one autograd node all arrive together, so masks and tables stay apart.
@@ -133,6 +134,11 @@ def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
     yield run
 
 
+def _op_of(node: fx.Node) -> Any:
+    """The compiler makes its own kernels for a norm."""
+    return node.target.wrapped if isinstance(node.target, RmsNorm) else node.target
+
+
 def _replace(run: list[fx.Node], known: dict[str, Compiled]) -> None:
     graph, inner, own = run[0].graph, fx.Graph(), set(run)
     inputs = list(dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in own))
@@ -142,7 +148,7 @@ def _replace(run: list[fx.Node], known: dict[str, Compiled]) -> None:
     copies = {node: inner.placeholder(f"x{i}") for i, node in enumerate(inputs)}
     for node in run:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = inner.create_node(node.op, node.target, args, kwargs, f"v{len(copies)}")
+        copies[node] = inner.create_node(node.op, _op_of(node), args, kwargs, f"v{len(copies)}")
     inner.output(tuple(copies[node] for node in outputs))
     module = fx.GraphModule({}, inner)
     source = module.code + str([node_meta(node)["spec"] for node in inputs])
