@@ -11,7 +11,7 @@ from ckptsolve.running import Executor, executor
 from fxmeta import _torch
 from fxmeta.costing.kernels import CUDA_KERNELS
 from fxmeta.graph import Sizes, attributes_of, signature_of
-from fxmeta.hardware import budget_within, largest_budget
+from fxmeta.hardware import available_bytes, budget_within, largest_budget
 from support.allocator import Allocations, CachingAllocator
 from support.models import on_meta, only_loss
 
@@ -44,6 +44,14 @@ def test_a_gpus_budget_is_held_to_what_is_free():
     assert budget_within(GPU, FREE, None) == FREE and budget_within(GPU, FREE, GIB) == GIB
     with pytest.warns(UserWarning, match="80.0 GiB is more than the 23.0 GiB"):
         assert budget_within(GPU, FREE, 80 * GIB) == FREE
+
+
+def test_a_given_budget_may_cover_what_the_process_holds_beside_the_model(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5 * GIB, 24 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 18 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 16 * GIB)
+    found = [available_bytes(GPU, torch.nn.Tanh(), is_given) for is_given in (False, True)]
+    assert found == [7 * GIB, 23 * GIB]
 
 
 def allocations(plan, steps=2):

@@ -165,9 +165,9 @@ class _Fitter(DeviceDispatcher):
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Executor:
         given, on = self._settings, signature_of(graph).device
-        if given.budget is None or not (self.variants or self._trained):
-            # Only at first: later the optimizer's state is among what isn't free.
-            largest = largest_budget(on, available_bytes(on, self.model), given.budget)
+        if given.budget is None or not self.variants:
+            available = available_bytes(on, self.model, is_given=given.budget is not None)
+            largest = largest_budget(on, available, given.budget)
             given.budget = budget_within(on, largest, given.budget)
         if given.host_budget is None:
             given.host_budget = default_host_budget(on, given.scratch_dir)

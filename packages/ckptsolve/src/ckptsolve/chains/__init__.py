@@ -20,7 +20,6 @@ from ckptsolve.chains.rotor_solver import (
 from ckptsolve.chains.schedule import Action, Schedule, Step
 
 __all__ = [
-    "pofo_within",
     "Action",
     "Chain",
     "Recording",
@@ -37,6 +36,7 @@ __all__ = [
     "keep_everything",
     "minimum_budget",
     "pofo",
+    "pofo_within",
     "replay",
     "rotor",
     "tradeoff",

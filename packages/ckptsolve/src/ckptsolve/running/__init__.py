@@ -11,13 +11,13 @@ from ckptsolve.running.link import PROBE_TRIPS
 from ckptsolve.running.opening import default_host_budget, open_link
 
 __all__ = [
-    "Take",
     "PROBE_TRIPS",
-    "default_host_budget",
-    "Owners",
     "DeviceDispatcher",
     "Executor",
+    "Owners",
+    "Take",
     "assemble",
+    "default_host_budget",
     "open_link",
     "trained_inputs",
     "watched_functions",

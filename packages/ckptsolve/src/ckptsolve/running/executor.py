@@ -62,7 +62,6 @@ class Executor(PreparedPlan):
         """
         given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
         given |= {node: weights[str(node.target)] for node in self.weights}
-
         owners = owners or Owners(weights)
         outer = given | {node: owners.tensors[str(node.target)] for node in self.weights}
         trains = torch.is_grad_enabled() and bool(self.deliveries)

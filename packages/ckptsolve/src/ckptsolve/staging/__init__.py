@@ -15,17 +15,12 @@ from ckptsolve.staging.prediction import note_schedule
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
-from ckptsolve.staging.solving import (
-    SOLVERS,
-    OneDevice,
-    check_solver,
-    plan_within,
-    solve,
-)
+from ckptsolve.staging.solving import SOLVERS, OneDevice, check_solver, plan_within, solve
 from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
-    "merge_stages",
+    "ROUNDING",
+    "SOLVERS",
     "Branch",
     "Finisher",
     "Forms",
@@ -34,9 +29,7 @@ __all__ = [
     "OneDevice",
     "Plan",
     "PlannedStep",
-    "ROUNDING",
     "Redo",
-    "SOLVERS",
     "ScheduleOptions",
     "Stages",
     "check_compile",
@@ -49,6 +42,7 @@ __all__ = [
     "is_weight_copy",
     "linearize",
     "memory_by_kind",
+    "merge_stages",
     "note_schedule",
     "plan_within",
     "restore",

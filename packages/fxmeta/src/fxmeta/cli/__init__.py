@@ -12,8 +12,8 @@ from fxmeta.cli.entry import main
 from fxmeta.cli.loading import Example, is_script
 
 __all__ = [
-    "Example",
     "OPTIMIZERS",
+    "Example",
     "Parser",
     "add_model_options",
     "is_script",

@@ -41,11 +41,6 @@ from fxmeta.costing.values import value_facts, value_lines, warn_of_leaves
 from fxmeta.costing.workload import Workload, format_rate, format_share
 
 __all__ = [
-    "launching_seconds",
-    "opaque_in",
-    "value_facts",
-    "value_lines",
-    "warn_of_leaves",
     "Input",
     "Lifetime",
     "LocalPart",
@@ -72,11 +67,13 @@ __all__ = [
     "has_overrides",
     "last_uses",
     "lasting_bytes",
+    "launching_seconds",
     "listed",
     "load_cached",
     "local_part",
     "measuring_within",
     "op_cost",
+    "opaque_in",
     "optimizer_cost",
     "optimizers_for",
     "printable",
@@ -90,6 +87,9 @@ __all__ = [
     "timeline",
     "trained_weights",
     "unchanged_random_state",
+    "value_facts",
+    "value_lines",
+    "warn_of_leaves",
     "weight_bytes",
     "weight_step",
 ]

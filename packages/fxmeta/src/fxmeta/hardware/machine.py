@@ -26,8 +26,14 @@ def free_bytes(device: torch.device) -> int:
     return max(0, free)
 
 
-def available_bytes(device: torch.device, model: torch.nn.Module) -> int:
-    """The largest budget for a model: what is free on `device`, and what it has there already."""
+def available_bytes(device: torch.device, model: torch.nn.Module, is_given: bool = False) -> int:
+    """The largest budget for a model: what is free on `device`, and what it has there already.
+
+    A budget that `is_given` may be meant to cover all that the process has on a GPU, such as the
+    optimizer's state or a second model.
+    """
+    if is_given and device.type == "cuda":
+        return free_bytes(device) + torch.cuda.memory_allocated(device)
     tensors = (*model.parameters(), *model.buffers())
     return free_bytes(device) + sum(t.nbytes for t in tensors if t.device == device)
 

@@ -53,9 +53,6 @@ from fxmeta.state.watch import Watch, running_watch
 from fxmeta.state.writes import Packed, Path, Reference, Write, parts_of, write_of, write_since
 
 __all__ = [
-    "Counted",
-    "is_library",
-    "is_about_to_raise",
     "ANY",
     "ATTRIBUTES",
     "CELL",
@@ -67,6 +64,7 @@ __all__ = [
     "MISSING",
     "Actor",
     "Change",
+    "Counted",
     "Form",
     "Guards",
     "Holder",
@@ -83,6 +81,7 @@ __all__ = [
     "Structure",
     "Surroundings",
     "Tape",
+    "Visits",
     "Watch",
     "Write",
     "are_identical",
@@ -92,7 +91,9 @@ __all__ = [
     "dry_run",
     "fixed",
     "has_history",
+    "is_about_to_raise",
     "is_atom",
+    "is_library",
     "is_same",
     "is_scheduled",
     "keys_name",
@@ -102,7 +103,6 @@ __all__ = [
     "parts_of",
     "replaces",
     "running_watch",
-    "Visits",
     "shown",
     "source_of",
     "visiting",

@@ -19,15 +19,15 @@ from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
 __all__ = [
+    "PRECISIONS",
     "LeafMemory",
     "Leaves",
     "Opaque",
-    "PRECISIONS",
     "Precision",
+    "Scope",
     "capture",
     "fuse_activations",
-    "parse_precision",
     "hinting",
-    "Scope",
+    "parse_precision",
     "with_symbols",
 ]

@@ -17,8 +17,8 @@ from shardruntime.passes.overlap import (
 )
 
 __all__ = [
-    "Overlap",
     "UNLIMITED",
+    "Overlap",
     "annotate_communication",
     "apply_sharding",
     "assemble",

@@ -20,9 +20,6 @@ from shardruntime.planner.search import Solution, solve
 from shardruntime.planner.sizing import Sizer, Sizing
 
 __all__ = [
-    "device_budget",
-    "shared_host_bandwidth",
-    "shared_host_budget",
     "PlanningDispatcher",
     "Request",
     "Sizer",
@@ -32,11 +29,14 @@ __all__ = [
     "calibrated",
     "calibration_room",
     "check_options",
+    "device_budget",
     "guess_cluster",
     "noting_refusal",
     "plan",
     "precision_name",
     "retried_cluster",
+    "shared_host_bandwidth",
+    "shared_host_budget",
     "solve",
     "whole_graph",
 ]

@@ -32,7 +32,8 @@ def device_budget(
     release_cached(on)
     peers.open_communicators()
     sharers = _on_this_node(peers) if on.type == "cpu" else 1
-    free = available_bytes(on, model) // sharers - unopened * device.communicator_bytes
+    free = available_bytes(on, model, wanted is not None) // sharers
+    free -= unopened * device.communicator_bytes
     largest = min(peers.gather(largest_budget(on, max(0, free), wanted)))
     if wanted is None or wanted > largest:
         # Rounded down, so that a repeated run finds its cached plan.

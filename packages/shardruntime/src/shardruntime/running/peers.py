@@ -24,6 +24,8 @@ T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5
 # Where a collective waits its turn behind kernels.
 QUEUED_DEVICES = ("cuda",)
+# An all-to-all takes buffers for each pair of ranks, which a larger axis is unlikely to need.
+MOST_CONNECTED = 16
 
 
 class Peers:
@@ -71,7 +73,8 @@ class Peers:
         for axis, group in self.groups.items() if self.device.type in QUEUED_DEVICES else ():
             rows = torch.zeros((group.size(), 1), device=self.device)
             self.transport.all_reduce(rows, axis)()
-            self.transport.all_to_all(torch.empty_like(rows), rows, axis)()
+            if group.size() <= MOST_CONNECTED:
+                self.transport.all_to_all(torch.empty_like(rows), rows, axis)()
         clock(self.device)
 
     def broadcast(self, value: T) -> T:

@@ -58,13 +58,12 @@ class SideGroup:
 def side_group(group: dist.ProcessGroup, device: torch.device) -> SideGroup | None:
     """On all its ranks together: a group's side group, or `None` if gloo can't connect them."""
     if group not in _opened:
+        _on_any_rank(False, group, device)  # Ranks may arrive further apart than connecting waits.
         try:
             found = SideGroup(group, device)
         except RuntimeError:
             found = None
-        failures = torch.tensor([int(found is None)], device=device)
-        dist.all_reduce(failures, group=group)
-        _opened[group] = None if failures.item() else found
+        _opened[group] = None if _on_any_rank(found is None, group, device) else found
         if _opened[group] is None:
             warnings.warn(
                 "gloo can't connect the ranks, so each step starts by waiting for the GPU. Set "
@@ -72,3 +71,9 @@ def side_group(group: dist.ProcessGroup, device: torch.device) -> SideGroup | No
                 stacklevel=1,
             )
     return _opened[group]
+
+
+def _on_any_rank(flag: bool, group: dist.ProcessGroup, device: torch.device) -> bool:
+    count = torch.tensor([int(flag)], device=device)
+    dist.all_reduce(count, group=group)
+    return bool(count.item())

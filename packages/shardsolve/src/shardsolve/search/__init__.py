@@ -17,18 +17,18 @@ from shardsolve.search.sites import Site, cast_parameter, find_sites
 from shardsolve.search.solving import default_budget, mesh_shapes, solve
 
 __all__ = [
-    "default_budget",
     "BUCKET_BYTES",
-    "Goal",
     "PRESETS",
     "RECOMPUTED_SHARE",
     "STRATEGIES",
+    "Goal",
     "Sharding",
     "ShardingSearch",
     "Site",
     "cast_parameter",
     "check_batch",
     "check_strategy",
+    "default_budget",
     "find_sites",
     "frontier",
     "link_seconds",
