@@ -103,3 +103,8 @@ def test_slices_that_cut_fixed_features_in_two_become_a_split(formula, is_joined
         torch.autograd.grad(f(x).square().sum(), list(model.parameters())) for f in (fused, model)
     )
     torch.testing.assert_close(got, want)
+
+
+def test_a_formula_in_float16_keeps_its_overflow():
+    graph = fxmeta.capture(Normed(NORMS[3]).half(), (torch.randn(3, 5, 8).half(),))
+    assert fxmeta.fuse_activations(graph, norms=True) is graph

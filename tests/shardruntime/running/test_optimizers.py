@@ -225,3 +225,22 @@ def test_elementwise_optimizers_run_no_op_on_dtensors_and_keep_their_state_as_th
             )
         with pytest.raises(RuntimeError, match="inplace operation"):
             stale.backward()
+
+
+@on_ranks(2)
+def test_state_that_is_loaded_whole_or_laid_out_otherwise_is_split_as_its_weight():
+    example = layers()
+    sides = copy.deepcopy(example.model), parallel(example)
+    theirs, ours = (optim.AdamW(side.parameters(), 0.01, fused=True) for side in sides)
+    for edit in (
+        lambda: ours.load_state_dict(copy.deepcopy(theirs.state_dict())),
+        lambda: [
+            s.update(exp_avg=s["exp_avg"].redistribute(placements=[Replicate()]))
+            for s in ours.state.values()
+        ],
+        lambda: None,
+    ):
+        for side, optimizer in zip(sides, (theirs, ours), strict=True):
+            train(side, example, optimizer, 2)
+        edit()
+    assert_same_state(*sides)

@@ -127,3 +127,10 @@ def test_the_slowest_device_is_that_of_random_draws():
             cluster.device.compute_efficiency / cluster.slowest_device((count,)).compute_efficiency
         )
         assert slowdown == pytest.approx(sum(draws) / len(draws), abs=0.002)
+
+
+@pytest.mark.parametrize("key", ["context", "communicator", "host_memory", "dispatch", "ramp"])
+def test_a_number_that_needs_a_unit_is_refused(key):
+    table = {"inside": {key: 5}} if key == "ramp" else {"device": {"base": "h100", key: 5}}
+    with pytest.raises(ValueError, match=f"{key} of 5"):
+        Cluster.from_dict({"base": "h100", **table})

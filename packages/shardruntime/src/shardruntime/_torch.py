@@ -135,6 +135,12 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", torch.distributed.constants.default_pg_timeout)
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor has its storage."""
+    storage = tensor.untyped_storage()  # This object counts as a user too.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def version(tensor: Tensor) -> int:
     """How often a tensor has been changed in place, where that is counted."""
     return 0 if tensor.is_inference() else tensor._version

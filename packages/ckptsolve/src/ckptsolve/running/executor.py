@@ -26,12 +26,12 @@ class Owners(NamedTuple):
 
     Attributes:
         tensors: Those, by `get_attr` target.
-        gradient: Makes an owner's gradient, from the owner and its weight's gradient.
+        gradient: Makes an owner's gradient, from the owner and a list with only its weight's.
         value: Gives an owner as its weight, with history.
     """
 
     tensors: Mapping[str, Tensor]
-    gradient: Callable[[Tensor, Tensor], Tensor] = lambda _, gradient: gradient
+    gradient: Callable[[Tensor, list[Tensor]], Tensor] = lambda _, found: found.pop()
     value: Callable[[Tensor], Tensor] = lambda owner: owner
 
 
@@ -106,13 +106,12 @@ class _StageBackward(torch.autograd.Function):
         if token is None:
             return (None,) * len(ctx.needs_input_grad)
         call.advance(prepared.ends[0 if ctx.is_last else ctx.stage])
-        gradients = []
+        gradients: list[Tensor | None] = []
         for node in prepared.deliveries[ctx.stage]:
-            gradient = call.gradients.pop(node, None)
-            is_owned = gradient is not None and node in ctx.owners
-            gradients.append(
-                ctx.owners_gradient(ctx.owners[node], gradient) if is_owned else gradient
-            )
+            if node in call.gradients and node in ctx.owners:
+                gradients.append(ctx.owners_gradient(ctx.owners[node], [call.gradients.pop(node)]))
+            else:
+                gradients.append(call.gradients.pop(node, None))
         if ctx.is_last:
             call.close()
         return None, None, None if ctx.is_last else token, *gradients

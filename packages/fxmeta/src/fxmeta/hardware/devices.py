@@ -86,10 +86,9 @@ class Device:
         for key, seconds in (("launch", self.launch_seconds), ("dispatch", self.dispatch_seconds)):
             if not 0 <= seconds < 0.1:
                 raise ValueError(f'{key} of {seconds:g} s is too long; try "4 us"')
-        if 0 < self.host_memory_bytes < _MIB:
-            raise ValueError(
-                f'host_memory of {self.host_memory_bytes} is too small; give a unit, as in "64 GiB"'
-            )
+        for key in ("host_memory", "context", "communicator"):
+            if 0 < (nbytes := getattr(self, f"{key}_bytes")) < _MIB:
+                raise ValueError(f'{key} of {nbytes} is too small; give a unit, as in "1 GiB"')
         if "float32" not in dict(self.flop_rates):
             raise ValueError("flops needs a rate for float32")
         for key in ("compute_efficiency", "bandwidth_efficiency", "attention_efficiency"):

@@ -69,6 +69,8 @@ def _norm_around(reduction: fx.Node) -> _Norm | None:
         ):
             return None
         nodes.append(user)
+    if spec_of(wide).dtype == torch.float16:
+        return None  # The formula overflows where the kernel doesn't, which `GradScaler` sees.
     is_real = all(spec_of(x).dtype.is_floating_point for x in (source, wide))
     if not is_real or spec_of(nodes[-1]).dtype != spec_of(wide).dtype:
         return None

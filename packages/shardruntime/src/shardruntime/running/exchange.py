@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, fx
@@ -77,7 +78,11 @@ def _unchanged(frame: Frame, weight: Tensor) -> Tensor:
 
 
 class Exchange:
-    """The executor's hooks for one call, and the mailbox that its conversions use."""
+    """The executor's hooks for one call, and the mailbox that its conversions use.
+
+    Attributes:
+        buffers: The storages of the gradients that buckets have reduced, each in a part of its own.
+    """
 
     def __init__(
         self, bucket_schedule: BucketSchedule, weights: Mapping[str, Tensor], frame: Frame
@@ -85,6 +90,7 @@ class Exchange:
         self.bucket_schedule, self.weights, self.frame = bucket_schedule, weights, frame
         self.values: dict[str, list[Tensor]] = {}
         self.gradients: dict[str, Tensor] = {}
+        self.buffers: WeakSet[torch.UntypedStorage] = WeakSet()
         self.in_flight: dict[int, tuple[Sequence[str], PendingRedistribution]] = {}
         while bucket_schedule.abandoned:
             abandon(bucket_schedule.abandoned.pop())
@@ -116,6 +122,7 @@ class Exchange:
         reduced: dict[str, Tensor] = {}
         for node, gradient in self._run(True, position):
             name = self.bucket_schedule.weight_of[node]
+            self.buffers.add(gradient.untyped_storage())
             reduced[name] = reduced[name] + gradient if name in reduced else gradient
         return reduced
 

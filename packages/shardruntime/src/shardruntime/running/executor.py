@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ class RankExecutor:
         frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
         for weight in weights.values():
             _torch.reconnect_gradient_hooks(weight)
-        owners = Owners(weights, _stored_as, _linked)
+        owners = Owners(weights, partial(_stored_as, exchange.buffers), _linked)
         swaps = self.bucket_schedule.skipped | self.user_code | self._idle_ops(frame)
         return self.executor.run(frame, tensors, pieces, hooks=exchange, owners=owners, swaps=swaps)
 
@@ -150,11 +150,18 @@ def _linked(weight: Tensor) -> Tensor:
     return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
 
 
-def _stored_as(weight: Tensor, gradient: Tensor) -> Tensor:
-    """A weight's gradient, from that of this rank's piece."""
+def _stored_as(buffers: Container[Any], weight: Tensor, found: list[Tensor]) -> Tensor:
+    """A weight's gradient, from that of this rank's piece, which is taken out of the list.
+
+    Autograd copies a gradient that something else holds too, as both terms of a sum do. It can't
+    see that inside a `DTensor`. Only the gradients in a bucket's buffer may share a storage.
+    """
     if not isinstance(weight, DTensor):
-        return gradient
-    return _torch.like(weight, strided_as(_torch.local_tensor(weight), gradient))
+        return found.pop()
+    piece = strided_as(_torch.local_tensor(weight), found.pop()).data
+    if piece.untyped_storage() not in buffers and _torch.shares_storage(piece):
+        piece = piece.clone()
+    return _torch.like(weight, piece)
 
 
 class _Piece(torch.autograd.Function):
@@ -166,4 +173,4 @@ class _Piece(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else _stored_as(ctx.parameter, gradient)
+        return None if gradient is None else _stored_as((), ctx.parameter, [gradient])

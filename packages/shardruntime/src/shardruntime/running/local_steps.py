@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from shardruntime import _torch
 
@@ -25,6 +25,26 @@ ELEMENTWISE_OPTIMIZERS = (
 )  # fmt: skip
 # Their state that is one number for a whole weight.
 SCALAR_STATE = frozenset({"step", "eta", "mu", "mu_product"})
+
+
+@torch.no_grad()
+def align_state(optimizer: optim.Optimizer) -> None:
+    """Split state that was loaded whole, or replaced, as its weight is.
+
+    `DTensor` would refuse the first, and have a fused step update a copy of the second.
+    """
+    for weight, state in optimizer.state.items():
+        if not isinstance(weight, DTensor) or not _torch.are_split_alike(weight, []):
+            continue
+        mesh = weight.device_mesh
+        for key, value in state.items():
+            if key in SCALAR_STATE or not isinstance(value, Tensor) or value.shape != weight.shape:
+                continue
+            if not isinstance(value, DTensor):
+                value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+            elif _torch.are_split_alike(weight, [value]):
+                continue
+            state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
 
 
 def can_step_locally(optimizer: optim.Optimizer) -> bool:

@@ -23,7 +23,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxmeta.costing import LocalPart, ShardwiseOps, SplitAxes
 from shardruntime import _torch
-from shardruntime.running.local_steps import ELEMENTWISE_OPTIMIZERS, can_step_locally, on_pieces
+from shardruntime.running.local_steps import (
+    ELEMENTWISE_OPTIMIZERS,
+    align_state,
+    can_step_locally,
+    on_pieces,
+)
 from shardruntime.running.peers import Peers
 
 # `DTensor`'s own rules are right for these, also for layouts that ours don't know.
@@ -125,7 +130,10 @@ def _step_elementwise(
     with torch.enable_grad():
         loss = None if closure is None else closure()
     rules: AbstractContextManager[None] = nullcontext()
-    if can_step_locally(optimizer):
+    if not (is_local := can_step_locally(optimizer)) and not torch.compiler.is_compiling():
+        align_state(optimizer)
+        is_local = can_step_locally(optimizer)
+    if is_local:
         rules = on_pieces(optimizer)
     elif type(optimizer) not in NATIVE_OPTIMIZERS:
         rules = _following(RankOps(Peers(mesh)))

@@ -57,6 +57,8 @@ class Link:
             raise ValueError(f'latency of {self.latency:g} s is not plausible; try "5 us"')
         if not 0 <= self.start < 0.5:
             raise ValueError(f'start of {self.start:g} s is not plausible; try "5 us"')
+        if 0 < self.ramp_bytes < 2**10:
+            raise ValueError(f'ramp of {self.ramp_bytes} is too small; give a unit, as in "4 MiB"')
         if not 1e5 <= self.bandwidth < math.inf:
             raise ValueError(f'bandwidth of {self.bandwidth:g} B/s is not plausible; try "50 GB/s"')
 
