@@ -13,6 +13,7 @@ from fxmeta import BudgetError
 from fxmeta.hardware import format_bytes
 from shardruntime.plans import few_words, sentence, workload_of
 from shardruntime.plans.report import BANDS, WORK
+from shardsolve import Cluster
 from support.models import on_meta
 
 WIDTH, LAYERS, ROWS = 1024, 4, 2**16
@@ -72,8 +73,10 @@ def test_one_long_row_is_split_by_positions_and_counted_in_tokens():
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(64, 512), *(nn.Linear(512, 512) for _ in range(2)))
         tokens = torch.zeros(1, 2**18, dtype=torch.long)
+    # The step is so short that launching it would set the pace, and nothing would be split.
+    cluster = Cluster.from_dict({"base": "h100", "device": {"base": "h100", "dispatch": 0}})
     made = shardruntime.plan(
-        model, (tokens,), mesh=2, cluster="h100", precision="bf16", output=torch.mean
+        model, (tokens,), mesh=2, cluster=cluster, precision="bf16", output=torch.mean
     )
     assert "sequence" in few_words(made) and "tokens/s" in line(made, "Predicted")
     assert line(made, "Batch").startswith("1 row of 262,144 tokens")
