@@ -53,7 +53,7 @@ def test_local_batches_are_compared_without_the_device():
 
 @pytest.mark.parametrize("through_data", [False, True])
 @on_ranks(2)
-def test_a_buffer_that_differs_is_still_named(through_data):
+def test_a_buffer_that_differs_is_named_in_that_very_call(through_data):
     example, plain = pair("llama", layers=1, padded=False)
     with pytest.MonkeyPatch.context() as patch:
         as_on_gpus(patch)
@@ -65,5 +65,4 @@ def test_a_buffer_that_differs_is_still_named(through_data):
         table = example.model.model.rotary_emb.inv_freq
         (table.data if through_data else table).add_(dist.get_rank())
         with pytest.raises(ValueError, match=r"disagree on .*inv_freq"):
-            for _ in range(1 + through_data):
-                example.loss(module)
+            example.loss(module)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -16,7 +16,6 @@ from fxmeta import TensorSpec
 from fxmeta.calls import Binding, Variant
 from fxmeta.graph import CallArguments, fetch, is_constant, is_parameter, write_back
 from fxmeta.state import is_atom, shown
-from shardruntime import _torch
 from shardruntime.running.peers import QUEUED_DEVICES, Peers, number_for, start_summaries, summaries
 
 ADVICE = (
@@ -37,7 +36,7 @@ class Agreement:
     def __init__(self, model: nn.Module, is_local: bool) -> None:
         self.model, self.is_local = model, is_local
         self._buffers: WeakKeyDictionary[Variant[Any], list[str]] = WeakKeyDictionary()
-        self._started: tuple[dict[str, Any], Callable[[], dict[str, str]]] = {}, dict
+        self._started: Callable[[], dict[str, str]] = dict
 
     def numbers(self, variant: Variant[Any], inputs: Binding) -> tuple[int, int]:
         """One for the graph, and one for the values."""
@@ -50,7 +49,7 @@ class Agreement:
     ) -> None:
         """Raise on every rank, for numbers that are known to differ."""
         signature, model = variant.signature, self.model
-        python, values = signature.surroundings, self._values(variant, inputs, is_urgent=True)
+        python, values = signature.surroundings, self._values(variant, inputs)
         leaves = dict(zip(signature.names, signature.leaves(*call), strict=True))
         specs = (spec for spec in signature.inputs if isinstance(spec, TensorSpec))
         shapes = [t.shape for t in (specs if self.is_local else inputs.tensors)]
@@ -70,9 +69,7 @@ class Agreement:
         facts |= {"the ops that the model runs": python.digest} | values
         peers.name_difference(facts | {"the sizes and counts": dict(inputs.numbers)}, ADVICE)
 
-    def _values(
-        self, variant: Variant[Any], inputs: Binding, is_urgent: bool = False
-    ) -> dict[str, str]:
+    def _values(self, variant: Variant[Any], inputs: Binding) -> dict[str, str]:
         """The tensors that the graph only reads, short of parameters, and what its leaves read."""
         python = variant.signature.surroundings
         slots = (*python.constants.values(), *python.shared)
@@ -81,22 +78,18 @@ class Agreement:
         tensors = {name: x for name, x in found.items() if type(x) is Tensor}
         queued = {name: x for name, x in tensors.items() if x.device.type in QUEUED_DEVICES}
         texts = summaries({name: x for name, x in tensors.items() if name not in queued})
-        texts |= self._queued_summaries(queued, is_urgent)
+        self._started = start_summaries(queued)
+        texts |= {name: str(list(x.shape)) for name, x in queued.items()}
         return {name: texts.get(name) or _text(value) for name, value in found.items()}
 
-    def _queued_summaries(self, tensors: dict[str, Tensor], is_urgent: bool) -> dict[str, str]:
-        """Reading a GPU's tensors would wait for all of the last step.
+    def confirm(self, peers: Peers) -> None:
+        """Compare the tensors on GPUs, as they were at the call's start, and raise if they differ.
 
-        So for tensors that nothing seems to have changed, what the last call started stands in.
-        A write that leaves no trace, as through `.data`, then shows one call later.
+        Reading them then would have waited for all of the last step. Once forward is launched, the
+        GPU has work to go on with.
         """
-        (marks, last), now = self._started, start_summaries(tensors)
-        self._started = {name: (ref(x), _torch.version(x)) for name, x in tensors.items()}, now
-        is_same = marks.keys() == tensors.keys() and all(
-            marks[name][0]() is x and marks[name][1] == _torch.version(x)
-            for name, x in tensors.items()
-        )
-        return last() if is_same and not is_urgent else now()
+        if peers.device.type in QUEUED_DEVICES and peers.mesh.size() > 1:
+            peers.agree(self._started(), ADVICE)
 
     def _read_buffers(self, variant: Variant[Any]) -> list[str]:
         graph = variant.graph

@@ -196,6 +196,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
             for index in averaged_later:
                 tensors[index] = with_scaled_gradient(tensors[index], ranks)
             outputs = runner.run(frame, tensors, weights)
+            self._agreement.confirm(peers)
             # An idle rank skips its draws, so only leaves, which all ranks run, can go without.
             if has_drawn := frame.has_drawn or runner.always_draws:
                 _draw_seed()
