@@ -11,7 +11,6 @@ import fxmeta
 import shardruntime
 import shardsolve
 from fxmeta.graph import cost_of
-from shardruntime.planner.planning import whole_graph
 from shardruntime.planner.restoring import restore_plan
 from shardruntime.plans.decisions import write_decisions
 from shardruntime.plans.fingerprints import fingerprint
@@ -31,7 +30,8 @@ def no_generator(monkeypatch):
 def test_a_plan_from_a_laptop_suits_the_gpus_graph(name, precision):
     example = BUILDERS[name]()
     made = shardruntime.plan(*example, mesh=2, cluster="h100", strategy="fsdp", precision=precision)
-    graph = whole_graph(*example, ranks=2, precision=precision, device="cuda:0")
+    graph = fxmeta.capture(*example, precision=precision, device="cuda:0")
+    graph = fxmeta.fuse_activations(graph, norms=True, slices=True)
     assert fingerprint(example.model, graph) == {**made.model, "device": "cuda"}
     _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
     again = write_decisions(graph, sharding_of(schedule.stages.graph), schedule, buckets)

@@ -21,6 +21,7 @@ from fxmeta.costing import OptimizerFactory, measuring_within
 from fxmeta.graph import BatchDims, BatchFinder, check_model, normalize_call
 from fxmeta.tracing import Leaves, Precision
 from shardruntime.planner import (
+    Fusions,
     PlanningDispatcher,
     Request,
     calibrated,
@@ -33,7 +34,6 @@ from shardruntime.planner import (
     retried_cluster,
     shared_host_bandwidth,
     shared_host_budget,
-    whole_graph,
 )
 from shardruntime.plans import Plan
 from shardruntime.running import (
@@ -177,14 +177,9 @@ def parallelize(
     if saved:
         request = _request_for(saved, request)
     capture = partial(
-        whole_graph,
-        ranks=world.size(),
-        norms=request.fuses_norms,
-        output=output,
-        leaves=leaves,
-        precision=request.precision,
+        fxmeta.capture, output=output, leaves=leaves, precision=request.precision,
         device=peers.device,
-    )
+    )  # fmt: skip
     dispatcher = PlanningDispatcher(model, peers, request, capture, saved, batch_dims)
     with torch.enable_grad(), noting_refusal(peers, described) if is_calibrated else nullcontext():
         first = dispatcher.plan_for(peers.together(lambda: normalize_call(args, kwargs)))
@@ -230,4 +225,5 @@ def _request_for(saved: Plan, request: Request) -> Request:
         name: getattr(saved, name) for name in ("strategy", "accumulate", "precision", "compile")
     }
     check_compile(saved.compile, request.measure)
-    return replace(request, fuses_norms=saved.decisions.get("fused_norms", False), **kept)
+    fusions = Fusions(*(saved.decisions.get(key, False) for key in Fusions._fields))
+    return replace(request, saved_fusions=fusions, **kept)

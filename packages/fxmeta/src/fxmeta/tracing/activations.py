@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fxmeta import _torch
 from fxmeta.graph import copy_graph, node_meta, spec_of
+from fxmeta.tracing.attention import group_keys
 from fxmeta.tracing.norms import fuse_norms
 from fxmeta.tracing.slices import join_slices
 
@@ -32,7 +33,7 @@ TOLERANCE = 1e-10
 
 
 def fuse_activations(
-    graph: fx.GraphModule, *, norms: bool = False, slices: bool = False
+    graph: fx.GraphModule, *, norms: bool = False, slices: bool = False, keys: bool = False
 ) -> fx.GraphModule:
     """Replace each formula for GELU or SiLU by that op. Results change only by rounding.
 
@@ -40,12 +41,15 @@ def fuse_activations(
         graph: A captured graph.
         norms: Replace formulas for RMSNorm too.
         slices: Replace two slices that cut a tensor in two by a split, whose backward is cheaper.
+        keys: Leave it to attention to repeat the heads of keys and values, also under a mask. That
+            suits CPUs. On CUDA a mask with grouped heads can lose the fused kernel.
 
     Returns:
         A copy, or the graph itself if it has no such formula.
     """
     graph = fuse_norms(graph) if norms else graph
     graph = join_slices(graph) if slices else graph
+    graph = group_keys(graph) if keys else graph
     if not _formulas(graph.graph):
         return graph
     result = copy_graph(graph)

@@ -20,6 +20,7 @@ from fxmeta.graph import (
     Sizes,
     ancestors,
     arguments,
+    copy_graph,
     evaluate,
     is_read_size,
     node_meta,
@@ -63,22 +64,46 @@ def restore_attention_kernels(
             continue
         if mask not in kinds:
             kinds[mask] = _mask_kind(mask, constants, sizes)
-        query, key, value = call["query"], call["key"], call["value"]
         causal = kinds[mask] == "causal"
-        square = (spec_of(query).sizes[-2], spec_of(key).sizes[-2])
+        square = (spec_of(call["query"]).sizes[-2], spec_of(call["key"]).sizes[-2])
         if kinds[mask] is None or (causal and spec_of(mask).sizes[-2:] != square):
             continue
         if not are_ones(_inputs(ancestors(mask))):
             continue
-        grouped = call["enable_gqa"]
-        if (one := _before_repeat(key)) and (two := _before_repeat(value)):
-            key, value, grouped = one, two, True
-        node.args = (query, key, value, None, call["dropout_p"], causal)
-        node.kwargs = {"scale": call["scale"], "enable_gqa": grouped}
+        _set_arguments(node, call | {"attn_mask": None, "is_causal": causal})
         replaced[mask] = None
     guards = [guard for mask in replaced for guard in _guards(mask, constants, sizes)]
     remove_dead_nodes(graph)
     return guards
+
+
+def group_keys(graph: fx.GraphModule) -> fx.GraphModule:
+    """Give attention its keys and values before their heads are repeated, in a copy if any are."""
+    calls = graph.graph.find_nodes(op="call_function", target=ATTENTION)
+    if not any(_grouped(arguments(node)) for node in calls):
+        return graph
+    result = copy_graph(graph)
+    for node in result.graph.find_nodes(op="call_function", target=ATTENTION):
+        _set_arguments(node, arguments(node))
+    remove_dead_nodes(result.graph)
+    result.recompile()
+    return result
+
+
+def _set_arguments(node: fx.Node, call: dict[str, Any]) -> None:
+    call = call | _grouped(call)
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    node.args = tuple(call[name] for name in names)
+    node.kwargs = {"scale": call["scale"], "enable_gqa": call["enable_gqa"]}
+
+
+def _grouped(call: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that leave the repeating of heads to attention; none if nothing is repeated."""
+    key, value = _before_repeat(call["key"]), _before_repeat(call["value"])
+    if not key or not value or spec_of(key).sizes[:2] != spec_of(value).sizes[:2]:
+        return {}
+    is_broadcast = spec_of(call["query"]).sizes[:-2] != spec_of(call["key"]).sizes[:-2]
+    return {} if is_broadcast else {"key": key, "value": value, "enable_gqa": True}
 
 
 def _guards(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -> list[sympy.Basic]:

@@ -183,6 +183,7 @@ class _Placer:
         self.placed: set[_Use] = set()
         self._sent: set[tuple[int, fx.Node, bool]] = set()
         self._bucket_messages = 0
+        self._uncharged = [0.0] * len(steps)
         self.buckets: list[tuple[Bucket, float]] = []
         # Layers repeat their messages.
         self._seconds = cache(partial(link_seconds, frame=self.frame, cluster=self.cluster))
@@ -272,7 +273,12 @@ class _Placer:
         self._bucket_messages += len(merged.messages)
         names = tuple(member.node.name for member in merged.members)
         bucket = Bucket(merged.backward, start, finish, names)
-        self.buckets.append((bucket, self._seconds(merged.messages)))
+        self.buckets.append((bucket, seconds := self._seconds(merged.messages)))
+        # Nodes are charged as if their buckets were full, but a small one has the same latency.
+        charged = sum(
+            charged_seconds(use.messages, True, self.frame, self.cluster) for use in merged.members
+        )
+        self._uncharged[start] += max(0.0, seconds * (1 - self.cluster.overlap) - charged)
 
     def _needs(self, merged: _Merged, start: int, finish: int) -> Any:
         """The bytes that a bucket takes beyond what the schedule counts, in the form of `room`."""
@@ -332,7 +338,7 @@ class _Placer:
         node also waits for the buckets that are in flight.
         """
         cluster, steps = self.cluster, self.plan.steps
-        blocking = [0.0] * len(steps)
+        blocking = list(self._uncharged)
         for use in (*self.gathers, *self.reductions):
             if use not in self.placed:
                 charged = charged_seconds(use.messages, True, self.frame, cluster)

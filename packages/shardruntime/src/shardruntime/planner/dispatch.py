@@ -53,7 +53,11 @@ class PlanningDispatcher(RankDispatcher):
         carried = (x for v in self.variants for x in v.signature.surroundings.carried_tensors())
         with hinting(**hints_for(self._saved)):
             return capture_joined(
-                lambda c: self._capture(self.model, *c), call, self.finder, ranks, carried
+                lambda c: self._request.fused(self._capture(self.model, *c)),
+                call,
+                self.finder,
+                ranks,
+                carried,
             )
 
     def spare_bytes(self) -> float:

@@ -106,7 +106,7 @@ def plan(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
         precision=precision,
     )  # fmt: skip
-    made = make_plan(model, graph, request)
+    made = make_plan(model, request.fused(graph), request)
     warn_of_leaves(made.explanation["values"])
     return made
 
@@ -131,20 +131,12 @@ def described_graph(
     tensors, repeated = demand.values()
 
     def capture(call: CallArguments) -> fx.GraphModule:
-        return whole_graph(model, *call, ranks, **options)
+        return fxmeta.capture(model, *call, **options)
 
     with torch.enable_grad(), hinting(tensors=tensors, repeated=repeated, switches_masks=True):
         graph = capture_joined(capture, call, finder, ranks if batch == "local" else 1)
     mark_rows(graph, finder, batch, ranks)
     return graph
-
-
-def whole_graph(
-    model: nn.Module, args: Any, kwargs: Any, ranks: int, norms: bool = True, **options: Any
-) -> fx.GraphModule:
-    """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
-    graph = fxmeta.capture(model, args, kwargs, **options)
-    return fxmeta.fuse_activations(graph, norms=norms, slices=norms) if ranks > 1 else graph
 
 
 @rare_full_collections()
@@ -171,7 +163,7 @@ def as_plan(
 ) -> Plan:
     """The plain data of what the search found among some shardings."""
     decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
-    decisions["fused_norms"] = request.fuses_norms
+    decisions |= request.fusions._asdict()
     # Through JSON, so that a plan equals what its file gives back.
     data = json.loads(json.dumps([identity, decisions, explain(graph, best, request, shardings)]))
     return Plan(

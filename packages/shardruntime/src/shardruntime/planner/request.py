@@ -5,18 +5,26 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 from ckptsolve.staging import check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
-from fxmeta.tracing import Precision, parse_precision
+from fxmeta.tracing import Precision, fuse_activations, parse_precision
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import check_batch, check_strategy, default_budget, mesh_shapes
 from shardsolve.spmd import Mesh, Pins
+
+
+class Fusions(NamedTuple):
+    """The optional rewrites of a captured graph, under their keys in a plan's decisions."""
+
+    fused_norms: bool
+    grouped_keys: bool
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Request:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
         constraint: Where `pins` aren't the user's, what an error says in their place.
-        fuses_norms: Whether RMSNorm and pairs of slices are fused too. In older plans they aren't.
+        saved_fusions: Those of a saved plan, whose graph must be made again as it was.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
     """
 
@@ -49,9 +57,21 @@ class Request:
     scratch_dir: str | os.PathLike[str] | None = None
     ragged: frozenset[str] = frozenset()
     constraint: str = ""
-    fuses_norms: bool = True
+    saved_fusions: Fusions | None = None
     host_budget: int | None = None
     host_bandwidth: float | None = field(default=None, repr=False)
+
+    @property
+    def fusions(self) -> Fusions:
+        """What is fused in the graph, beside activations."""
+        return self.saved_fusions or Fusions(True, self.cluster.device.kind == "cpu")
+
+    def fused(self, graph: fx.GraphModule) -> fx.GraphModule:
+        """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
+        if self.devices == 1:
+            return graph
+        norms, keys = self.fusions
+        return fuse_activations(graph, norms=norms, slices=norms, keys=keys)
 
     @property
     def host_bytes(self) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-import fxmeta
 from fxmeta import BudgetError, TensorSpec
 from fxmeta.costing import lasting_bytes, value_facts, warn_of_leaves
 from fxmeta.graph import BatchDims
@@ -106,12 +105,7 @@ class Sizer:
                 self.model, *self.call, ranks, request.batch, **self.capture_options
             )
             warn_of_leaves(value_facts(self._graphs[ranks], request.cluster.device))
-        graph = self._graphs[ranks]
-        return (
-            fxmeta.fuse_activations(graph, norms=True, slices=True)
-            if request.devices > ranks
-            else graph
-        )
+        return request.fused(self._graphs[ranks])
 
 
 def _likely_meshes(cluster: Cluster, devices: int) -> list[Mesh | None]:

@@ -24,7 +24,7 @@ from shardruntime.running.local_gradients import (
     with_scaled_gradient,
 )
 from shardruntime.running.ops import StepFrame
-from shardruntime.running.peers import Peers, summaries
+from shardruntime.running.peers import Peers, number_for, summaries
 from shardruntime.running.wrappers import refuse_wrapper
 
 UNPLANNED, UNCAPTURED = -1, -2
@@ -36,6 +36,7 @@ class Proposal(NamedTuple):
 
     graph: int
     values: int
+    batch: int
     runner: int
     seed: int
 
@@ -54,6 +55,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         # Ranks plan together, so a runner has the same number on all.
         self._serials: WeakKeyDictionary[RankExecutor, int] = WeakKeyDictionary()
         self._runners = self._seed = 0
+        self._batches_differ = False
 
     def adopt(self, runner: RankExecutor) -> None:
         self.finder.follow(runner.graph)
@@ -95,6 +97,8 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         if len({(row.graph, row.values) for row in rows}) > 1:
             self._agreement.name_difference(self.peers, variant, inputs, demand.calls[demand.own])
         self._seed = rows[0].seed
+        # Only a call is refused for that: examples may differ.
+        self._batches_differ = len({row.batch for row in rows}) > 1
         plan_anew = any(row.runner != rows[0].runner or row.runner == UNPLANNED for row in rows)
         self.complete(variant, demand, plan_anew)
         if plan_anew:
@@ -116,11 +120,13 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         self, choose: Callable[[], Chosen | None]
     ) -> tuple[Chosen | None, list[Proposal]]:
         try:
-            mine = Proposal(UNCAPTURED, 0, UNPLANNED, 0)
+            mine = Proposal(UNCAPTURED, 0, 0, UNPLANNED, 0)
             if found := choose():
                 variant, inputs = found
                 serial = self._serials.get(variant.runner, 0) if variant.is_planned else UNPLANNED
-                mine = Proposal(*self._agreement.numbers(variant, inputs), serial, _next_seed())
+                numbers = self._agreement.numbers(variant, inputs)
+                batch = 0 if self._is_local else number_for(_batch_facts(variant, inputs))
+                mine = Proposal(*numbers, batch, serial, _next_seed())
         except Exception as error:  # The others are waiting for this rank's proposal.
             self.peers.gather_numbers([FAILED] * len(Proposal._fields))
             self.peers.share_failure(error)
@@ -152,11 +158,9 @@ class RankDispatcher(Dispatcher[RankExecutor]):
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
         def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
-            if self.peers.mesh.size() > 1:
-                batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
+            if self._batches_differ:
                 advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
-                sizes = {"the sizes and counts": dict(inputs.sizes)}
-                self.peers.agree(summaries(batch) | sizes, advice)
+                self.peers.name_difference(_batch_facts(variant, inputs), advice)
             return self._run_on_rank(variant, inputs, call)
 
         return self.serve(Demand([call]), run)
@@ -224,6 +228,11 @@ class RankDispatcher(Dispatcher[RankExecutor]):
             "A parallel module can't be copied or pickled. Save its state_dict with "
             "torch.distributed.checkpoint."
         )
+
+
+def _batch_facts(variant: Variant[RankExecutor], inputs: Binding) -> dict[str, Any]:
+    batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
+    return summaries(batch) | {"the sizes and counts": dict(inputs.sizes)}
 
 
 def _stored_layouts(model: nn.Module) -> dict[str, Any]:
