@@ -37,7 +37,7 @@ from shardsolve.search import BUCKET_BYTES, link_seconds
 LEEWAY, LEAST_LEEWAY = 2.0, 0.06
 # A message that is sent ahead costs only this share of its latency: the rest is waiting.
 BUSY_SHARE = 0.2
-# Even a small model gets several buckets, as the last one has nothing to hide behind.
+# Where collectives can hide, even a small model gets several buckets, as the last one can't.
 FEWEST_BUCKETS, SMALLEST_BUCKET_BYTES = 4, 2**20
 UNLIMITED = 2**62
 
@@ -223,7 +223,8 @@ class _Placer:
     def place(self, uses: list[_Use]) -> None:
         """Fill buckets with these uses in order, each while it stays small and has room."""
         total = sum(use.messages[0].nbytes for use in uses)
-        cap = min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, total // FEWEST_BUCKETS))
+        fewest = FEWEST_BUCKETS if self.cluster.overlap else 1
+        cap = min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, total // fewest))
         merged = self.merge(uses[:1])
         for use in uses[1:]:
             larger = self.merge([*merged.members, use])
