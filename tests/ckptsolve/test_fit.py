@@ -19,6 +19,7 @@ from ckptsolve.running import opening
 from ckptsolve.running.file_link import FileLink
 from ckptsolve.running.randomness import Draws
 from ckptsolve.staging.restoring import restore
+from fxmeta.graph import op_name
 from support.models import BUILDERS, Example, only_loss
 from support.parity import (
     assert_close,
@@ -370,6 +371,13 @@ def test_compiled_stages_keep_the_numbers_and_the_budget(monkeypatch):
     assert "compiled(" in str(module.plan.stages.graph) and not module.plan.keeps_everything
     assert real_peak(module, example) - others <= budget
     assert_same_step(module, copy.deepcopy(example.model), example)
+
+
+def test_a_fused_norm_is_compiled_with_its_neighbours():
+    graph = fxmeta.capture(*BUILDERS["llama"](layers=1))
+    graph = fxmeta.annotate(fxmeta.fuse_activations(graph, norms=True))
+    names = [op_name(node.target) for node in ckptsolve.compile_stages(graph).graph.nodes]
+    assert names.count("rms_norm") <= 1  # The first has no neighbour.
 
 
 class TwoHeads(nn.Linear):

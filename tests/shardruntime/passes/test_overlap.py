@@ -12,7 +12,7 @@ from shardruntime.passes.comm_metainfo import charged_seconds
 from shardruntime.passes.overlap import restore_overlap
 from shardruntime.running.rank_graph import cluster_of, example_frame
 from shardsolve.search.costs import link_seconds
-from support.models import llama_3, only_loss
+from support.models import BUILDERS, llama_3, only_loss
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +74,16 @@ def test_a_blocking_collective_queues_behind_a_bucket_in_flight():
     # The next step's own reductions start almost at once, so next to nothing of the bucket hides.
     assert with_bucket.seconds == pytest.approx(without.seconds, abs=0.01)
     assert with_bucket.flights[0][1] - with_bucket.flights[0][0] > 0.05
+
+
+def test_where_nothing_hides_each_bucket_costs_its_latency_and_there_are_few():
+    graph = fxmeta.capture(*BUILDERS["mlp"](layers=8, width=256))
+    sharding = shardsolve.solve(graph, mesh=2, cluster="cpu", strategy="data")
+    local = shardruntime.apply_sharding(graph, sharding, "cpu")
+    stages = ckptsolve.linearize(shardruntime.annotate_communication(local, "cpu"))
+    schedule = ckptsolve.solve(stages, budget=2**34)
+    (whole,) = shardruntime.plan_overlap(schedule, budget=2**34).buckets
+    halves = [whole._replace(nodes=whole.nodes[i::2]) for i in (0, 1)]
+    one, two = (restore_overlap(schedule, given).seconds for given in ([whole], halves))
+    latency = cluster_of(local).seconds("all_reduce", 0, (2,), 0)
+    assert two - one == pytest.approx(latency, rel=0.5)

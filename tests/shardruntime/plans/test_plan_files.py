@@ -218,14 +218,28 @@ def test_a_stored_plan_is_saved_again_as_it_was(name):
 def test_a_plan_from_before_norms_were_fused_runs_as_it_was_made():
     example = BUILDERS["llama"](layers=1)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("fuse_norms", "join_slices"):
+        for name in ("fuse_norms", "join_slices", "group_keys"):
             patch.setattr(f"fxmeta.tracing.activations.{name}", lambda graph: graph)
         made = shardruntime.plan(*example, mesh=2, cluster="cpu", strategy="fsdp")
-    decisions = {key: value for key, value in made.decisions.items() if key != "fused_norms"}
+    newer = "fused_norms", "grouped_keys"
+    decisions = {key: value for key, value in made.decisions.items() if key not in newer}
     old = Plan.from_dict(dataclasses.replace(made, decisions=decisions, version=3).to_dict())
     module = shardruntime.parallelize(*example, plan=old, measure=False)
     assert module.plan == old
     assert_same_step(module, BUILDERS["llama"](layers=1).model, example)
+
+
+@on_ranks(2)
+def test_only_a_plan_for_cpus_groups_keys_under_a_mask_and_each_runs_anywhere():
+    ops = set()
+    for cluster in ("cpu", "h100"):
+        example, plain = pair("llama", layers=1)
+        made = shardruntime.plan(*example, mesh=2, cluster=cluster, strategy="tensor")
+        assert made.decisions["grouped_keys"] == (cluster == "cpu")
+        ops.add(repr(made.model))
+        module = shardruntime.parallelize(*example, plan=made, budget="1GiB", measure=False)
+        assert_same_step(module, plain, example)
+    assert len(ops) == 2
 
 
 @on_ranks(2)

@@ -119,7 +119,9 @@ def _light_runs(flow: Dataflow) -> Iterator[list[fx.Node]]:
     for node in flow.calls:
         is_pick = node.target is operator.getitem and node.args[0] in run
         is_plain = isinstance(op := _op_of(node), _torch.OpOverload) and op.namespace == "aten"
-        is_special = cost_of(node).flops or any(node_meta(node).get(flag) for flag in NODE_FLAGS)
+        # On a CPU, a norm's backward has a small product of its own.
+        is_heavy = cost_of(node).flops and not isinstance(node.target, RmsNorm)
+        is_special = is_heavy or any(node_meta(node).get(flag) for flag in NODE_FLAGS)
         is_ordered = any(node_meta(node).get(flag) for flag in ("once", "opaque"))
         # Gradients in one autograd node all arrive together, so masks and tables stay apart.
         if is_pick or (is_plain and not is_special and node in flow.differentiated):

@@ -1,8 +1,9 @@
-"""RMSNorm and pairs of slices as models spell them, against the formulas themselves."""
+"""RMSNorm, slices and repeated keys as models spell them, against the formulas themselves."""
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import fxmeta
 from fxmeta.graph import RmsNorm, op_name
@@ -108,3 +109,40 @@ def test_slices_that_cut_fixed_features_in_two_become_a_split(formula, is_joined
 def test_a_formula_in_float16_keeps_its_overflow():
     graph = fxmeta.capture(Normed(NORMS[3]).half(), (torch.randn(3, 5, 8).half(),))
     assert fxmeta.fuse_activations(graph, norms=True) is graph
+
+
+def repeated(x, times, dim=2):
+    rows, heads, *rest = x.shape
+    shape = [rows, heads, *rest]
+    shape.insert(dim, times)
+    return x.unsqueeze(dim).expand(shape).reshape(rows, heads * times, *rest)
+
+
+class Attending(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim, self.scale = dim, nn.Parameter(torch.ones(()))
+
+    def forward(self, query, key, value, mask):
+        key, value = (repeated(x, 6 // x.shape[1], self.dim) for x in (key, value))
+        return F.scaled_dot_product_attention(query * self.scale, key, value, mask, scale=0.3)
+
+
+@pytest.mark.parametrize("mask_heads", [1, 6])
+@pytest.mark.parametrize(
+    ("heads", "dim", "is_grouped"),
+    [((6, 2, 2), 2, True), ((6, 1, 1), 2, True), ((6, 2, 2), 1, False), ((6, 2, 3), 2, False)],
+)
+def test_attention_under_a_mask_repeats_its_keys_itself(heads, dim, is_grouped, mask_heads):
+    inputs = [torch.randn(4, n, 5, 8, requires_grad=True) for n in heads]
+    model, mask = Attending(dim), torch.randn(4, mask_heads, 5, 5)
+    fused = fxmeta.fuse_activations(fxmeta.capture(model, (*inputs, mask)), keys=True)
+    assert ("expand" not in str(fused)) == is_grouped
+    outputs, seed = (f(*inputs, mask) for f in (fused, model)), torch.randn(4, 6, 5, 8)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, inputs, seed)) for y in outputs))
+
+
+def test_one_head_of_queries_is_no_group():
+    inputs = *(torch.randn(4, n, 5, 8) for n in (1, 2, 2)), torch.randn(5, 5)
+    graph = fxmeta.capture(Attending(2), inputs)
+    assert fxmeta.fuse_activations(graph, keys=True) is graph
