@@ -87,3 +87,25 @@ def test_where_nothing_hides_each_bucket_costs_its_latency_and_there_are_few():
     one, two = (restore_overlap(schedule, given).seconds for given in ([whole], halves))
     latency = cluster_of(local).seconds("all_reduce", 0, (2,), 0)
     assert two - one == pytest.approx(latency, rel=0.5)
+
+
+def test_weights_that_share_a_bucket_pay_for_the_copy():
+    model, *example = BUILDERS["mlp"](layers=8, width=256)
+    graph = fxmeta.capture(model, *example)
+    # Without latency, merging saves nothing.
+    cluster = replace(shardsolve.describe_cluster("cpu"), inside=shardsolve.Link(0.0, 1e9))
+    sharding = shardsolve.solve(graph, mesh=2, cluster=cluster, strategy="fsdp")
+    local = shardruntime.apply_sharding(graph, sharding, cluster)
+    stages = ckptsolve.linearize(shardruntime.annotate_communication(local, cluster))
+    schedule = ckptsolve.solve(stages, budget=2**34)
+    gathers = [
+        node
+        for step in schedule.steps[: schedule.turn]
+        for node in step.ran
+        if "weight" in node.meta and node.meta["messages"][0]
+    ]
+    bucket = shardruntime.Bucket(False, 0, 0, tuple(node.name for node in gathers))
+    apart, merged = (restore_overlap(schedule, given).seconds for given in ([], [bucket]))
+    copied = sum(model.get_parameter(node.meta["weight"]).nbytes for node in gathers)
+    assert len(gathers) > 1
+    assert merged - apart == pytest.approx(2 * copied / cluster.device.bandwidth)

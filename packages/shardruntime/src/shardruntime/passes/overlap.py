@@ -206,10 +206,13 @@ class _Placer:
         return groups.values()
 
     def _gains_by_merging(self, messages: tuple[Message, ...]) -> bool:
-        """Merging saves the latency, and costs a copy, which an all-reduce makes anyway."""
         empty = tuple(Message(m.collective, 0, m.axis) for m in messages)
+        return self._packing_seconds(messages) < BUSY_SHARE * self._seconds(empty)
+
+    def _packing_seconds(self, messages: tuple[Message, ...]) -> float:
+        """Sharing a buffer costs a copy into or out of it, which an all-reduce makes anyway."""
         copied = sum(m.nbytes for m in messages if m.collective != "all_reduce")
-        return 2 * copied / self.cluster.device.bandwidth < BUSY_SHARE * self._seconds(empty)
+        return 2 * copied / self.cluster.device.bandwidth
 
     def merge(self, members: list[_Use]) -> _Merged:
         hops = zip(*(member.messages for member in members), strict=True)
@@ -280,6 +283,9 @@ class _Placer:
             charged_seconds(use.messages, True, self.frame, self.cluster) for use in merged.members
         )
         self._uncharged[start] += max(0.0, seconds * (1 - self.cluster.overlap) - charged)
+        if len(merged.members) > 1:
+            packed_at = start if merged.backward else finish
+            self._uncharged[packed_at] += self._packing_seconds(merged.messages)
 
     def _needs(self, merged: _Merged, start: int, finish: int) -> Any:
         """The bytes that a bucket takes beyond what the schedule counts, in the form of `room`."""
