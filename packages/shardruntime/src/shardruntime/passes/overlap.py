@@ -37,7 +37,7 @@ from shardsolve.search import BUCKET_BYTES, link_seconds
 LEEWAY, LEAST_LEEWAY = 2.0, 0.06
 # A message that is sent ahead costs only this share of its latency: the rest is waiting.
 BUSY_SHARE = 0.2
-# Where collectives can hide, even a small model gets several buckets, as the last one can't.
+# The last bucket never overlaps with computing. So where others can, a small model gets several.
 FEWEST_BUCKETS, SMALLEST_BUCKET_BYTES = 4, 2**20
 UNLIMITED = 2**62
 
@@ -183,6 +183,7 @@ class _Placer:
         self.placed: set[_Use] = set()
         self._sent: set[tuple[int, fx.Node, bool]] = set()
         self._bucket_messages = 0
+        # For each step, the seconds of its buckets that their nodes' costs leave out.
         self._uncharged = [0.0] * len(steps)
         self.buckets: list[tuple[Bucket, float]] = []
         # Layers repeat their messages.

@@ -20,6 +20,7 @@ from shardruntime.planner.search import Solution, solve
 from shardruntime.planner.sizing import Sizer, Sizing
 
 __all__ = [
+    "Fusions",
     "PlanningDispatcher",
     "Request",
     "Sizer",
@@ -38,5 +39,4 @@ __all__ = [
     "shared_host_bandwidth",
     "shared_host_budget",
     "solve",
-    "Fusions",
 ]

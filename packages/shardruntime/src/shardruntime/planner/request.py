@@ -35,7 +35,7 @@ class Request:
         mesh: The mesh's shape, or `None` to search for one over all `devices`.
         ragged: The symbols whose values may differ between ranks.
         constraint: Where `pins` aren't the user's, what an error says in their place.
-        saved_fusions: Those of a saved plan, whose graph must be made again as it was.
+        saved_fusions: The rewrites that a saved plan used, so that its graph is made again alike.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
     """
 
@@ -63,7 +63,7 @@ class Request:
 
     @property
     def fusions(self) -> Fusions:
-        """What is fused in the graph, beside activations."""
+        """The optional rewrites that `fused` applies: a saved plan's, or else the device's."""
         return self.saved_fusions or Fusions(True, self.cluster.device.kind == "cpu")
 
     def fused(self, graph: fx.GraphModule) -> fx.GraphModule:

@@ -97,7 +97,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         if len({(row.graph, row.values) for row in rows}) > 1:
             self._agreement.name_difference(self.peers, variant, inputs, demand.calls[demand.own])
         self._seed = rows[0].seed
-        # Only a call is refused for that: examples may differ.
+        # Ranks may plan from different examples, so this is raised only when a call runs.
         self._batches_differ = len({row.batch for row in rows}) > 1
         plan_anew = any(row.runner != rows[0].runner or row.runner == UNPLANNED for row in rows)
         self.complete(variant, demand, plan_anew)
