@@ -31,34 +31,34 @@ from ckptsolve.staging import (
 )
 
 __all__ = [
-    # Most users need only these.
-    "fit",
+    "Action",
+    # The solvers, on plain numbers.
+    "Chain",
     "Plan",
+    "PlannedStep",
+    "Recording",
+    "Replay",
+    # Their schedules.
+    "Schedule",
+    "Stage",
+    # The parts of results.
+    "Stages",
+    "Step",
+    "TimedStep",
+    "TradeoffPoint",
+    "Transfer",
+    "assemble",
+    "chen",
     # The passes.
     "chunk_loss",
     "compile_stages",
+    # Most users need only these.
+    "fit",
     "linearize",
-    "solve",
-    "assemble",
-    # The solvers, on plain numbers.
-    "Chain",
-    "Stage",
-    "Recording",
-    "rotor",
-    "pofo",
-    "chen",
-    "tradeoff",
     "minimum_budget",
-    # Their schedules.
-    "Schedule",
-    "Step",
-    "Action",
+    "pofo",
     "replay",
-    "Replay",
-    # The parts of results.
-    "Stages",
-    "PlannedStep",
-    "TimedStep",
-    "Transfer",
-    "TradeoffPoint",
+    "rotor",
+    "solve",
+    "tradeoff",
 ]

@@ -13,11 +13,16 @@ import torch
 from torch import fx, nn
 
 import fxmeta
-from ckptsolve.running import DeviceDispatcher, Executor, default_host_budget, open_link
+from ckptsolve.batching import Batchings, MicroBatches, check_micro_batches
+from ckptsolve.running import (
+    DeviceDispatcher,
+    DeviceRunner,
+    default_host_budget,
+    executor_for,
+    open_link,
+)
 from ckptsolve.staging import (
     Branch,
-    Forms,
-    OneDevice,
     Plan,
     ScheduleOptions,
     check_compile,
@@ -41,6 +46,7 @@ from fxmeta.graph import (
     BatchFinder,
     CallArguments,
     TensorSpec,
+    mark_rows_if_suited,
     normalize_call,
     signature_of,
 )
@@ -71,6 +77,7 @@ def fit(
     compile: bool = False,
     scratch_dir: str | os.PathLike[str] | None = None,
     host_budget: int | str | None = None,
+    micro_batches: MicroBatches = "auto",
 ) -> PlannedModule[Plan]:
     """Make a model train on one device within a memory budget, as fast as it can.
 
@@ -91,8 +98,7 @@ def fit(
         budget: Bytes, or text such as `"20GiB"`, for weights, gradients, optimizer state, inputs,
             activations and workspace together. `None` is what the device has free, and a GPU
             never gets more than that.
-        batch_dims: As for `shardruntime.parallelize`. It is checked against the example, and
-            changes nothing while one device runs the whole batch at once.
+        batch_dims: As for `shardruntime.parallelize`. Micro-batches are cut along it.
         solver: `"rotor"` recomputes, `"pofo"` also offloads, `"chen"` is the square-root baseline,
             and `"auto"` offloads where that clearly gains.
         optimizer: Builds the optimizer that you will use from parameters; `None` for none.
@@ -105,18 +111,32 @@ def fit(
         scratch_dir: On a CPU, the folder that offloaded tensors go to.
         host_budget: The most that is offloaded, to host memory or to that folder. By default it
             is three quarters of what is free there.
+        micro_batches: The number of parts to run the batch in, with the whole batch's numbers.
+            `"auto"` splits it where that is faster than recomputing, and draws the same numbers.
 
     Raises:
         BudgetError: If nothing fits. The model is left as it was.
         CaptureError: If the model does something that a graph can't reproduce.
     """
     check_solver(solver)
+    check_micro_batches(micro_batches)
     check_compile(compile, measure)
     BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
     nbytes = None if budget is None else fxmeta.parse_bytes(budget)
     capture = partial(fxmeta.capture, output=output, leaves=leaves, precision=precision)
     host = None if host_budget is None else fxmeta.parse_bytes(host_budget)
-    settings = _Settings(nbytes, solver, optimizer, accumulate, measure, compile, scratch_dir, host)
+    settings = _Settings(
+        nbytes,
+        solver,
+        optimizer,
+        accumulate,
+        measure,
+        compile,
+        scratch_dir,
+        host,
+        micro_batches,
+        batch_dims,
+    )
     fitter = _Fitter(model, capture, settings)
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(f"{name} is on the meta device; fit needs real weights")
@@ -135,6 +155,8 @@ class _Settings:
     compile: bool
     scratch_dir: str | os.PathLike[str] | None
     host_budget: int | None = None
+    micro_batches: MicroBatches = "auto"
+    batch_dims: BatchDims = None
 
 
 class _Fitter(DeviceDispatcher):
@@ -163,7 +185,7 @@ class _Fitter(DeviceDispatcher):
         held += lasting_bytes(optimizer, self._specs(self._trained), device)
         return budget - device.reserve_bytes(budget) - held
 
-    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> Executor:
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> DeviceRunner:
         given, on = self._settings, signature_of(graph).device
         if given.budget is None or not self.variants:
             available = available_bytes(on, self.model, is_given=given.budget is not None)
@@ -188,16 +210,19 @@ class _Fitter(DeviceDispatcher):
             beside_reserve(graph, given.budget) as budget,
             measuring_within(self._room(budget, on) - given_bytes(graph)),
         ):
-            forms = Forms(fxmeta.annotate(graph), fxmeta.annotate, given.compile, given.measure)
+            mark_rows_if_suited(graph, BatchFinder(given.batch_dims, self.model))
+            batchings = Batchings(fxmeta.annotate(graph), options, given.compile)
             warn_of_leaves(value_facts(graph, device))
             trained = frozenset(trained_weights(graph))
             resting = self._specs(self._trained - trained)
             idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
-            root = Branch(expand=partial(forms.branches, options, OneDevice(options)))
+            root = Branch(
+                expand=partial(batchings.branches, given.micro_batches, not self.variants)
+            )
             plan = plan_within(root, budget, device, given.measure, idle)
         release_cached(on)
         self._trained |= trained
-        return Executor(plan, scratch_dir=given.scratch_dir)
+        return executor_for(plan, given.scratch_dir)
 
     def _specs(self, names: frozenset[str]) -> list[TensorSpec]:
         return [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]

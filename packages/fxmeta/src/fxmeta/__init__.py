@@ -21,36 +21,36 @@ from fxmeta.hardware import Device, describe_device, measure_peak, parse_bytes
 from fxmeta.tracing import capture, fuse_activations
 
 __all__ = [
-    # Most users need only these.
-    "profile",
-    "Profile",
-    "measure_peak",
+    "Allocation",
     "BudgetError",
     "CaptureError",
-    # The passes, and what they give.
-    "capture",
-    "fuse_activations",
-    "annotate",
-    "timeline",
-    "Timeline",
-    "TensorSpec",
     "Cost",
-    # Describing and overriding.
-    "describe_device",
     "Device",
-    "register_cost",
-    "parse_bytes",
-    # What fit, parallelize and assemble return.
-    "PlannedModule",
-    "StepPlan",
+    "Dim",
+    "Input",
+    "Lifetime",
     # The parts of results, and what callbacks are given.
     "ModuleProfile",
-    "Lifetime",
-    "Allocation",
-    "RestingMemory",
-    "OptimizerCost",
     "OpCall",
-    "Input",
-    "Dim",
+    "OptimizerCost",
+    # What fit, parallelize and assemble return.
+    "PlannedModule",
+    "Profile",
+    "RestingMemory",
     "Size",
+    "StepPlan",
+    "TensorSpec",
+    "Timeline",
+    "annotate",
+    # The passes, and what they give.
+    "capture",
+    # Describing and overriding.
+    "describe_device",
+    "fuse_activations",
+    "measure_peak",
+    "parse_bytes",
+    # Most users need only these.
+    "profile",
+    "register_cost",
+    "timeline",
 ]

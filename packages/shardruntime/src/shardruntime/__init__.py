@@ -14,20 +14,20 @@ from shardruntime.running import Bucket
 from shardruntime.weights import gathered, prepare
 
 __all__ = [
+    "Bucket",
+    "Overlap",
+    "Plan",
+    "Solution",
+    "annotate_communication",
+    "apply_sharding",
+    "assemble",
+    "calibrate",
+    "gathered",
     # Most users need only these.
     "parallelize",
     "plan",
-    "Plan",
-    "calibrate",
-    "gathered",
+    "plan_overlap",
+    "prepare",
     # The passes.
     "solve",
-    "Solution",
-    "apply_sharding",
-    "annotate_communication",
-    "plan_overlap",
-    "Overlap",
-    "Bucket",
-    "prepare",
-    "assemble",
 ]

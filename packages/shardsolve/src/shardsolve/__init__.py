@@ -20,26 +20,26 @@ from shardsolve.spmd import (
 )
 
 __all__ = [
-    # Solving.
-    "solve",
-    "frontier",
-    "Sharding",
-    "describe_cluster",
     "Cluster",
+    "Factors",
+    "Layout",
     "Link",
-    # Adding a rule.
-    "register_rule",
-    "Operation",
-    "check_rule",
+    "LocalContext",
     # What a rule is given and gives.
     "Operand",
-    "Factors",
+    "Operation",
     "Partition",
-    "LocalContext",
+    "Sharding",
+    "Slice",
+    "Split",
     # The parts of a Sharding.
     "Strategy",
-    "Slice",
-    "Layout",
-    "Split",
     "Whole",
+    "check_rule",
+    "describe_cluster",
+    "frontier",
+    # Adding a rule.
+    "register_rule",
+    # Solving.
+    "solve",
 ]

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ckptsolve.batching import MicroBatchPlan
 from ckptsolve.running.executor import Executor
+from ckptsolve.running.micro_batching import MicroBatchExecutor, executor_for
 from ckptsolve.staging import Plan
 from fxmeta import PlannedModule, TensorSpec
 from fxmeta.calls import Binding, Demand, Dispatcher, Variant
@@ -47,16 +49,19 @@ def assemble(
     dispatcher = DeviceDispatcher(model)
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be what ckptsolve.solve returned, not {type(plan).__name__}")
-    _check_model(model, plan.stages.graph)
-    dispatcher.adopt(Executor(plan, scratch_dir=scratch_dir))
+    _check_model(model, plan.graph if isinstance(plan, MicroBatchPlan) else plan.stages.graph)
+    dispatcher.adopt(executor_for(plan, scratch_dir))
     return PlannedModule(dispatcher)
 
 
-class DeviceDispatcher(Dispatcher[Executor]):
+DeviceRunner = Executor | MicroBatchExecutor
+
+
+class DeviceDispatcher(Dispatcher[DeviceRunner]):
     """Runs a model's calls on one device."""
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        def run(variant: Variant[Executor], inputs: Binding) -> Any:
+        def run(variant: Variant[DeviceRunner], inputs: Binding) -> Any:
             def forward(tensors: list[Tensor], weights: dict[str, Tensor]) -> Any:
                 return variant.runner.run(inputs.numbers, tensors, weights)
 

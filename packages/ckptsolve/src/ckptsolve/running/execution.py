@@ -55,7 +55,10 @@ class Execution:
         hooks: Hooks | None,
         trains: bool,
         swaps: Swaps | None,
+        rehearses: bool = False,
     ) -> None:
+        # A rehearsal keeps nothing, but has to draw what a later call that trains will.
+        self.has_autograd = trains or rehearses
         self.prepared, self.hooks, self.trains = prepared, hooks, trains
         self.stages, self.position, self.swaps = prepared.plan.stages, 0, swaps
         self.draw: Any = Draws(prepared.device) if trains else nullcontext
@@ -131,7 +134,7 @@ class Execution:
         plan = self.prepared.plan
         step = plan.schedule.steps[self.position]
         if step.action.is_forward:
-            with torch.set_grad_enabled(self.trains):
+            with torch.set_grad_enabled(self.has_autograd):
                 self._forward(step.stage, plan.forwards[self.position])
         elif not self.trains:
             return
@@ -152,8 +155,8 @@ class Execution:
             outputs = self._record(stage, sequence, inputs, record)
         else:
             # With autograd on, ops pick the kernels, and draw the numbers, that a record would.
-            with saved_tensors_hooks(discard, discard) if self.trains else nullcontext():
-                if self.trains:
+            with saved_tensors_hooks(discard, discard) if self.has_autograd else nullcontext():
+                if self.has_autograd:
                     enter(sequence, inputs, [])
                 results = self._run(sequence, inputs)
             outputs = dict(zip(sequence.outputs, results, strict=True))

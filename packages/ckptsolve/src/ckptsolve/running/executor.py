@@ -60,8 +60,7 @@ class Executor(PreparedPlan):
             owners: Who gets the weights' gradients; by default the weights.
             swaps: Functions that this call runs in place of some nodes' ops.
         """
-        given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
-        given |= {node: weights[str(node.target)] for node in self.weights}
+        given = self._given(sizes, tensors, weights)
         owners = owners or Owners(weights)
         outer = given | {node: owners.tensors[str(node.target)] for node in self.weights}
         trains = torch.is_grad_enabled() and bool(self.deliveries)
@@ -84,6 +83,56 @@ class Executor(PreparedPlan):
             outputs = _Outputs.apply(call, roots, [results[node] for node in roots], token)
             results.update(zip(roots, outputs, strict=True))
         return tuple(fx.node.map_arg(self.returned, results.__getitem__))
+
+    def start(
+        self,
+        sizes: Sizes,
+        tensors: Sequence[Tensor],
+        weights: Mapping[str, Tensor],
+        *,
+        records: bool,
+        draws: bool,
+        hooks: Hooks | None = None,
+        swaps: Swaps | None = None,
+    ) -> tuple[Execution, list[Any]]:
+        """Run forward outside the caller's autograd, and give the call and the flat outputs.
+
+        Every call goes on to `finish`. If it `records`, that runs its backward. A graph that
+        `draws` picks the same kernels either way.
+        """
+        given, swaps = self._given(sizes, tensors, weights), {**self.swaps, **(swaps or {})}
+        trains, rehearses = records and bool(self.deliveries), draws and bool(self.deliveries)
+        call = Execution(self, given, hooks, trains, swaps, rehearses)
+        call.advance(self.turn)
+        outputs = [call.result(node) for node in self.returned]
+        call.forget_outputs()
+        return call, outputs
+
+    def finish(
+        self,
+        call: Execution,
+        seeds: list[Tensor | None],
+        deliver: Callable[[fx.Node, Tensor], None],
+    ) -> None:
+        """Run backward from the outputs' gradients, which are taken out of their list.
+
+        Each input's and weight's gradient goes to `deliver` as soon as it is complete.
+        """
+        for node in reversed(self.returned):
+            add_gradient(call.gradients, node, seeds.pop())
+        stages = sorted(self.deliveries, reverse=True) if call.trains else []
+        for stage in stages:
+            call.advance(self.ends[0 if stage == stages[-1] else stage])
+            for node in self.deliveries[stage]:
+                if node in call.gradients:
+                    deliver(node, call.gradients.pop(node))
+        call.close()
+
+    def _given(
+        self, sizes: Sizes, tensors: Sequence[Tensor], weights: Mapping[str, Tensor]
+    ) -> dict[fx.Node, Any]:
+        given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
+        return given | {node: weights[str(node.target)] for node in self.weights}
 
 
 class _StageBackward(torch.autograd.Function):

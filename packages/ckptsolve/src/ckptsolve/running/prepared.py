@@ -37,6 +37,7 @@ class PreparedPlan:
     ) -> None:
         self.plan, stages = plan, plan.stages
         self.graph, graph = stages.graph, stages.graph.graph
+        self.graphs = [self.graph]
         self.gradient_bytes = plan.resting.gradient_bytes
         self.device: torch.device = signature_of(stages.graph).device
         self.placeholders = graph.find_nodes(op="placeholder")

@@ -27,8 +27,8 @@ def reread_nodes(plan: Plan) -> dict[fx.Node, str]:
     return {node: names[node] for sequence in again for node in sequence.inputs if node in names}
 
 
-def watch_values(names: Mapping[fx.Node, str], values: Mapping[fx.Node, Any]) -> Callable[[], None]:
-    """Note these nodes' values now, and give a function that raises if any has changed since."""
+def watch_values(names: Mapping[Any, str], values: Mapping[Any, Any]) -> Callable[[], None]:
+    """Note these slots' values now, and give a function that raises if any has changed since."""
     slots = {node: slot for node in names if isinstance(slot := values.get(node), Slot)}
     tensors = {node: slot.tensor for node, slot in slots.items() if slot.tensor is not None}
     versions = {node: _torch.version(tensor) for node, tensor in tensors.items()}

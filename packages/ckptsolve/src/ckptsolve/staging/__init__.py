@@ -4,14 +4,15 @@
 the result node by node. `chunking.py` and `compiling.py` rewrite a graph beforehand.
 """
 
-from ckptsolve.staging.branching import Branch, fastest_plan, smallest_plan
+from ckptsolve.staging.branching import Branch, fastest_leaf, fastest_plan, mapped, smallest_plan
 from ckptsolve.staging.breakdown import memory_by_kind
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
+from ckptsolve.staging.drift import local_ops, measured_over_described, rescale
 from ckptsolve.staging.forms import Forms, computing_seconds
 from ckptsolve.staging.merging import merge_stages
 from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, saving_phrases
-from ckptsolve.staging.prediction import note_schedule
+from ckptsolve.staging.prediction import note_schedule, predict
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
@@ -37,14 +38,20 @@ __all__ = [
     "chunk_loss",
     "compile_stages",
     "computing_seconds",
+    "fastest_leaf",
     "fastest_plan",
     "has_chunked_loss",
     "is_weight_copy",
     "linearize",
+    "local_ops",
+    "mapped",
+    "measured_over_described",
     "memory_by_kind",
     "merge_stages",
     "note_schedule",
     "plan_within",
+    "predict",
+    "rescale",
     "restore",
     "saving_phrases",
     "smallest_plan",

@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +45,30 @@ class Branch(Generic[T]):
         ]
 
 
+def mapped(
+    branch: Branch[T],
+    seconds: Callable[[float], float],
+    nbytes: Callable[[int], int],
+    plan: Callable[[T], U],
+) -> Branch[U]:
+    """The same choices as a part of larger plans, whose time and memory grow with theirs."""
+    return Branch(
+        seconds(branch.seconds),
+        nbytes(branch.nbytes),
+        lambda: (mapped(child, seconds, nbytes, plan) for child in branch.children),
+        None if branch.plan is None else plan(branch.plan),
+        branch.is_timed,
+    )
+
+
+def fastest_leaf(root: Branch[T], limit: float) -> Branch[T] | None:
+    """The leaf of the fastest plan whose peak is at most `limit`, if there is one."""
+    return _first_leaf(root, lambda branch: branch.seconds, lambda branch: branch.nbytes <= limit)
+
+
 def fastest_plan(root: Branch[T], limit: int) -> T | None:
-    """The fastest plan whose peak is at most `limit`, if there is one."""
-    leaf = _first_leaf(root, lambda branch: branch.seconds, lambda branch: branch.nbytes <= limit)
+    """That plan."""
+    leaf = fastest_leaf(root, limit)
     return None if leaf is None else leaf.plan
 
 

@@ -84,6 +84,8 @@ class Plan:
         accumulate: Whether the peak allows for gradients that are there during forward.
         device_seconds: The time that the device takes to run the step.
         host_seconds: The time that the host takes to launch it on a GPU.
+        micro_batches: The parts that the batch runs in. With several, `schedule`, `stages`,
+            `steps` and `transfers` are those of one part.
     """
 
     peak_bytes: int
@@ -98,6 +100,7 @@ class Plan:
     accumulate: bool = False
     device_seconds: float = field(default=0.0, repr=False)
     host_seconds: float = field(default=0.0, repr=False)
+    micro_batches: int = 1
 
     @property
     def offloaded_bytes(self) -> int:
@@ -142,14 +145,17 @@ class Plan:
             "steps": [[step.action.value, step.stage] for step in self.schedule],
         }
 
+    def _workload(self) -> Workload:
+        return Workload.of(self.stages.graph, self.resting.optimizer, self.stages.device)
+
     def __str__(self) -> str:
         graph, device = self.stages.graph, self.stages.device
         parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in self.resting.parts.items())
         # A rank's graph has only its share of the batch and the work.
         is_whole = "sharding" not in graph_meta(graph)
-        workload = Workload.of(graph, self.resting.optimizer, device) if is_whole else Workload()
+        workload = self._workload() if is_whole else Workload()
         savings = saving_phrases(
-            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph)
+            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph), self.micro_batches
         )
         budget = "" if self.budget is None else f"; the budget is {format_bytes(self.budget)}"
         speed = workload.speed_text(self.seconds, device)
@@ -183,13 +189,19 @@ def is_weight_copy(node: fx.Node) -> bool:
 
 
 def saving_phrases(
-    recomputed_share: float, offloaded_bytes: int, is_chunked: bool, is_brief: bool = False
+    recomputed_share: float,
+    offloaded_bytes: int,
+    is_chunked: bool,
+    micro_batches: int,
+    is_brief: bool = False,
 ) -> list[str]:
     """How a plan saves memory on a device, in phrases that follow "with"."""
     forward, activations = ("", "") if is_brief else (" of forward", " of activations")
     phrases = ["nothing recomputed"]
     if recomputed_share:
         phrases = [f"{format_share(recomputed_share)}{forward} recomputed"]
+    if micro_batches > 1:
+        phrases.insert(0, f"{micro_batches:,} micro-batches")
     if offloaded_bytes:
         phrases.append(f"{format_bytes(offloaded_bytes)}{activations} offloaded")
     if is_chunked:

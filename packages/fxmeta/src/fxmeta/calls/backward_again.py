@@ -55,8 +55,8 @@ class RerunNeeds:
     generators: Sequence[torch.Generator]
 
     @classmethod
-    def of(cls, captured: fx.GraphModule, planned: fx.GraphModule) -> RerunNeeds:
-        """For a captured graph, and the one that its plan runs."""
+    def of(cls, captured: fx.GraphModule, planned: Sequence[fx.GraphModule]) -> RerunNeeds:
+        """For a captured graph, and those that its plan runs."""
         graph, signature = captured.graph, signature_of(captured)
         keys: dict[fx.Node, Any] = {n: n.target for n in graph.find_nodes(op="get_attr")}
         inputs = graph.find_nodes(op="placeholder")[1:]
@@ -68,8 +68,9 @@ class RerunNeeds:
         generators = [x for x in given if isinstance(x, torch.Generator)]
         if signature.surroundings.draws or generators:
             generators += default_generators(signature.device)
+        weights = (name for part in planned for name in trained_weights(part))
         return cls(
-            frozenset([*trained_weights(planned), *(keys[node] for node in inputs if node.users)]),
+            frozenset([*weights, *(keys[node] for node in inputs if node.users)]),
             frozenset(keys[node] for node in written if node in keys),
             frozenset(keys[node] for node in written & read if node in keys),
             generators,

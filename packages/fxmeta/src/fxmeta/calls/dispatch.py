@@ -185,7 +185,7 @@ class Dispatcher(Generic[R]):
             if variant.is_stale and variant.runner.plan is self.plan:
                 self.plan = runner.plan
             variant.runner, variant.is_stale = runner, False
-            limit_leaves(variant.runner.graph, variant.runner.plan)
+            limit_leaves(variant.runner.graphs, variant.runner.plan)
             if not demand.accepts_plan(variant):
                 demand.refuse(variant)
         return self._put_first(variant)
@@ -198,7 +198,7 @@ class Dispatcher(Generic[R]):
         then = python.structure if python.structure and python.structure.changed_layer(now) else now
         variant: Variant[R] = Variant(present_modes(self.model), then, runner.graph)
         variant.runner, variant.is_adopted = runner, True
-        limit_leaves(runner.graph, runner.plan)
+        limit_leaves(runner.graphs, runner.plan)
         self._put_first(variant)
 
     def capture_widely(self, call: CallArguments, answers: Answers) -> fx.GraphModule:

@@ -45,7 +45,11 @@ class Runner(Protocol):
 
     @property
     def graph(self) -> fx.GraphModule:
-        """The graph that runs, which holds the constants."""
+        """The graph that gives the outputs, which holds the constants."""
+
+    @property
+    def graphs(self) -> Sequence[fx.GraphModule]:
+        """All graphs that run: several if there are micro-batches."""
 
     @property
     def weight_names(self) -> Iterable[str]:
@@ -122,7 +126,7 @@ class Variant(Generic[R]):
     @cached_property
     def rerun_needs(self) -> RerunNeeds:
         """What backward needs to run it again."""
-        return RerunNeeds.of(self.graph, self.runner.graph)
+        return RerunNeeds.of(self.graph, self.runner.graphs)
 
     @cached_property
     def reads(self) -> list[Read]:

@@ -14,6 +14,7 @@ from fxmeta.graph.batch_dims import (
     input_names,
     is_batch_marked,
     mark_batch_dims,
+    mark_rows_if_suited,
 )
 from fxmeta.graph.checksumming import checksums, start_checksums
 from fxmeta.graph.collector import rare_full_collections
@@ -65,6 +66,7 @@ from fxmeta.graph.ops import (
     layers,
     op_name,
     overwrite,
+    share_of,
     snapshot,
     write_back,
 )
@@ -101,11 +103,13 @@ from fxmeta.graph.sizes import (
     compile_expression,
     evaluate,
     is_by_rows,
+    quotient,
     read_symbols_in,
     size_symbol,
     symbols_in,
 )
 from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
+from fxmeta.graph.subgraphs import at_sizes, needed_nodes, subgraph
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
@@ -146,6 +150,7 @@ __all__ = [
     "ancestors",
     "arguments",
     "as_answer",
+    "at_sizes",
     "attributes_of",
     "autocast_state",
     "batch_inputs",
@@ -180,6 +185,8 @@ __all__ = [
     "leaf_names",
     "location_of",
     "mark_batch_dims",
+    "mark_rows_if_suited",
+    "needed_nodes",
     "node_meta",
     "normalize_call",
     "op_name",
@@ -190,6 +197,7 @@ __all__ = [
     "place_rows",
     "places_of",
     "preserved_random_state",
+    "quotient",
     "rare_full_collections",
     "read_symbols_in",
     "reads_of",
@@ -199,12 +207,14 @@ __all__ = [
     "reset_meta",
     "sample",
     "select_rows",
+    "share_of",
     "signature_of",
     "size_symbol",
     "snapshot",
     "spec_of",
     "start_checksums",
     "storage_of",
+    "subgraph",
     "symbols_in",
     "tensor_inputs",
     "tensor_specs",

@@ -163,6 +163,18 @@ def mark_batch_dims(graph: fx.GraphModule, batch_dims: BatchDims) -> fx.GraphMod
     return finder.mark(graph)
 
 
+def mark_rows_if_suited(graph: fx.GraphModule, finder: BatchFinder) -> None:
+    """Note on a graph where the user has said that its rows are.
+
+    A whole batch is right however it is split, so a later call that doesn't suit is no fault.
+    """
+    signature = signature_of(graph)
+    if finder.batch_dims is not None:
+        with suppress(ValueError):
+            finder.find(signature.inputs, signature.structure)
+            finder.mark(graph)
+
+
 def batch_inputs(graph: fx.GraphModule) -> dict[fx.Node, int]:
     """The inputs that have rows, and on which dimension: as marked, or else as guessed."""
     if not is_batch_marked(graph):

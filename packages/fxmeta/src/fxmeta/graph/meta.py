@@ -36,8 +36,11 @@ class NodeMeta(TypedDict, total=False):
         opaque: It runs the user's code: a leaf module or a custom function.
         notes: Text for the printed graph, by topic.
         example: While tracing, the fake value from which `spec` is made.
-        batch_dim: For an input, once marked, the dimension that holds its rows, or `None`.
+        batch_dim: For an input, once marked, the dimension that holds its rows, or `None`. The
+            outputs of a part of a graph have it too.
+        is_sum: For such an output, that it is summed over micro-batches, and may be over ranks.
         lowered_from: In a per-rank graph, the name of the captured node that it is a part of.
+        piece: For a tensor of such a graph, its whole symbolic shape and its layout.
         collective: In a per-rank graph, it may communicate.
         messages: The collectives of such a node, in forward and in backward, once annotated.
         whole_sizes: For a conversion, the symbolic shape of the unsharded tensor.
@@ -58,6 +61,8 @@ class NodeMeta(TypedDict, total=False):
     notes: dict[str, str]
     example: Any
     batch_dim: int | None
+    is_sum: bool
+    piece: tuple[tuple[Dim, ...], Any]
     lowered_from: str
     collective: bool
     messages: tuple[tuple[Message, ...], tuple[Message, ...]]

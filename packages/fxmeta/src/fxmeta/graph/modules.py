@@ -150,14 +150,13 @@ def attributes_of(module: fx.GraphModule) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy for a pass to change, sharing the weights."""
+def copy_graph(module: fx.GraphModule, runs: bool = True) -> fx.GraphModule:
+    """A copy for a pass to change, sharing the weights. `runs` is as for `graph_module`."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in module.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph_module(
-        graph, attributes_of(module), graph_meta(module), not isinstance(module, Listing)
-    )
+    runs = runs and not isinstance(module, Listing)
+    return graph_module(graph, attributes_of(module), graph_meta(module), runs)
 
 
 def remove_dead_nodes(graph: fx.Graph) -> None:

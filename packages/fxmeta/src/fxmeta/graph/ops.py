@@ -50,6 +50,12 @@ def expect_shape(result: Tensor, shape: list[int], source: str) -> Tensor:
     return result.view_as(result)
 
 
+def share_of(total: Tensor, count: Tensor) -> Tensor:
+    """A sum's part of a mean. With nothing to count it is NaN, and its gradient is zero."""
+    is_counted = count != 0
+    return (total / count.where(is_counted, 1)).where(is_counted, torch.nan)
+
+
 class _Overwrite(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:

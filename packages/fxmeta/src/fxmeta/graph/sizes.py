@@ -87,6 +87,17 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return dim if isinstance(dim, int) else compile_expression(dim)(sizes)
 
 
+@lru_cache(maxsize=4096)
+def quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` if that is whole for every value of the symbols."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    result = sympy.factor(a) / sympy.factor(b)
+    if sympy.denom(result) != 1:
+        return None
+    return int(result) if result.is_Integer else result
+
+
 def symbols_in(dims: Iterable[Dim]) -> set[str]:
     """The names of the symbols that these sizes depend on."""
     return {str(symbol) for dim in dims for symbol in getattr(dim, "free_symbols", ())}

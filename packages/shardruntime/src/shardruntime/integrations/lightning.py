@@ -17,7 +17,7 @@ from fxmeta import PlannedModule
 from shardruntime.parallelizing import parallelize
 from shardruntime.plans import Plan
 
-__all__ = ["TrainerStrategy", "FabricStrategy"]
+__all__ = ["FabricStrategy", "TrainerStrategy"]
 
 
 class TrainerStrategy(pytorch.strategies.ModelParallelStrategy):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from torch import fx
 
 from fxmeta import CaptureError
-from fxmeta.graph import BatchFinder, CallArguments, signature_of
+from fxmeta.graph import BatchFinder, CallArguments, mark_rows_if_suited
 from shardruntime.plans import Plan
 from shardruntime.running import WholeBatch
 from shardsolve.search import warn_of_rows
@@ -21,12 +20,8 @@ def mark_rows(graph: fx.GraphModule, finder: BatchFinder, batch: str, ranks: int
         finder.mark(graph)
         if ranks > 1:
             warn_of_rows(graph, finder.guessed)
-    elif finder.batch_dims is not None:
-        signature = signature_of(graph)
-        # A whole batch is right however it is split, so a later call that doesn't suit is no fault.
-        with suppress(ValueError):
-            finder.find(signature.inputs, signature.structure)
-            finder.mark(graph)
+    else:
+        mark_rows_if_suited(graph, finder)
 
 
 def hints_for(saved: Plan | None) -> dict[str, Any]:

@@ -2,9 +2,7 @@
 
 - Without measuring, they are the description's.
 - On a GPU, measurements are steady, and are used as they are.
-- A CPU's speed drifts by more than good shardings differ, and they are measured one after another.
-  So the machine's speed is measured once, on one sharding, and each graph's total is its described
-  time at that speed. Its own measurements say how that total divides among its ops.
+- A CPU's speed drifts, so it is measured once, on one sharding: see `ckptsolve/staging/drift.py`.
 """
 
 from __future__ import annotations
@@ -12,17 +10,15 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import fx
 
 from ckptsolve.running import open_link
-from ckptsolve.staging import Forms, computing_seconds
-from fxmeta import OpCall
-from fxmeta.costing import differentiated, op_cost
-from fxmeta.graph import cost_of, graph_meta, node_meta
+from ckptsolve.staging import Forms, computing_seconds, local_ops, measured_over_described, rescale
+from fxmeta.costing import differentiated
+from fxmeta.graph import cost_of, node_meta
 from shardruntime.passes import annotate_communication, charged_seconds
 from shardruntime.planner.request import Request
 from shardruntime.running import example_frame, messages_of
@@ -47,7 +43,7 @@ class Timing:
         if self._is_rescaled:
             annotate = partial(annotate_communication, cluster=request.cluster)
             graph = Forms(annotate(reference()), annotate, request.compile, measure=True).plain()
-            self.least_ratio = _measured_over_described(graph) * _crowding(request)
+            self.least_ratio = measured_over_described(graph) * _crowding(request)
         elif request.measure:
             # No kernel beats the device's peak rates.
             self.least_ratio = min(
@@ -57,16 +53,7 @@ class Timing:
     def annotate(self, graph: fx.GraphModule, *, measure: bool) -> fx.GraphModule:
         """`annotate_communication`, without a CPU's drift."""
         annotate_communication(graph, self.request.cluster, measure=measure)
-        if measure and self._is_rescaled:
-            scale = self.least_ratio / _measured_over_described(graph)
-            for node in _local_ops(graph):
-                cost = cost_of(node)
-                node_meta(node)["cost"] = replace(
-                    cost,
-                    forward_seconds=cost.forward_seconds * scale,
-                    backward_seconds=cost.backward_seconds * scale,
-                )
-        return graph
+        return rescale(graph, self.least_ratio) if measure and self._is_rescaled else graph
 
     def least_seconds(self, graph: fx.GraphModule) -> float:
         """A lower bound on the time of a graph that has described costs, once it is measured."""
@@ -82,7 +69,7 @@ class Timing:
             for backward in ((False, True) if node in trained else (False,))
         )
         # Compiling may fuse light ops away.
-        ops = [n for n in _local_ops(graph) if cost_of(n).flops or not self.request.compile]
+        ops = [n for n in local_ops(graph) if cost_of(n).flops or not self.request.compile]
         return self.least_ratio * computing_seconds(graph, ops) + links
 
     def bandwidth(self, on: torch.device) -> float:
@@ -90,20 +77,6 @@ class Timing:
         if self.request.measure:
             return self.request.host_bandwidth or open_link(on, self.request.scratch_dir).bandwidth
         return self.request.cluster.device.host_bandwidth
-
-
-def _local_ops(graph: fx.GraphModule) -> list[fx.Node]:
-    nodes = graph.graph.nodes
-    return [n for n in nodes if cost_of(n).seconds and not node_meta(n).get("collective")]
-
-
-def _measured_over_described(graph: fx.GraphModule) -> float:
-    nodes, device = _local_ops(graph), graph_meta(graph)["device"]
-    trained, described = differentiated(graph.graph.output_node().all_input_nodes), 0.0
-    for node in nodes:
-        cost, _ = op_cost(OpCall.of(node), device)
-        described += cost.seconds if node in trained else cost.forward_seconds
-    return computing_seconds(graph, nodes) / described if described else 1.0
 
 
 def _crowding(request: Request) -> float:

@@ -31,3 +31,13 @@ class PlanFields:
     decisions: Mapping[str, Any] = field(repr=False)
     explanation: Mapping[str, Any] = field(repr=False)
     version: int = field(default=VERSION, repr=False)
+
+    @property
+    def micro_batches(self) -> int:
+        """The number of parts that the batch runs in."""
+        return int(self.decisions.get("micro_batches", 1))
+
+    @property
+    def pipeline_stages(self) -> int:
+        """The number of pipeline stages, which lie along the first mesh axis; 1 for no pipeline."""
+        return len(self.decisions.get("stages", [None]))

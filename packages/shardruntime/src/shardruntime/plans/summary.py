@@ -69,7 +69,13 @@ def workload_of(plan: PlanFields) -> Workload:
 
 def _savings(plan: PlanFields, is_brief: bool = False) -> list[str]:
     facts, is_chunked = explanation_of(plan), plan.decisions["chunked_loss"]
-    return saving_phrases(facts["recomputed_share"], facts["offloaded_bytes"], is_chunked, is_brief)
+    return saving_phrases(
+        facts["recomputed_share"],
+        facts["offloaded_bytes"],
+        is_chunked,
+        plan.micro_batches,
+        is_brief,
+    )
 
 
 def _style_names(plan: PlanFields) -> str:

@@ -44,6 +44,7 @@ class RankExecutor:
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
+        self.graphs = [self.graph]
         schedule, buckets = _with_fewer_stages(schedule, buckets)
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         seeded = [node.target for node in self.graph.graph.nodes if isinstance(node.target, Seeded)]

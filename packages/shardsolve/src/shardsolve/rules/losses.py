@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxmeta.graph import share_of
 from shardsolve.rules.dims import names, trailing
 from shardsolve.rules.reductions import log_softmax_by_class
 from shardsolve.spmd import (
@@ -141,3 +142,9 @@ def _cross_entropy_by_class(
     smooth = -weighted.sum(1).masked_fill(target == ignore_index, 0)
     smooth = smooth if reduction == NONE else smooth.sum()
     return (1 - label_smoothing) * loss + label_smoothing / context.size("c") * smooth
+
+
+@register_rule(share_of)
+def share(op: Operation) -> Factors:
+    dims = names(len(op.results[0]))
+    return op.factors([dims, []], [dims], linear=[0], proposes=())

@@ -19,6 +19,7 @@ from fxmeta.graph import (
     ancestors,
     batch_inputs,
     batch_sizes,
+    node_meta,
     op_name,
     origin,
     places_of,
@@ -203,17 +204,21 @@ def boundary_layouts(
     """The layouts of the inputs that aren't whole, and of all outputs."""
     check_batch(batch)
     results = [n for n in graph.graph.output_node().all_input_nodes if tensor_specs(n)]
+
+    def everywhere(placement: Any) -> Layout:
+        return tuple(placement if n > 1 else R for n in mesh)
+
+    sums = {node: everywhere(P) for node in results if node_meta(node).get("is_sum")}
     if batch == "global":
-        return {}, dict.fromkeys(results, (R,) * len(mesh))
+        return {}, dict.fromkeys(results, everywhere(R)) | sums
     inputs = batch_inputs(graph)
     if not inputs:
         raise ValueError("batch='local' needs an input with rows. batch_dims says where they are.")
     flow, sizes = follow_rows(sites, inputs), batch_sizes(graph)
 
-    def everywhere(placement: Any) -> Layout:
-        return tuple(placement if n > 1 else R for n in mesh)
-
     def rows(node: fx.Node) -> Any:
+        if node.op == "call_function" and "batch_dim" in (meta := node_meta(node)):
+            return R if meta["batch_dim"] is None else Split(meta["batch_dim"])
         source, index = value_of(node)
         if source.op == "placeholder" and source in inputs:
             return Split(inputs[source])
@@ -247,7 +252,7 @@ def boundary_layouts(
         return V if spec.requires_grad else R
 
     given = {node: everywhere(Split(dim)) for node, dim in inputs.items()}
-    return given, {node: everywhere(rows(node)) for node in results}
+    return given, {node: everywhere(rows(node)) for node in results} | sums
 
 
 def _picked_across_ranks(node: fx.Node, sizes: tuple[Dim, ...]) -> str | None:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations
 
-import sympy
-
 from fxmeta import Dim
+from fxmeta.graph import quotient
 
 Mesh = tuple[int, ...]
 MAX_AXES = 3
@@ -74,17 +73,6 @@ def format_layout(layout: Layout) -> str:
 @lru_cache(maxsize=4096)
 def times(a: Dim, b: Dim) -> Dim:
     return a * b
-
-
-@lru_cache(maxsize=4096)
-def quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` if that is whole for every value of the symbols."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a // b if b and a % b == 0 else None
-    result = sympy.factor(a) / sympy.factor(b)
-    if sympy.denom(result) != 1:
-        return None
-    return int(result) if result.is_Integer else result
 
 
 def gradient_layout(layout: Layout) -> Layout:
