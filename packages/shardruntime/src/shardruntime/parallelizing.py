@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import fxmeta
+from ckptsolve.batching import MicroBatches
 from ckptsolve.staging import check_compile
 from fxmeta import PlannedModule
 from fxmeta.costing import OptimizerFactory, measuring_within
@@ -76,6 +77,7 @@ def parallelize(
     time_limit: float = 60.0,
     scratch_dir: str | os.PathLike[str] | None = None,
     host_budget: int | str | None = None,
+    micro_batches: MicroBatches = "auto",
 ) -> PlannedModule[Plan]:
     """Make a model train across ranks within a memory budget, as fast as it can.
 
@@ -100,7 +102,8 @@ def parallelize(
         budget: Bytes for each device, or text such as `"38GiB"`. It covers weights, gradients,
             optimizer state, inputs, activations, workspace and communication buffers. By default
             it is what the device has free, and a GPU never gets more than that.
-        strategy: `"auto"`, or the preset `"data"`, `"fsdp"` or `"tensor"`.
+        strategy: `"auto"`, or the preset `"data"`, `"fsdp"`, `"tensor"` or `"pipeline"`, whose
+            stages lie along the first mesh axis.
         batch: `"global"` if every rank passes the same whole batch, `"local"` if each passes its
             own rows, as with `DistributedSampler`. The example is of the same kind.
         batch_dims: The dimension of each input that holds its rows, as `vmap`'s `in_dims`: one
@@ -126,6 +129,8 @@ def parallelize(
         scratch_dir: On CPUs, the folder that this rank's offloaded tensors go to.
         host_budget: The most that one rank offloads, to host memory or to that folder. By default
             a node's ranks share three quarters of what is free there.
+        micro_batches: The number of parts to run the batch in, with the whole batch's numbers.
+            `"auto"` splits it where that is faster than recomputing or offloading.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -137,7 +142,7 @@ def parallelize(
     peers = Peers(world)
 
     def checked() -> tuple[int | None, int | None, Cluster | None]:
-        check_options(strategy, batch, solver, time_limit)
+        check_options(strategy, batch, solver, time_limit, micro_batches)
         BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
         check_preparable(model, init)
         check_compile(compile, measure)
@@ -171,7 +176,7 @@ def parallelize(
         device_budget(peers, model, described.device, wanted, unopened),
         strategy=strategy, batch=batch, optimizer=optimizer, accumulate=accumulate, pins=pins,
         solver=solver, measure=measure, compile=compile, precision=precision_name(precision),
-        time_limit=time_limit, scratch_dir=scratch_dir,
+        time_limit=time_limit, scratch_dir=scratch_dir, micro_batches=micro_batches,
         host_budget=shared_host_budget(peers, host, scratch_dir), host_bandwidth=host_bandwidth,
     )  # fmt: skip
     if saved:
@@ -214,6 +219,9 @@ def _request_for(saved: Plan, request: Request) -> Request:
         f"batch={saved.batch!r}": request.batch != saved.batch,
         f"strategy={saved.strategy!r}": request.strategy not in ("auto", saved.strategy),
         f"precision={saved.precision!r}": request.precision not in (None, saved.precision),
+        f"micro_batches={saved.micro_batches}": (
+            request.micro_batches not in ("auto", saved.micro_batches)
+        ),
         "accumulate=False": request.accumulate and not saved.accumulate,
         "compile=False": request.compile and not saved.compile,
         "its own layouts, so pins= can't apply": bool(request.pins),

@@ -49,11 +49,13 @@ class GradientSums:
     Attributes:
         nbytes: The sums.
         scratch_bytes: What adding to one takes.
+        narrowing_bytes: What giving one its weight's dtype takes.
         seconds: The time to add one micro-batch's.
     """
 
     nbytes: int
     scratch_bytes: int
+    narrowing_bytes: int
     seconds: float
 
     @classmethod
@@ -65,6 +67,7 @@ class GradientSums:
         return cls(
             sum(device.allocated(wide.nbytes) for _, wide in pairs),
             max(copies, default=0),
+            max((spec.nbytes for spec, wide in pairs if spec != wide), default=0),
             sum(
                 device.seconds(0, spec.nbytes + 2 * wide.nbytes, wide.dtype) for spec, wide in pairs
             ),

@@ -153,15 +153,13 @@ class Batchings:
         sums = GradientSums.of(trained_weights(body).values(), self.device)
         fixed = self.device.workspace_bytes + resting_memory(body, None).before_step(True)
         beside = copied_input_bytes(split, body) + sums.scratch_bytes
-        widest = max((spec.nbytes for spec in trained_weights(body).values()), default=0)
-        handing = widest if sums.nbytes > ends.resting.gradient_bytes else 0
         each = sums.seconds + (forward_seconds(body) if ends.repeats_forward else 0.0)
 
         def seconds(one: float) -> float:
             return max(least, ends.seconds + count * (one + each))
 
         def peak(one: int) -> int:
-            return ends.peak_bytes(max(0, one - fixed) + beside, sums.nbytes, handing)
+            return ends.peak_bytes(max(0, one - fixed) + beside, sums.nbytes, sums.narrowing_bytes)
 
         def whole_step(one: Plan) -> Plan:
             kept = {each.name: getattr(one, each.name) for each in fields(Plan)}

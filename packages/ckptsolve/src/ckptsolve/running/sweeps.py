@@ -59,6 +59,7 @@ class Sweep:
         trained: The names of those that may get a gradient.
 
     Attributes:
+        pieces: This device's part of each weight.
         batches: For each source, the body's inputs by name.
         results: For each source, the body's outputs so far. Sums are all with the first.
         input_gradients: Likewise for the gradients of its inputs.
@@ -69,6 +70,7 @@ class Sweep:
         self, split: BatchSplit, weights: Mapping[str, Tensor], trained: Sequence[str]
     ) -> None:
         self.split, self.weights, self.trained = split, weights, trained
+        self.pieces = weights
         self.device = signature_of(split.body.graph).device
         self.batches: list[Named] = []
         self.results: list[Named] = []
@@ -119,10 +121,14 @@ class Sweep:
             table[name] = self.blank(name, part.source)
         table[name].narrow(dim, part.start, part.rows).copy_(value)
 
+    def shape_of(self, name: str, source: int) -> tuple[int, ...]:
+        """The shape of a source's value."""
+        sizes = self.source_sizes(source)
+        return tuple(evaluate(size, sizes) for size in self.split.specs[name].sizes)
+
     def blank(self, name: str, source: int) -> Tensor:
         """Memory for a source's value."""
-        spec, sizes = self.split.specs[name], self.source_sizes(source)
-        spec = spec.resized(tuple(evaluate(size, sizes) for size in spec.sizes))
+        spec = self.split.specs[name].resized(self.shape_of(name, source))
         return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
 
 
@@ -187,8 +193,7 @@ class _Repeat:
         self.inputs = inputs
         self.generators = _generators(sweep) if sweep.split.draws else []
         self.states = [generator.get_state() for generator in self.generators]
-        local = {name: getattr(x, "to_local", x.detach)() for name, x in sweep.weights.items()}
-        self.slots = {name: Slot(x) for name, x in (local | inputs).items()}
+        self.slots = {name: Slot(x) for name, x in {**sweep.pieces, **inputs}.items()}
         names = {name: "An input" if name in inputs else name for name in self.slots}
         self.check = watch_values(names, self.slots)
 

@@ -9,7 +9,7 @@ from ckptsolve.staging.breakdown import memory_by_kind
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.drift import local_ops, measured_over_described, rescale
-from ckptsolve.staging.forms import Forms, computing_seconds
+from ckptsolve.staging.forms import Forms, computing_seconds, described_seconds
 from ckptsolve.staging.merging import merge_stages
 from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, saving_phrases
 from ckptsolve.staging.prediction import note_schedule, predict
@@ -38,6 +38,7 @@ __all__ = [
     "chunk_loss",
     "compile_stages",
     "computing_seconds",
+    "described_seconds",
     "fastest_leaf",
     "fastest_plan",
     "has_chunked_loss",

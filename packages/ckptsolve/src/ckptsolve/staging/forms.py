@@ -17,8 +17,9 @@ from ckptsolve.staging.chunking import charge_at_least, chunk_loss
 from ckptsolve.staging.compiling import charge_compiled_calls, compile_stages, estimate_compiled
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions, Schedules
 from ckptsolve.staging.stages import linearize
-from fxmeta.costing import differentiated
-from fxmeta.graph import cost_of
+from fxmeta import Device, OpCall
+from fxmeta.costing import differentiated, op_cost
+from fxmeta.graph import cost_of, picked_output, tensor_specs
 
 T = TypeVar("T")
 
@@ -80,3 +81,10 @@ def computing_seconds(graph: fx.GraphModule, nodes: Iterable[fx.Node] | None = N
         cost_of(node).seconds if node in trained else cost_of(node).forward_seconds
         for node in (graph.graph.nodes if nodes is None else nodes)
     )
+
+
+def described_seconds(graph: fx.GraphModule, device: Device, heavy_only: bool) -> float:
+    """The time of a captured graph's ops, or of those with FLOPs, with no costs put on it."""
+    ops = (node for node in graph.graph.nodes if node.op == "call_function" and tensor_specs(node))
+    costs = (op_cost(OpCall.of(node), device)[0] for node in ops if not picked_output(node))
+    return sum(cost.seconds for cost in costs if cost.flops or not heavy_only)

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ckptsolve.batching import check_micro_batches
 from ckptsolve.staging import SOLVERS
 from fxmeta import parse_bytes
 from fxmeta.cli import (
@@ -33,11 +34,10 @@ from fxmeta.hardware import write_atomically
 from shardruntime.cli.launching import launched_ranks, on_ranks
 from shardruntime.cli.sizing import parse_clusters, parse_counts, survey, survey_data, survey_text
 from shardruntime.cli.verification import verdict_text, verify
-from shardruntime.planner import Sizer, calibrate, plan
+from shardruntime.planner import STRATEGIES, Sizer, calibrate, plan
 from shardruntime.plans import Plan
 from shardruntime.running import join_world, open_mesh
 from shardsolve import Cluster, describe_cluster
-from shardsolve.search import STRATEGIES
 from shardsolve.spmd import CLUSTER_NAMES, check_mesh
 
 
@@ -110,6 +110,13 @@ def _add_planning_options(parser: argparse.ArgumentParser, has_mesh: bool = True
     add("--host-budget", type=option_type(parse_bytes), help="what each device may offload")
     add("--compile", action="store_true", help="run light ops through torch.compile")
     add("--strategy", choices=STRATEGIES, default="auto", help="default: auto")
+    add(
+        "--micro-batches",
+        type=option_type(_micro_batches),
+        default="auto",
+        metavar="N",
+        help="default: auto",
+    )
     add("--solver", choices=SOLVERS, default="auto", help="default: auto")
     add("--local-batch", action="store_true", help="the batch is one rank's, as batch='local'")
     add(
@@ -142,6 +149,12 @@ def _batch_dims(text: str) -> Any:
         raise ValueError(f"expected 1, '1,None' or \"{{'x': 1}}\", not {text!r:.80}") from None
 
 
+def _micro_batches(text: str) -> Any:
+    value = int(text) if re.fullmatch(r"[0-9]{1,9}", text.strip()) else text
+    check_micro_batches(value)
+    return value
+
+
 def _pin(text: str) -> tuple[str, str]:
     pattern, _, layout = text.rpartition("=")
     if not pattern:
@@ -163,6 +176,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "host_budget": options.host_budget,
         "compile": options.compile,
         "strategy": options.strategy,
+        "micro_batches": options.micro_batches,
         "solver": options.solver,
         "precision": options.precision,
         "batch": "local" if options.local_batch else "global",

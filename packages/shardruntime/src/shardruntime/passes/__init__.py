@@ -5,8 +5,9 @@ them around a schedule, and `assembling.py` makes the module.
 """
 
 from shardruntime.passes.assembling import assemble
-from shardruntime.passes.comm_apply import apply_sharding
+from shardruntime.passes.comm_apply import apply_sharding, lower_part
 from shardruntime.passes.comm_metainfo import annotate_communication, charged_seconds
+from shardruntime.passes.hoisting import gathers_weights, hoist_weights
 from shardruntime.passes.overlap import (
     UNLIMITED,
     Overlap,
@@ -15,14 +16,19 @@ from shardruntime.passes.overlap import (
     restore_overlap,
     unhidden_seconds,
 )
+from shardruntime.passes.pipelining import StageCutter
 
 __all__ = [
     "UNLIMITED",
     "Overlap",
+    "StageCutter",
     "annotate_communication",
     "apply_sharding",
     "assemble",
     "charged_seconds",
+    "gathers_weights",
+    "hoist_weights",
+    "lower_part",
     "overlap_within",
     "plan_overlap",
     "restore_overlap",

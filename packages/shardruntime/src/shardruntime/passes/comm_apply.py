@@ -49,6 +49,7 @@ from shardsolve.spmd import (
 )
 
 INHERITED: tuple[Flag, ...] = ("once", "random", "opaque")
+STREAM_LENGTH = 2**32
 
 
 def apply_sharding(
@@ -64,7 +65,17 @@ def apply_sharding(
         sharding: What `shardsolve.solve` found for it.
         cluster: Its links decide which collectives each conversion takes.
     """
-    builder = _Builder(graph, sharding, describe_cluster(cluster))
+    return lower_part(graph, sharding, describe_cluster(cluster), 0)
+
+
+def lower_part(
+    graph: fx.GraphModule, sharding: Sharding, cluster: Cluster, stream: int
+) -> fx.GraphModule:
+    """`apply_sharding` for one of several graphs of a call, which draws from its own `stream`.
+
+    Any but stream 0 is seeded even on a mesh of one rank, as a pipeline's stage may be.
+    """
+    builder = _Builder(graph, sharding, cluster, stream)
     for node in graph.graph.nodes:
         builder.add(node)
     attributes = attributes_of(graph)
@@ -78,7 +89,9 @@ def apply_sharding(
 
 
 class _Builder:
-    def __init__(self, graph: fx.GraphModule, sharding: Sharding, cluster: Cluster) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, sharding: Sharding, cluster: Cluster, stream: int
+    ) -> None:
         self.graph, self.sharding, self.cluster = graph, sharding, cluster
         self.signature = signature_of(graph)
         self.frame = Frame(self.signature.example, sharding.mesh)
@@ -92,7 +105,8 @@ class _Builder:
         self.casts: dict[fx.Node, fx.Node] = {}
         self.converted: dict[tuple[fx.Node, Layout], fx.Node] = {}
         self.sizes: dict[Size, fx.Node] = {}
-        self.draws = 0
+        self.draws = stream * STREAM_LENGTH
+        self.is_seeded = bool(stream) or math.prod(sharding.mesh) > 1
         self.batch_dims = batch_inputs(graph)
         self.local_batch = batch_sizes(graph) if sharding.batch == "local" else frozenset()
         self.redistributors = cache(self._redistributors)
@@ -141,6 +155,8 @@ class _Builder:
             raise ValueError(f"the sharding has no strategy for {node.name}: solve for this graph")
         args = fx.node.map_arg(node.args, self.nodes.__getitem__)
         self.nodes[node] = self._emit(node, node.target, args, {}, node.name)
+        if picked is not None:
+            node_meta(self.nodes[node])["piece"] = spec_of(node).sizes, self.layouts[node]
 
     def _add_call(self, node: fx.Node, strategy: Strategy) -> None:
         _, sources = Operation.of(node)
@@ -168,7 +184,7 @@ class _Builder:
             kwargs = {name: substitute(value, lookup) for name, value in kwargs.items()}
             sends = communicates(target)
             is_random = node_meta(node).get("random", False)
-            draws = is_random and math.prod(self.sharding.mesh) > 1
+            draws = is_random and self.is_seeded
             if draws:
                 self.draws += 1
                 target = Seeded(target, self.signature.device, strategy.part.axes(), self.draws)
@@ -180,6 +196,7 @@ class _Builder:
         self.nodes[node] = last
         if isinstance(node_meta(node)["spec"], TensorSpec):
             self.layouts[node] = strategy.outputs[0]
+            node_meta(last)["piece"] = spec_of(node).sizes, strategy.outputs[0]
         add_note(last, "layout", " ".join(map(format_layout, strategy.outputs)))
 
     def _check(self, node: fx.Node, sources: list[fx.Node], inputs: list[fx.Node]) -> None:
@@ -232,6 +249,7 @@ class _Builder:
             {
                 "collective": bool(forward.collectives or backward.collectives),
                 "whole_sizes": spec.sizes,
+                "piece": (spec.sizes, layout),
             }
         )
         if is_parameter(self.graph, stored):

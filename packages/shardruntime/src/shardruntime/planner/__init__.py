@@ -14,12 +14,13 @@ from shardruntime.planner.calibration import (
 from shardruntime.planner.dispatch import PlanningDispatcher
 from shardruntime.planner.limits import device_budget, shared_host_bandwidth, shared_host_budget
 from shardruntime.planner.planning import plan
-from shardruntime.planner.request import Fusions, Request, check_options, precision_name
+from shardruntime.planner.request import STRATEGIES, Fusions, Request, check_options, precision_name
 from shardruntime.planner.room import calibration_room
 from shardruntime.planner.search import Solution, solve
 from shardruntime.planner.sizing import Sizer, Sizing
 
 __all__ = [
+    "STRATEGIES",
     "Fusions",
     "PlanningDispatcher",
     "Request",

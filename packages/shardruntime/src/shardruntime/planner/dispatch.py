@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from fxmeta import Cost, TensorSpec
 from fxmeta.calls import beside_reserve
-from fxmeta.costing import lasting_bytes, trained_weights, warn_of_leaves
+from fxmeta.costing import lasting_bytes, warn_of_leaves
 from fxmeta.graph import BatchDims, CallArguments, cost_of
 from fxmeta.hardware import format_bytes, release_cached
 from fxmeta.tracing import hinting
@@ -18,7 +18,7 @@ from shardruntime.planner.request import Request
 from shardruntime.planner.restoring import restore_plan, runnable_plan
 from shardruntime.planner.room import capture_room, weights_to_train
 from shardruntime.plans import Plan
-from shardruntime.running import Peers, RankDispatcher, RankExecutor
+from shardruntime.running import Peers, RankDispatcher, RankRunner
 
 
 class PlanningDispatcher(RankDispatcher):
@@ -63,7 +63,7 @@ class PlanningDispatcher(RankDispatcher):
     def spare_bytes(self) -> float:
         return capture_room(self.model, self.peers.device, self._request)
 
-    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankExecutor:
+    def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> RankRunner:
         batch, ranks = self._request.batch, self._request.devices
         self.peers.together(lambda: mark_rows(graph, self.finder, batch, ranks))
         request = replace(self._request, ragged=ragged)
@@ -73,21 +73,21 @@ class PlanningDispatcher(RankDispatcher):
         def planned() -> tuple[Plan, list[Cost]]:
             with beside_reserve(graph, request.budget) as budget:
                 rest = request if self._saved else replace(request, budget=budget)
-                made, schedule, _ = runnable_plan(self.model, graph, rest, self._saved)
-            return made, [cost_of(node) for node in schedule.stages.graph.graph.nodes]
+                found = runnable_plan(self.model, graph, rest, self._saved)
+            return found.plan, [cost_of(node) for part in found.graphs for node in part.graph.nodes]
 
         made, costs = self.peers.lead(planned)
         release_cached(self.peers.device)
 
-        def built() -> RankExecutor:
+        def built() -> tuple[RankRunner, dict[str, TensorSpec]]:
             device = request.cluster.device
             found = restore_plan(graph, made, device, request.optimizer, costs=costs)
-            return RankExecutor(found.schedule, found.buckets, made, request.scratch_dir)
+            return found.executor(request.scratch_dir), found.trained
 
-        executor = self.peers.together(built)
+        executor, trained = self.peers.together(built)
         warn_of_leaves(made.explanation.get("values", {}))
         self._first, self._saved = self._first or made, None
-        self._trained |= trained_weights(executor.graph)
+        self._trained |= trained
         return executor
 
     def settle(self, peers: Peers) -> None:
@@ -103,6 +103,7 @@ class PlanningDispatcher(RankDispatcher):
         why = "for this call, which is larger than the example or in another mode,"
         return replace(
             request,
+            is_later=True,
             mesh=first.mesh,
             pins=first.layouts,
             budget=request.budget - idle,

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import fx
 
-from ckptsolve import Action, tradeoff
+from ckptsolve import Action, Plan, tradeoff
 from ckptsolve.staging import computing_seconds, is_weight_copy, memory_by_kind
 from fxmeta.costing import Workload, value_facts
 from fxmeta.graph import cost_of, node_meta
 from shardruntime.planner.request import Request
 from shardruntime.planner.search import Solution
 from shardruntime.planner.styles import axis_styles
-from shardruntime.running import cluster_of, example_frame, messages_of
-from shardsolve import Sharding
+from shardruntime.running import HeldWeight, cluster_of, example_frame, messages_of
+from shardsolve import Layout, Sharding
 from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, link_seconds
 from shardsolve.spmd import format_layout
 
@@ -37,21 +37,21 @@ def explain(
         "workload": asdict(Workload.of(graph, schedule.resting.optimizer, request.cluster.device)),
         "axes": axis_styles(graph, solution.sharding),
         "memory": schedule.resting.parts,
-        "memory_by_kind": _memory_by_kind(solution),
+        "memory_by_kind": kinds_of(solution),
         "recomputed_share": schedule.recomputed_share,
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
         "unruled": solution.sharding.unruled,
         "values": value_facts(graph, request.cluster.device),
         "gap": solution.sharding.gap,
-        "blocks": _blocks(solution),
+        "blocks": blocks_of([schedule], solution.sharding.stored),
         "presets": [
             {"name": name, **_preset(shardings[name], solution, request)}
             for name in PRESETS
             if name in shardings
         ],
-        "timeline": _timeline(solution),
-        "tradeoff": _tradeoff(solution),
+        "timeline": timeline_of(solution),
+        "tradeoff": tradeoff_of(solution),
     }
 
 
@@ -91,21 +91,23 @@ class _BlockSummary:
     offloaded_bytes: int = 0
 
 
-def _block_name(module: str) -> str:
+def block_name(module: str) -> str:
     """A module's path as far as its first index, which is what makes a layer of a stack."""
     indexed = re.match(r"(?:[^.]*\.)*?\d+(?=\.|$)", module)
     return indexed[0] if indexed else module
 
 
-def _blocks(solution: Solution) -> list[dict[str, Any]]:
-    schedule, sharding = solution.schedule, solution.sharding
+def blocks_of(
+    schedules: Sequence[Plan], stored: Mapping[str, Layout], held: Iterable[HeldWeight] = ()
+) -> list[dict[str, Any]]:
+    """The rows of the table by block, for a graph's schedule or for those of a body's stages."""
     blocks: dict[str, _BlockSummary] = {}
 
     def block_of(node: fx.Node) -> _BlockSummary:
-        return blocks.setdefault(_block_name(node_meta(node).get("module") or ""), _BlockSummary())
+        return blocks.setdefault(block_name(node_meta(node).get("module") or ""), _BlockSummary())
 
-    runs = Counter(node for step in schedule.steps for node in step.ran)
-    for node in schedule.stages.flow.calls:
+    runs = Counter(node for schedule in schedules for step in schedule.steps for node in step.ran)
+    for node in (node for schedule in schedules for node in schedule.stages.flow.calls):
         block, cost = block_of(node), cost_of(node)
         if not is_weight_copy(node):
             block.seconds += cost.forward_seconds
@@ -116,11 +118,15 @@ def _blocks(solution: Solution) -> list[dict[str, Any]]:
             counts.update(message.collective for message in messages)
     # The sharding's own list also has weights that are used as stored, and never gathered.
     regathered = {meta.get("weight") for meta in map(node_meta, runs) if meta.get("redo")}
-    for name, layout in sharding.stored.items():
-        owner = _block_name(name.rpartition(".")[0])
+    for name, layout in stored.items():
+        owner = block_name(name.rpartition(".")[0])
         again = "*" if name in regathered else ""
         blocks.setdefault(owner, _BlockSummary()).stored[format_layout(layout) + again] += 1
-    for copy in schedule.transfers:
+    for weight, convert, _ in held:
+        sent = blocks[block_name(weight.rpartition(".")[0])].sent
+        for counts, way in zip(sent, (convert.forward, convert.backward), strict=True):
+            counts.update(kind for kind, _ in way.collectives)
+    for schedule, copy in ((each, copy) for each in schedules for copy in each.transfers):
         if copy.action is Action.OFFLOAD:
             nodes = schedule.stages.nodes[copy.stage]
             block_of(max(nodes, key=lambda n: cost_of(n).flops)).offloaded_bytes += copy.bytes
@@ -139,7 +145,7 @@ def _blocks(solution: Solution) -> list[dict[str, Any]]:
     ]
 
 
-def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
+def timeline_of(solution: Solution) -> dict[str, list[list[Any]]]:
     """Rows of start, end, kind and label for each lane; and rows of start and bytes."""
     schedule, overlap = solution.schedule, solution.overlap
     graph, names = schedule.stages.graph, [stage.name for stage in schedule.stages.chain.stages]
@@ -148,7 +154,7 @@ def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
     lanes: dict[str, list[list[Any]]] = {"compute": [], "communication": [], "offload": []}
 
     def add(lane: str, start: float, end: float, kind: str, label: str) -> None:
-        lanes[lane].append([_rounded(start), _rounded(end), kind, label])
+        lanes[lane].append([rounded(start), rounded(end), kind, label])
 
     copies = {(copy.action, copy.stage): copy for copy in schedule.transfers}
     for position, (step, start) in enumerate(zip(schedule.steps, overlap.starts, strict=False)):
@@ -181,10 +187,10 @@ def _timeline(solution: Solution) -> dict[str, list[list[Any]]]:
     add("compute", end, end + resting.optimizer.seconds, "optimizer", "")
     stepping = schedule.steps[-1].resident_bytes + resting.optimizer.scratch_bytes
     pairs = zip(overlap.starts, (*overlap.peaks, stepping), strict=True)
-    return lanes | {"memory": [[_rounded(start), nbytes] for start, nbytes in pairs]}
+    return lanes | {"memory": [[rounded(start), nbytes] for start, nbytes in pairs]}
 
 
-def _memory_by_kind(solution: Solution) -> dict[str, list[int]]:
+def kinds_of(solution: Solution) -> dict[str, list[int]]:
     """For each kind, its part of each of the timeline's rows of memory."""
     steps = memory_by_kind(solution.schedule)
     # What the overlap pass adds to a step's own peak is its buckets.
@@ -194,7 +200,7 @@ def _memory_by_kind(solution: Solution) -> dict[str, list[int]]:
     return {name: [kinds[name] for kinds in steps] for name in names}
 
 
-def _tradeoff(solution: Solution) -> list[list[float]]:
+def tradeoff_of(solution: Solution) -> list[list[float]]:
     """Peak and time of this sharding under other budgets, with recomputation alone."""
     schedule = solution.schedule
     resting, chain = schedule.resting, schedule.stages.chain
@@ -202,8 +208,8 @@ def _tradeoff(solution: Solution) -> list[list[float]]:
     floor = resting.optimizer_peak
     waits = solution.overlap.seconds - schedule.seconds + resting.optimizer.seconds
     curve = {max(floor, resting.nbytes + p.peak_bytes): p.seconds + waits for p in points}
-    return [[nbytes, _rounded(seconds)] for nbytes, seconds in curve.items()]
+    return [[nbytes, rounded(seconds)] for nbytes, seconds in curve.items()]
 
 
-def _rounded(seconds: float) -> float:
+def rounded(seconds: float) -> float:
     return float(f"{seconds:.6g}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from torch import fx, nn
 import ckptsolve
 import fxmeta
 import shardsolve
+from ckptsolve.batching import MicroBatches
 from fxmeta.calls import Demand
 from fxmeta.costing import (
     OptimizerFactory,
@@ -41,11 +41,21 @@ from fxmeta.graph import (
 )
 from fxmeta.hardware import machine_name
 from fxmeta.tracing import Leaves, Precision, hinting
+from shardruntime.passes import Overlap
 from shardruntime.planner.capturing import capture_joined, mark_rows
+from shardruntime.planner.choosing import choose
 from shardruntime.planner.explanation import explain
 from shardruntime.planner.request import Request, described_request, precision_name
-from shardruntime.planner.search import Solution, best_solution, shardings_for
-from shardruntime.plans import Plan, content_digest, fingerprint, write_decisions
+from shardruntime.planner.search import Solution
+from shardruntime.planner.split_costs import SplitSolution
+from shardruntime.planner.split_explanation import explain_split
+from shardruntime.plans import (
+    Plan,
+    content_digest,
+    fingerprint,
+    write_decisions,
+    write_split_decisions,
+)
 from shardruntime.running import LocalDemand, MeshLike, WholeBatch
 from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Pins, registered
@@ -73,6 +83,7 @@ def plan(
     compile: bool = False,
     time_limit: float = 60.0,
     host_budget: int | str | None = None,
+    micro_batches: MicroBatches = "auto",
 ) -> Plan:
     """Plan for a cluster from its description, with no device and no process group.
 
@@ -100,7 +111,7 @@ def plan(
     request = described_request(
         mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
-        compile=compile, time_limit=time_limit, host_budget=host_budget,
+        compile=compile, time_limit=time_limit, host_budget=host_budget, micro_batches=micro_batches,
     )  # fmt: skip
     graph = described_graph(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
@@ -146,9 +157,7 @@ def make_plan(model: nn.Module, graph: fx.GraphModule, request: Request) -> Plan
     key = _cache_key(identity, graph, request)
     if key and (known := load_cached("plans", key)):
         return Plan.from_dict(known)
-    shardings = shardings_for(graph, request)
-    best = best_solution(graph, request, itertools.chain(*shardings.values()))
-    made = as_plan(identity, graph, request, best, shardings)
+    made = as_plan(identity, graph, request, *choose(graph, request))
     if key:
         store_cached("plans", key, made.to_dict())
     return made
@@ -158,17 +167,27 @@ def as_plan(
     identity: Mapping[str, Any],
     graph: fx.GraphModule,
     request: Request,
-    best: Solution,
+    best: Solution | SplitSolution,
     shardings: Mapping[str, Sequence[Sharding]],
 ) -> Plan:
     """The plain data of what the search found among some shardings."""
-    decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
+    predicted: Overlap | SplitSolution
+    if isinstance(best, Solution):
+        decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
+        mesh, predicted = best.sharding.mesh, best.overlap
+        facts = explain(graph, best, request, shardings)
+    else:
+        stages = [(found.schedule, found.overlap.buckets) for found in best.stages]
+        decisions = write_split_decisions(
+            best.body, best.end_shardings, best.holds_gathered, best.cuts, stages
+        )
+        mesh, predicted, facts = best.body.mesh, best, explain_split(graph, best, request)
     decisions |= request.fusions._asdict()
     # Through JSON, so that a plan equals what its file gives back.
-    data = json.loads(json.dumps([identity, decisions, explain(graph, best, request, shardings)]))
+    data = json.loads(json.dumps([identity, decisions, facts]))
     return Plan(
-        best.sharding.mesh, request.batch, request.budget, int(best.overlap.peak_bytes),
-        float(best.overlap.seconds), request.strategy, request.accumulate, request.precision,
+        mesh, request.batch, request.budget, int(predicted.peak_bytes),
+        float(predicted.seconds), request.strategy, request.accumulate, request.precision,
         request.compile, request.cluster, *data,
     )  # fmt: skip
 

@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ckptsolve.batching import MicroBatches, check_micro_batches
 from ckptsolve.staging import check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
 from fxmeta.tracing import Precision, fuse_activations, parse_precision
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
-from shardsolve.search import check_batch, check_strategy, default_budget, mesh_shapes
+from shardsolve.search import PRESETS, check_batch, default_budget, mesh_shapes
 from shardsolve.spmd import Mesh, Pins
+
+PIPELINE = "pipeline"
+STRATEGIES = ("auto", *PRESETS, PIPELINE)
 
 
 class Fusions(NamedTuple):
@@ -37,6 +41,7 @@ class Request:
         constraint: Where `pins` aren't the user's, what an error says in their place.
         saved_fusions: The rewrites that a saved plan used, so that its graph is made again alike.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
+        is_later: It is for a further way of calling a model that has a plan already.
     """
 
     mesh: Mesh | None
@@ -60,6 +65,13 @@ class Request:
     saved_fusions: Fusions | None = None
     host_budget: int | None = None
     host_bandwidth: float | None = field(default=None, repr=False)
+    micro_batches: MicroBatches = "auto"
+    is_later: bool = False
+
+    @property
+    def sharding_strategy(self) -> str:
+        """What the sharding search keeps to. A pipeline's stages are sharded in any way."""
+        return "auto" if self.strategy == PIPELINE else self.strategy
 
     @property
     def fusions(self) -> Fusions:
@@ -80,9 +92,13 @@ class Request:
         return described if self.host_budget is None else self.host_budget
 
 
-def check_options(strategy: str, batch: str, solver: str, time_limit: float) -> None:
+def check_options(
+    strategy: str, batch: str, solver: str, time_limit: float, micro_batches: MicroBatches
+) -> None:
     """Refuse wrong choices before any work is done."""
-    check_strategy(strategy)
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+    check_micro_batches(micro_batches)
     check_solver(solver)
     check_batch(batch)
     if not (isinstance(time_limit, int | float) and time_limit > 0):
@@ -109,5 +125,7 @@ def described_request(
     nbytes = default_budget(cluster, shapes) if budget is None else parse_bytes(budget)
     host = None if host_budget is None else parse_bytes(host_budget)
     request = Request(shape, math.prod(shapes[0]), cluster, nbytes, host_budget=host, **options)
-    check_options(request.strategy, request.batch, request.solver, request.time_limit)
+    check_options(
+        request.strategy, request.batch, request.solver, request.time_limit, request.micro_batches
+    )
     return request

@@ -2,38 +2,51 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
 import ckptsolve
 from ckptsolve.staging import Forms, restore
-from fxmeta import BudgetError, Cost, Device
-from fxmeta.costing import OptimizerFactory, measuring_within
-from fxmeta.graph import node_meta
+from fxmeta import BudgetError, Cost, Device, TensorSpec
+from fxmeta.costing import OptimizerFactory, measuring_within, trained_weights
+from fxmeta.graph import copy_graph, node_meta
 from fxmeta.hardware import format_bytes
 from shardruntime.passes import annotate_communication, apply_sharding, restore_overlap
+from shardruntime.planner.limits import ScratchDir
 from shardruntime.planner.planning import as_plan, make_plan
 from shardruntime.planner.request import Request
 from shardruntime.planner.room import planning_room
-from shardruntime.planner.search import best_solution
+from shardruntime.planner.search import Solution, best_solution
+from shardruntime.planner.split_costs import SplitSolution, StepCosts
+from shardruntime.planner.split_lowering import SplitLowering
 from shardruntime.plans import (
     Plan,
     difference,
     fingerprint,
     graph_digest,
+    read_cuts,
     read_schedule,
     read_sharding,
     surviving_strategies,
 )
-from shardruntime.running import Bucket, sharding_of
+from shardruntime.running import (
+    Bucket,
+    RankBody,
+    RankExecutor,
+    RankRunner,
+    RankSplitExecutor,
+    sharding_of,
+)
 from shardsolve import Sharding
 from shardsolve.search import Goal, ShardingSearch
+from shardsolve.spmd import parse_layout
 
 # Older formats name compiled nodes that held other runs of ops.
 COMPILED_RUNS_SINCE = 4
@@ -46,6 +59,50 @@ class Restored(NamedTuple):
     schedule: ckptsolve.Plan
     buckets: list[Bucket]
 
+    @property
+    def graphs(self) -> list[fx.GraphModule]:
+        """The graphs that run."""
+        return [self.schedule.stages.graph]
+
+    @property
+    def trained(self) -> dict[str, TensorSpec]:
+        """The largest shard of each weight that gets a gradient."""
+        return trained_weights(self.schedule.stages.graph)
+
+    def needs(self) -> tuple[int, int]:
+        """A rank's peak, and the most that it has offloaded."""
+        return restore_overlap(
+            self.schedule, self.buckets
+        ).peak_bytes, self.schedule.offloaded_bytes
+
+    def executor(self, scratch_dir: ScratchDir) -> RankRunner:
+        """What runs it."""
+        return RankExecutor(self.schedule, self.buckets, self.plan, scratch_dir)
+
+
+class RestoredSplit(NamedTuple):
+    """The same for a plan with micro-batches."""
+
+    plan: Plan
+    found: SplitSolution
+
+    @property
+    def graphs(self) -> list[fx.GraphModule]:
+        ends, stages = self.found.costs.ends, (each.schedule for each in self.found.stages)
+        return [part.stages.graph for part in (ends.head, ends.tail, *stages) if part]
+
+    @property
+    def trained(self) -> dict[str, TensorSpec]:
+        return self.found.trained
+
+    def needs(self) -> tuple[int, int]:
+        return self.found.peak_bytes, self.found.offloaded_bytes
+
+    def executor(self, scratch_dir: ScratchDir) -> RankRunner:
+        found = self.found
+        schedules = [(each.schedule, each.overlap.buckets) for each in found.stages]
+        return RankSplitExecutor(found.body, found.costs.ends, schedules, self.plan, scratch_dir)
+
 
 def restore_plan(
     graph: fx.GraphModule,
@@ -55,30 +112,82 @@ def restore_plan(
     *,
     measure: bool = False,
     costs: Sequence[Cost] = (),
-) -> Restored:
+) -> Restored | RestoredSplit:
     """A plan's schedule and buckets on a real device, with no search.
 
     Ranks must agree on what each op saves, as that decides which collectives backward repeats. So
-    one rank finds the costs, and the others are given them.
+    one rank finds the costs of its `graphs`, and the others are given them.
 
     Raises:
         ValueError: If the plan's decisions aren't for this graph.
     """
-    # Redistributions follow the plan's cluster, and costs are those of this device.
-    annotate = partial(annotate_communication, cluster=replace(saved.cluster, device=device))
+    restorer = _Restorer(saved, device, measure, costs)
+    if "stages" in saved.decisions:
+        return RestoredSplit(saved, restorer.split(graph, optimizer))
     lowered = apply_sharding(graph, read_sharding(saved, graph), saved.cluster)
-    forms = Forms(annotate(lowered), annotate, saved.compile, measure)
-    local = forms.chunked() if saved.decisions["chunked_loss"] else forms.plain()
-    if local is None:
-        raise ValueError("the plan runs the loss in chunks, and this model has no such loss")
-    for node, cost in zip(local.graph.nodes, costs, strict=False):
-        node_meta(node)["cost"] = cost
-    data, buckets = read_schedule(saved, local)
-    schedule = restore(
-        local, data, optimizer=optimizer, accumulate=saved.accumulate, measure=measure
+    return Restored(
+        saved, *restorer.schedule(lowered, saved.decisions, optimizer, saved.accumulate)
     )
-    _check_reductions(schedule, buckets)
-    return Restored(saved, schedule, buckets)
+
+
+class _Restorer:
+    def __init__(self, saved: Plan, device: Device, measure: bool, costs: Sequence[Cost]) -> None:
+        self.saved, self.measure, self.costs = saved, measure, iter(costs)
+        # Redistributions follow the plan's cluster, and costs are those of this device.
+        self.cluster = replace(saved.cluster, device=device)
+        self.annotate = partial(annotate_communication, cluster=self.cluster)
+
+    def schedule(
+        self,
+        lowered: fx.GraphModule,
+        decisions: Mapping[str, Any],
+        optimizer: OptimizerFactory,
+        accumulate: bool,
+    ) -> tuple[ckptsolve.Plan, list[Bucket]]:
+        forms = Forms(self.annotate(lowered), self.annotate, self.saved.compile, self.measure)
+        local = forms.chunked() if decisions["chunked_loss"] else forms.plain()
+        if local is None:
+            raise ValueError("the plan runs the loss in chunks, and this model has no such loss")
+        data, buckets = read_schedule(self.saved, decisions, self._with_given_costs(local))
+        schedule = restore(
+            local, data, optimizer=optimizer, accumulate=accumulate, measure=self.measure
+        )
+        _check_reductions(schedule, buckets)
+        return schedule, buckets
+
+    def split(self, graph: fx.GraphModule, optimizer: OptimizerFactory) -> SplitSolution:
+        saved, decisions, count = self.saved, self.saved.decisions, self.saved.micro_batches
+        lowering = SplitLowering(graph, saved.cluster, saved.batch, math.prod(saved.mesh))
+        split, stages = lowering.split, saved.pipeline_stages
+        sharding = read_sharding(saved, lowering.body_graph(count, stages), "body")
+        local = lowering.lowered(count, saved.mesh, sharding, self.annotate)
+        cutter = lowering.cutter(local, stages > 1, decisions["holds_gathered"])
+        names, carried = read_cuts(saved, local), [node.name for node in cutter.carried]
+        stored = {name: parse_layout(text, saved.mesh) for name, text in saved.layouts.items()}
+        parts = cutter.stages(list(map(carried.index, names)))
+        body = RankBody(split, count, local, parts, saved.mesh, stored)
+        shardings = [
+            split.head and read_sharding(saved, split.head.graph, "head"),
+            read_sharding(saved, split.tail.graph, "tail"),
+        ]
+
+        def annotate(end: fx.GraphModule, measure: bool) -> fx.GraphModule:
+            return self._with_given_costs(self.annotate(end, measure=measure))
+
+        options = optimizer, saved.accumulate, self.measure
+        ends, trained = lowering.ends(body, shardings, annotate, options)
+        costs, found = StepCosts(body, ends, self.cluster), []
+        for stage, chosen in zip(parts, decisions["stages"], strict=True):
+            # The body keeps its described costs, by which all ranks know what gets a gradient.
+            schedule, buckets = self.schedule(copy_graph(stage.part.graph), chosen, None, True)
+            overlap = replace(restore_overlap(schedule, buckets), buckets=tuple(buckets))
+            found.append(Solution(sharding, schedule, overlap))
+        return SplitSolution(costs, shardings, decisions["holds_gathered"], names, trained, found)
+
+    def _with_given_costs(self, graph: fx.GraphModule) -> fx.GraphModule:
+        for node, cost in zip(graph.graph.nodes, self.costs, strict=False):
+            node_meta(node)["cost"] = cost
+        return graph
 
 
 def _check_reductions(schedule: ckptsolve.Plan, buckets: Sequence[Bucket]) -> None:
@@ -91,7 +200,7 @@ def _check_reductions(schedule: ckptsolve.Plan, buckets: Sequence[Bucket]) -> No
 
 def runnable_plan(
     model: nn.Module, graph: fx.GraphModule, request: Request, saved: Plan | None
-) -> Restored:
+) -> Restored | RestoredSplit:
     """A plan that suits the graph and keeps the budget on this device: `saved`, or a new one."""
     with measuring_within(planning_room(model, graph, request)):
         return _suited_plan(model, graph, request, saved)
@@ -99,7 +208,7 @@ def runnable_plan(
 
 def _suited_plan(
     model: nn.Module, graph: fx.GraphModule, request: Request, saved: Plan | None
-) -> Restored:
+) -> Restored | RestoredSplit:
     identity, device = fingerprint(model, graph), request.cluster.device
     here = partial(
         restore_plan, graph, device=device, optimizer=request.optimizer, measure=request.measure
@@ -112,8 +221,12 @@ def _suited_plan(
         if strategies := surviving_strategies(saved, graph):
             with suppress(BudgetError):
                 return rescheduled(_closest_sharding(graph, request, saved, strategies))
+        return with_layouts_of(saved)
+
+    def with_layouts_of(saved: Plan) -> Plan:
         constraint = "with the saved plan's stored layouts"
-        return make_plan(model, graph, replace(request, pins=saved.layouts, constraint=constraint))
+        pinned = replace(request, mesh=saved.mesh, pins=saved.layouts, constraint=constraint)
+        return make_plan(model, graph, pinned)
 
     found = None
     if saved is not None:
@@ -132,19 +245,25 @@ def _suited_plan(
             )
     found = found or here(mended(saved) if saved else make_plan(model, graph, request))
 
-    peak = restore_overlap(found.schedule, found.buckets).peak_bytes
-    offloaded = found.schedule.offloaded_bytes
+    peak, offloaded = found.needs()
     fits = peak <= device.peak_within(request.budget)
     if fits and offloaded <= request.host_bytes:
         return found
-    smaller = rescheduled(sharding_of(found.schedule.stages.graph))
+    if isinstance(found, Restored):
+        smaller = rescheduled(sharding_of(found.schedule.stages.graph))
+        change = "sharding, and recomputes more"
+    else:
+        smaller, change = (
+            with_layouts_of(found.plan),
+            "stored layouts, and the rest is planned again",
+        )
     if found.plan is saved:
         excess = f"peak at {format_bytes(peak)}, over its budget of {format_bytes(request.budget)}"
         if fits:
             limit = format_bytes(request.host_bytes)
             excess = f"offload {format_bytes(offloaded)}, over the host_budget of {limit}"
         warnings.warn(
-            f"Here the plan would {excess}. It keeps its sharding, and recomputes more.",
+            f"Here the plan would {excess}. It keeps its {change}.",
             stacklevel=1,
         )
     return here(smaller)

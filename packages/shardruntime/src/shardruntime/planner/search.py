@@ -22,6 +22,7 @@ Within one sharding, the plan that keeps everything and has all the room it want
 that recomputes, offloads or chunks is never credited with less time, which could only come from
 luck in the greedy placing of buckets. So where the ideal fits, no more is tried for that sharding.
 
+`split_search.py` adds micro-batches and pipelines, and `choosing.py` searches both.
 To search over one more thing, add a level of `Branch`es: here if it concerns ranks, and in
 `ckptsolve/staging/forms.py` if `fit` needs it too. `timing.py` is where costs come from.
 """
@@ -50,7 +51,7 @@ from ckptsolve.staging import (
     note_schedule,
     smallest_plan,
 )
-from fxmeta import BudgetError
+from fxmeta import BudgetError, RestingMemory
 from fxmeta.costing import OptimizerFactory, progress_bar, resting_memory
 from fxmeta.graph import rare_full_collections, signature_of
 from fxmeta.hardware import format_bytes
@@ -59,7 +60,8 @@ from shardruntime.planner.request import Request, described_request
 from shardruntime.planner.timing import Timing
 from shardruntime.running import MeshLike
 from shardsolve import Cluster, Sharding
-from shardsolve.spmd import Frame, Pins, local_numel
+from shardsolve.search import check_strategy
+from shardsolve.spmd import Frame, Mesh, Pins, local_numel
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +100,7 @@ def solve(
     It plans from the description, so every rank that calls it gets the same result, unless the
     time limit stops it. A larger budget never gives a slower plan. The arguments are `plan`'s,
     but the graph is always of the whole batch: with `batch="local"`, of all ranks' rows together.
+    It runs that batch at once: only `plan` and `parallelize` have micro-batches and pipelines.
 
     Example:
         ```python
@@ -114,6 +117,7 @@ def solve(
         accumulate=accumulate, pins=pins, solver=solver, time_limit=time_limit,
         host_budget=host_budget,
     )  # fmt: skip
+    check_strategy(strategy)
     return best_solution(graph, request, itertools.chain(*shardings_for(graph, request).values()))
 
 
@@ -153,9 +157,21 @@ def best_solution(
         root = plan_tree(graph, request, list(shardings), bar.update)
         found = fastest_plan(root, request.cluster.device.peak_within(request.budget))
         if found is None:
-            raise _refusal(*smallest_plan(root, request.measure), request)
+            smallest, peak = smallest_plan(root, request.measure)
+            raise refusal(smallest.sharding.mesh, smallest.schedule.resting, peak, request)
+    return within_budget(found, request)
+
+
+def within_budget(found: Solution, request: Request) -> Solution:
+    """A solution that knows the budget, with its schedule noted on its graph."""
     schedule = note_schedule(replace(found.schedule, budget=request.budget))
     return Solution(found.sharding, schedule, replace(found.overlap, budget=request.budget))
+
+
+def timing_for(graph: fx.GraphModule, request: Request, shardings: Sequence[Sharding]) -> Timing:
+    """The source of times, which may measure the likeliest of these shardings."""
+    likeliest = min(shardings, key=lambda sharding: sharding.seconds)
+    return Timing(request, partial(apply_sharding, graph, likeliest, request.cluster))
 
 
 def plan_tree(
@@ -163,11 +179,11 @@ def plan_tree(
     request: Request,
     shardings: Sequence[Sharding],
     progress: Callable[[], object] = tuple,
+    timing: Timing | None = None,
 ) -> Branch[Solution]:
     """Every plan with one of these shardings. It never looks at the budget."""
     cluster, on = request.cluster, signature_of(graph).device
-    likeliest = min(shardings, key=lambda sharding: sharding.seconds)
-    timing = Timing(request, partial(apply_sharding, graph, likeliest, cluster))
+    timing = timing or timing_for(graph, request, shardings)
     options = ScheduleOptions(
         request.solver, request.optimizer, request.accumulate, request.measure,
         partial(timing.bandwidth, on), request.host_bytes,
@@ -179,7 +195,7 @@ def plan_tree(
         resting = resting_memory(local, request.optimizer, request.measure)
         forms = Forms(local, timing.annotate, request.compile, request.measure)
         seconds = ROUNDING * (timing.least_seconds(local) + resting.optimizer.seconds)
-        expand = partial(forms.branches, options, _Bucketing(sharding, progress))
+        expand = partial(forms.branches, options, Bucketing(sharding, progress))
         return [Branch(seconds, resting.optimizer_peak, expand)]
 
     def sharded(sharding: Sharding) -> Branch[Solution]:
@@ -189,7 +205,7 @@ def plan_tree(
     return Branch(expand=partial(map, sharded, shardings))
 
 
-class _Bucketing(Finisher[Solution]):
+class Bucketing(Finisher[Solution]):
     """Completes a schedule with its buckets."""
 
     resolution = 0.0025
@@ -220,12 +236,10 @@ def _stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:
     )
 
 
-def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
+def refusal(mesh: Mesh, resting: RestingMemory, peak: int, request: Request) -> BudgetError:
+    """The error for a budget below the smallest plan, which has this mesh, memory and peak."""
     device = request.cluster.device
-    minimum, parts = (
-        device.budget_for(peak - device.workspace_bytes),
-        smallest.schedule.resting.parts,
-    )
+    minimum, parts = device.budget_for(peak - device.workspace_bytes), resting.parts
     parts["activations, temporaries and buffers"] = max(0, minimum - sum(parts.values()))
     room = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
     pinned = f" with the pins {list(request.pins)}" if request.pins else ""
@@ -233,7 +247,7 @@ def _refusal(smallest: Solution, peak: int, request: Request) -> BudgetError:
         pinned = f" {request.constraint}"
     return BudgetError(
         f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
-        f"The smallest, on the mesh {smallest.sharding.mesh}, needs {format_bytes(minimum)} "
+        f"The smallest, on the mesh {mesh}, needs {format_bytes(minimum)} "
         f"({minimum} bytes): {room}.",
         minimum,
     )

@@ -18,8 +18,11 @@ from ckptsolve.staging import has_chunked_loss
 from fxmeta import Size
 from fxmeta.graph import node_meta, op_name
 from shardruntime.plans.fields import PlanFields
-from shardruntime.running import Bucket
+from shardruntime.running import Bucket, RankBody, sharding_of
 from shardsolve import Sharding
+from shardsolve.spmd import format_layout
+
+PARTS = ("head", "body", "tail")
 
 
 def node_keys(graph: fx.GraphModule) -> dict[str, str]:
@@ -39,25 +42,77 @@ def write_decisions(
     graph: fx.GraphModule, sharding: Sharding, schedule: ckptsolve.Plan, buckets: Sequence[Bucket]
 ) -> dict[str, Any]:
     """Decisions for a captured graph, in the present format."""
-    local = schedule.stages.graph
-    whole_keys, local_keys = node_keys(graph), node_keys(local)
+    return {"sharding": _written_sharding(graph, sharding), **_written_schedule(schedule, buckets)}
+
+
+def write_split_decisions(
+    body: RankBody,
+    end_shardings: Sequence[Sharding | None],
+    holds_gathered: bool,
+    cuts: Sequence[str],
+    schedules: Sequence[tuple[ckptsolve.Plan, Sequence[Bucket]]],
+) -> dict[str, Any]:
+    """The same with micro-batches. `sharding` has only the stored layouts, which all parts share."""
+    split, keys = body.split, node_keys(body.graph)
+    shardings = end_shardings[0], sharding_of(body.graph), end_shardings[1]
+    parts = {
+        name: _written_sharding(part.graph, sharding)
+        for name, part, sharding in zip(
+            PARTS, (split.head, split.body, split.tail), shardings, strict=True
+        )
+        if part and sharding
+    }
+    for part in parts.values():
+        del part["stored"]
+    stages = [_written_schedule(*each) for each in schedules]
     return {
-        "sharding": _renamed_sharding(sharding.to_dict(), whole_keys.__getitem__),
+        "sharding": {"stored": {name: format_layout(x) for name, x in body.stored.items()}},
+        "chunked_loss": any(stage["chunked_loss"] for stage in stages),
+        "micro_batches": body.count,
+        "holds_gathered": holds_gathered,
+        "parts": parts,
+        "cuts": [keys[name] for name in cuts],
+        "stages": stages,
+    }
+
+
+def _written_sharding(graph: fx.GraphModule, sharding: Sharding) -> dict[str, Any]:
+    return _renamed_sharding(sharding.to_dict(), node_keys(graph).__getitem__)
+
+
+def _written_schedule(schedule: ckptsolve.Plan, buckets: Sequence[Bucket]) -> dict[str, Any]:
+    local_keys = node_keys(local := schedule.stages.graph)
+    return {
         "chunked_loss": has_chunked_loss(local),
         "schedule": _renamed_schedule(schedule.to_dict(), local_keys.__getitem__),
         "buckets": _renamed_buckets(buckets, local_keys.__getitem__),
     }
 
 
-def read_sharding(saved: PlanFields, graph: fx.GraphModule) -> Sharding:
-    """A plan's sharding of the graph that it was made for. Raises `ValueError` for another."""
-    data = _renamed_sharding(saved.decisions["sharding"], _name_finder(saved, graph))
-    return Sharding.from_dict(graph, data)
+def read_sharding(saved: PlanFields, graph: fx.GraphModule, part: str | None = None) -> Sharding:
+    """A plan's sharding of the graph that it was made for, or of one of its `PARTS`.
+
+    Raises:
+        ValueError: If it is for another graph.
+    """
+    data = saved.decisions["sharding"]
+    if part is not None:
+        if part not in saved.decisions["parts"]:
+            raise ValueError(f"the plan has no {part}")
+        data = {**saved.decisions["parts"][part], **data}
+    return Sharding.from_dict(graph, _renamed_sharding(data, _name_finder(saved, graph)))
 
 
-def read_schedule(saved: PlanFields, local: fx.GraphModule) -> tuple[dict[str, Any], list[Bucket]]:
-    """A plan's schedule, as `restore` takes it, and its buckets, for its per-rank graph."""
-    decisions, name_of = saved.decisions, _name_finder(saved, local)
+def read_cuts(saved: PlanFields, body: fx.GraphModule) -> list[str]:
+    """The names of the nodes of a per-rank body at which its stages start."""
+    return list(map(_name_finder(saved, body), saved.decisions["cuts"]))
+
+
+def read_schedule(
+    saved: PlanFields, decisions: Mapping[str, Any], local: fx.GraphModule
+) -> tuple[dict[str, Any], list[Bucket]]:
+    """The schedule, as `restore` takes it, and the buckets among a plan's or a stage's decisions."""
+    name_of = _name_finder(saved, local)
     return _renamed_schedule(decisions["schedule"], name_of), _renamed_buckets(
         decisions["buckets"], name_of
     )
@@ -65,7 +120,7 @@ def read_schedule(saved: PlanFields, local: fx.GraphModule) -> tuple[dict[str, A
 
 def surviving_strategies(saved: PlanFields, graph: fx.GraphModule) -> dict[str, list[str]]:
     """By node name, a plan's strategies for those of its ops that a changed graph still has."""
-    if saved.version == 1:
+    if saved.version == 1 or "stages" in saved.decisions:
         return {}
     strategies = saved.decisions["sharding"]["strategies"]
     return {name: strategies[key] for name, key in node_keys(graph).items() if key in strategies}

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardsolve import Cluster
 
-VERSION = 4
+VERSION = 5
 # Follows an input's shape in `model["inputs"]`, where its rows aren't where they would be guessed.
 BATCH_DIM = " with the batch dimension "
 

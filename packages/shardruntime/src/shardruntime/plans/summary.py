@@ -23,6 +23,7 @@ STYLES = {
     "sequence_fsdp": "sequence-parallel FSDP",
     "spatial": "spatially parallel",
     "spatial_fsdp": "spatially parallel FSDP",
+    "pipeline": "pipeline parallel",
     "whole": "replicated work",
     "whole_fsdp": "replicated work on sharded weights",
     "unknown": "sharded",

@@ -24,12 +24,15 @@ from shardruntime.running.gathering import (
 )
 from shardruntime.running.meshes import MeshLike, join_world, open_mesh, shape_of
 from shardruntime.running.methods import assigned, wrap_method
+from shardruntime.running.one_f_one_b import Span, most_in_flight, play, stage_order
 from shardruntime.running.ops import Convert, Seeded
 from shardruntime.running.optimizer_steps import split_axes_of
 from shardruntime.running.optimizer_trial import check_optimizer
 from shardruntime.running.peers import Peers, portable
+from shardruntime.running.rank_body import HeldWeight, PipelineStage, RankBody, held_buckets
 from shardruntime.running.rank_graph import cluster_of, example_frame, messages_of, sharding_of
 from shardruntime.running.redistributing import Redistributor
+from shardruntime.running.split_executor import RankRunner, RankSplitExecutor
 from shardruntime.running.transport import workspace_bytes
 from shardruntime.running.wrappers import refuse_ddp
 
@@ -37,13 +40,19 @@ __all__ = [
     "Bucket",
     "Convert",
     "Errand",
+    "HeldWeight",
     "LocalDemand",
     "MeshLike",
     "Peers",
+    "PipelineStage",
+    "RankBody",
     "RankDispatcher",
     "RankExecutor",
+    "RankRunner",
+    "RankSplitExecutor",
     "Redistributor",
     "Seeded",
+    "Span",
     "WholeBatch",
     "allow_eager_use",
     "assigned",
@@ -52,12 +61,15 @@ __all__ = [
     "cluster_of",
     "eager_use",
     "example_frame",
+    "held_buckets",
     "join_world",
     "meet",
     "messages_of",
+    "most_in_flight",
     "open_mesh",
     "own_part",
     "paused_for_plans",
+    "play",
     "portable",
     "refuse_ddp",
     "repair_dtensors",
@@ -66,6 +78,7 @@ __all__ = [
     "sharded_like",
     "sharding_of",
     "split_axes_of",
+    "stage_order",
     "stored_weights",
     "whole_value",
     "workspace_bytes",

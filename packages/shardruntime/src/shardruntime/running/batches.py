@@ -237,7 +237,7 @@ class LocalDemand(Demand):
 
     def accepts_plan(self, variant: Variant[Any]) -> bool:
         ragged = self.ragged_symbols(variant.signature)
-        return not ragged or ragged <= private_symbols(variant.runner.graph)
+        return not ragged or all(ragged <= private_symbols(g) for g in variant.runner.graphs)
 
     def ragged_symbols(self, signature: Signature) -> frozenset[str]:
         found: set[str] = set()

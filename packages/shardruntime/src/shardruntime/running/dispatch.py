@@ -16,7 +16,6 @@ from fxmeta.state import Structure
 from shardruntime.running.agreement import Agreement
 from shardruntime.running.batches import FAILED, LocalDemand, WholeBatch
 from shardruntime.running.eager import eager_use
-from shardruntime.running.executor import RankExecutor
 from shardruntime.running.gathering import stored_weights, whole_value, with_gradient
 from shardruntime.running.local_gradients import (
     inputs_averaged_later,
@@ -25,10 +24,11 @@ from shardruntime.running.local_gradients import (
 )
 from shardruntime.running.ops import StepFrame
 from shardruntime.running.peers import Peers, number_for, summaries
+from shardruntime.running.split_executor import RankRunner
 from shardruntime.running.wrappers import refuse_wrapper
 
 UNPLANNED, UNCAPTURED = -1, -2
-Chosen = tuple[Variant[RankExecutor], Binding]
+Chosen = tuple[Variant[RankRunner], Binding]
 
 
 class Proposal(NamedTuple):
@@ -41,7 +41,7 @@ class Proposal(NamedTuple):
     seed: int
 
 
-class RankDispatcher(Dispatcher[RankExecutor]):
+class RankDispatcher(Dispatcher[RankRunner]):
     """Every rank makes the same calls, and all run the same plan or all raise."""
 
     def __init__(
@@ -53,11 +53,11 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         self._agreement = Agreement(model, self._is_local)
         self._stored: dict[str, Any] | None = None
         # Ranks plan together, so a runner has the same number on all.
-        self._serials: WeakKeyDictionary[RankExecutor, int] = WeakKeyDictionary()
+        self._serials: WeakKeyDictionary[RankRunner, int] = WeakKeyDictionary()
         self._runners = self._seed = 0
         self._batches_differ = False
 
-    def adopt(self, runner: RankExecutor) -> None:
+    def adopt(self, runner: RankRunner) -> None:
         self.finder.follow(runner.graph)
         super().adopt(runner)
         self._stored, self._agreement.has_buffers = _stored_layouts(self.model), True
@@ -78,7 +78,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
                     "copy_ or load_state_dict."
                 )
 
-    def lookup(self, demand: Demand) -> tuple[Variant[RankExecutor], Binding]:
+    def lookup(self, demand: Demand) -> tuple[Variant[RankRunner], Binding]:
         """Each rank chooses by itself, and then all compare what they are about to run."""
         if self.peers.mesh.size() == 1:
             self._seed = _next_seed()
@@ -107,7 +107,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
 
     def _propose(
         self, demand: Demand, find: Callable[[], Chosen | None]
-    ) -> tuple[Variant[RankExecutor], Binding, list[Proposal]]:
+    ) -> tuple[Variant[RankRunner], Binding, list[Proposal]]:
         found, rows = self._exchange(find)
         if any(row.graph == UNCAPTURED for row in rows):
             if isinstance(demand, LocalDemand):
@@ -136,7 +136,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
             self.peers.share_failure(None)
         return found, rows
 
-    def plan_for(self, call: CallArguments) -> Variant[RankExecutor]:
+    def plan_for(self, call: CallArguments) -> Variant[RankRunner]:
         """The variant for a call, without running it."""
         demand = LocalDemand(self._whole_batch(call)) if self._is_local else Demand([call])
         return self.lookup(demand)[0]
@@ -157,7 +157,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
             refuse_wrapper(self.model, name)
 
     def _call_with_whole_batch(self, call: CallArguments) -> Any:
-        def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
+        def run(variant: Variant[RankRunner], inputs: Binding) -> Any:
             if self._batches_differ:
                 advice = "Give all ranks the same batch, or pass batch='local' to parallelize."
                 self.peers.name_difference(_batch_facts(variant, inputs), advice)
@@ -168,7 +168,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
     def _call_with_own_rows(self, call: CallArguments) -> Any:
         batch = self._whole_batch(call)
 
-        def run(variant: Variant[RankExecutor], inputs: Binding) -> Any:
+        def run(variant: Variant[RankRunner], inputs: Binding) -> Any:
             return self._run_on_rank(variant, inputs._replace(tensors=batch.tensors), call, batch)
 
         return self.serve(LocalDemand(batch), run)
@@ -179,7 +179,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
 
     def _run_on_rank(
         self,
-        variant: Variant[RankExecutor],
+        variant: Variant[RankRunner],
         inputs: Binding,
         call: CallArguments,
         batch: WholeBatch | None = None,
@@ -230,7 +230,7 @@ class RankDispatcher(Dispatcher[RankExecutor]):
         )
 
 
-def _batch_facts(variant: Variant[RankExecutor], inputs: Binding) -> dict[str, Any]:
+def _batch_facts(variant: Variant[RankRunner], inputs: Binding) -> dict[str, Any]:
     batch = dict(zip(variant.signature.tensor_names, inputs.tensors, strict=True))
     return summaries(batch) | {"the sizes and counts": dict(inputs.sizes)}
 

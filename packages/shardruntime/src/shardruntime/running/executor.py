@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 import ckptsolve
-from ckptsolve.running import Executor, Owners, trained_inputs
+from ckptsolve.running import Execution, Executor, Owners, trained_inputs
 from ckptsolve.staging import merge_stages
 from fxmeta import StepPlan
 from fxmeta.costing import opaque_in
@@ -73,14 +73,33 @@ class RankExecutor:
             name: _torch.local_tensor(weight) if isinstance(weight, DTensor) else weight
             for name, weight in weights.items()
         }
-        # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
-        own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
-        frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
+        exchange, swaps = self._hooks(frame, pieces)
         for weight in weights.values():
             _torch.reconnect_gradient_hooks(weight)
         owners = Owners(weights, partial(_stored_as, exchange.buffers), _linked)
-        swaps = self.bucket_schedule.skipped | self.user_code | self._idle_ops(frame)
         return self.executor.run(frame, tensors, pieces, hooks=exchange, owners=owners, swaps=swaps)
+
+    def start(
+        self,
+        frame: StepFrame,
+        tensors: list[Tensor],
+        pieces: Mapping[str, Tensor],
+        records: bool,
+        draws: bool,
+    ) -> tuple[Execution, list[Any]]:
+        """`Executor.start` for a micro-batch, on this rank's pieces."""
+        exchange, swaps = self._hooks(frame, pieces)
+        return self.executor.start(
+            frame, tensors, pieces, records=records, draws=draws, hooks=exchange, swaps=swaps
+        )
+
+    def _hooks(
+        self, frame: StepFrame, pieces: Mapping[str, Tensor]
+    ) -> tuple[Exchange, dict[fx.Node, Any]]:
+        # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
+        own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
+        frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
+        return exchange, self.bucket_schedule.skipped | self.user_code | self._idle_ops(frame)
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
         ways = dict.fromkeys(self.undecided, _idle_if_empty)

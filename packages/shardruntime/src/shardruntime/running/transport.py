@@ -68,6 +68,26 @@ class GroupTransport(Transport):
     def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
         return self._start(axis, dist.all_to_all_single, received, rows)
 
+    def send_and_receive(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
+    ) -> None:
+        inboxes = [x if x.is_contiguous() else x.new_empty(x.shape) for _, x in receives]
+        posts = [(dist.irecv, peer, x) for (peer, _), x in zip(receives, inboxes, strict=True)]
+        posts += [(dist.isend, peer, x.resolve_conj().contiguous()) for peer, x in sends]
+        ops = [
+            dist.P2POp(op, _as_real(x), group=self.groups[axis], group_peer=peer)
+            for op, peer, x in posts
+            if x.numel()
+        ]
+        if ops:
+            # As one batch, which NCCL runs in any order that lets it go on.
+            with self._turn(axis):
+                works = dist.batch_isend_irecv(ops)
+            _wait_for(works)
+        for (_, x), inbox in zip(receives, inboxes, strict=True):
+            if x is not inbox:
+                x.copy_(inbox)
+
     def _start(self, axis: int, collective: Callable[..., Any], *args: Any) -> Wait:
         with self._turn(axis):
             works = [collective(*args, group=self.groups[axis], async_op=True)]

@@ -7,12 +7,13 @@ drives the integer program in `ilp.py`. `rows.py` follows the batch through a gr
 
 from shardsolve.search.costs import BUCKET_BYTES, link_seconds, local_spec, merged_link_seconds
 from shardsolve.search.goals import Goal
-from shardsolve.search.lengths import numbers_in
+from shardsolve.search.lengths import fixed_lengths, numbers_in, refuse_ragged
 from shardsolve.search.pareto import RECOMPUTED_SHARE, frontier
-from shardsolve.search.presets import PRESETS, STRATEGIES, check_strategy
+from shardsolve.search.presets import PRESETS, check_strategy
 from shardsolve.search.row_checks import warn_of_rows
+from shardsolve.search.rows import keeps_rows_apart
 from shardsolve.search.search import ShardingSearch
-from shardsolve.search.sharding import Sharding, check_batch
+from shardsolve.search.sharding import Sharding, check_batch, least_turn_seconds, memory_parts
 from shardsolve.search.sites import Site, cast_parameter, find_sites
 from shardsolve.search.solving import default_budget, mesh_shapes, solve
 
@@ -20,7 +21,6 @@ __all__ = [
     "BUCKET_BYTES",
     "PRESETS",
     "RECOMPUTED_SHARE",
-    "STRATEGIES",
     "Goal",
     "Sharding",
     "ShardingSearch",
@@ -30,12 +30,17 @@ __all__ = [
     "check_strategy",
     "default_budget",
     "find_sites",
+    "fixed_lengths",
     "frontier",
+    "keeps_rows_apart",
+    "least_turn_seconds",
     "link_seconds",
     "local_spec",
+    "memory_parts",
     "merged_link_seconds",
     "mesh_shapes",
     "numbers_in",
+    "refuse_ragged",
     "solve",
     "warn_of_rows",
 ]

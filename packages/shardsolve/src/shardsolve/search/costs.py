@@ -33,9 +33,10 @@ KEPT = 3  # Bytes kept from forward to backward.
 RESTING = 4  # Weights, optimizer state and inputs.
 GRADIENTS = 5  # Weight gradients, and optimizer temporaries that exist all at once.
 CERTAIN = 6  # The part of `SECONDS` that is no estimate: products, attention and links.
-TRANSIENT = 7  # Bytes that one op or conversion needs while it runs.
-STEPPING = 8  # The optimizer's temporaries for one weight.
-SUMMED, LENGTH = 7, 9
+ONCE = 7  # The part of that which is for weights, and which micro-batches may share.
+TRANSIENT = 8  # Bytes that one op or conversion needs while it runs.
+STEPPING = 9  # The optimizer's temporaries for one weight.
+SUMMED, LENGTH = 8, 10
 
 Vector = np.ndarray[Any, np.dtype[np.float64]]
 
@@ -186,7 +187,7 @@ def conversion_cost(
         cost[SECONDS], cost[SLACK] = copies + link * (1 - cluster.overlap), -link * cluster.overlap
         cost[TRANSIENT] += forward.result_bytes
         once = merged_link_seconds(forward.messages + backward.messages, frame, cluster)
-        cost[CERTAIN] = once * (1 - cluster.overlap)
+        cost[CERTAIN] = cost[ONCE] = once * (1 - cluster.overlap)
     else:
         cost[SECONDS], cost[FORWARD] = forward.seconds + backward.seconds, forward.seconds
         cost[CERTAIN] = forward.link_seconds + backward.link_seconds

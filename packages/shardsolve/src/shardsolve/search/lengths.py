@@ -19,6 +19,7 @@ from shardsolve.search.sites import Site, Value
 from shardsolve.spmd import Operation, is_count
 
 FILLING = {"scalar_tensor", "full", "full_like", "new_full", "fill", "rsub", "floor_divide"}
+PAD = "Pad every rank's batch to the same length."
 NORMALIZING = {"softmax", "log_softmax"}
 
 
@@ -62,6 +63,12 @@ def fixed_lengths(graph: fx.GraphModule, sites: Mapping[fx.Node, Site]) -> dict[
         elif own := own | symbols_in(n for shape in operation.results for n in shape):
             lengths |= dict.fromkeys(results_of(site), own)
     return found
+
+
+def refuse_ragged(fixed: Mapping[str, str], ragged: Collection[str]) -> None:
+    """Raise if a length that differs between ranks is among the `fixed_lengths`."""
+    if reason := next((fixed[name] for name in ragged if name in fixed), None):
+        raise ValueError(f"The ranks' batches differ in length, and {reason}. {PAD}")
 
 
 def mixing_op(graph: fx.GraphModule, sites: Mapping[fx.Node, Site], ragged: Collection[str]) -> str:

@@ -21,7 +21,7 @@ from torch import fx
 from fxmeta import Dim
 from fxmeta.graph import op_name, spec_of
 from shardsolve.search.sites import Site, Value, value_spec
-from shardsolve.spmd import Factors, Operand, Slice, Split, quotient, split_of
+from shardsolve.spmd import Factors, Operand, Operation, Slice, Split, find_rule, quotient, split_of
 
 STATISTICS = {
     "amax", "amin", "max", "min", "any", "all", "var", "std", "var_mean", "std_mean", "norm",
@@ -81,6 +81,20 @@ def follow_rows(sites: Mapping[fx.Node, Site], inputs: Mapping[fx.Node, int]) ->
     for site in sites.values():
         follower.visit(site)
     return follower.flow
+
+
+def keeps_rows_apart(node: fx.Node, dims: Mapping[fx.Node, int]) -> bool:
+    """Whether an op's rule lets it run as it is on any part of these operands' dimensions."""
+    operation, sources = Operation.of(node)
+    rule = find_rule(operation.op)
+    if not (rule and operation.results and (factors := rule(operation))):
+        return False
+    slices = {_slice_at(factors, i, Split(dims[x])) for i, x in enumerate(sources) if x in dims}
+    if len(slices) > 1 or (piece := slices.pop()) is None or piece.factor in factors.local_for:
+        return False
+    others = (factors.inputs[i] for i, x in enumerate(sources) if x not in dims)
+    is_only_theirs = not any(piece.factor in places for places in others)
+    return is_only_theirs and not factors.finish and all(piece.factor in x for x in factors.outputs)
 
 
 def kind_of(site: Site) -> str:

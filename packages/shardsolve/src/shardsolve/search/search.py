@@ -20,7 +20,7 @@ from fxmeta.hardware import format_bytes
 from shardsolve.search.decisions import Decision, find_decisions, stored_layouts
 from shardsolve.search.goals import Goal
 from shardsolve.search.ilp import solve_ilp
-from shardsolve.search.lengths import fixed_lengths, mixing_op
+from shardsolve.search.lengths import PAD, fixed_lengths, mixing_op, refuse_ragged
 from shardsolve.search.presets import BY_ROWS, allowed_options, check_strategy
 from shardsolve.search.problem import Picks, build_problem
 from shardsolve.search.pruning import Allowed, Pruning
@@ -29,7 +29,6 @@ from shardsolve.search.sites import find_sites
 from shardsolve.spmd import Cluster, Frame, Layout, Mesh, Pins, check_mesh, resolve_pins
 
 DEFAULT_GAP = 0.002
-PAD = "Pad every rank's batch to the same length."
 PRESET_SECONDS = 30.0
 # ILP size thresholds, in conversion pairs: solved at once as a start, and the largest solved whole.
 QUICK_PAIRS, MOST_PAIRS = 3_000, 20_000
@@ -62,8 +61,7 @@ class ShardingSearch:
         self.sites = find_sites(graph)
         self.inputs, self.outputs = boundary_layouts(graph, self.sites, self.mesh, batch)
         self.fixed_lengths = fixed_lengths(graph, self.sites) if batch == "local" else {}
-        if reason := next((self.fixed_lengths[n] for n in ragged if n in self.fixed_lengths), None):
-            raise ValueError(f"The ranks' batches differ in length, and {reason}. {PAD}")
+        refuse_ragged(self.fixed_lengths, ragged)
         self.decisions = find_decisions(graph, self.sites, self.mesh, self.inputs, self.pinned)
         frame = Frame(signature_of(graph).example, self.mesh)
         self.problem = build_problem(

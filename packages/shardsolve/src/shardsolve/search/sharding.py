@@ -32,7 +32,7 @@ from fxmeta.graph import (
     write_back,
 )
 from fxmeta.hardware import format_bytes, format_seconds
-from shardsolve.search.costs import CERTAIN
+from shardsolve.search.costs import CERTAIN, GRADIENTS, KEPT, ONCE, RESTING
 from shardsolve.search.lengths import fixed_lengths
 from shardsolve.search.rows import follow_rows
 from shardsolve.search.sites import Site, find_sites, value_of
@@ -190,6 +190,16 @@ class Sharding:
             float(data["seconds"]), int(data["peak_bytes"]), float(data["gap"]),
             fixed_lengths=fixed_lengths(graph, sites) if data["batch"] == "local" else {},
         )  # fmt: skip
+
+
+def least_turn_seconds(sharding: Sharding) -> float:
+    """A solved sharding's `least_seconds` for one micro-batch, which may find its weights ready."""
+    return float(sharding.costs[CERTAIN] - sharding.costs[ONCE])
+
+
+def memory_parts(sharding: Sharding) -> tuple[int, int]:
+    """A solved sharding's estimates of what the weights bring with them, and of activations."""
+    return int(sharding.costs[RESTING] + sharding.costs[GRADIENTS]), int(sharding.costs[KEPT])
 
 
 def check_batch(batch: object) -> None:

@@ -160,6 +160,16 @@ class Cluster:
         laps = 2 if collective == "all_reduce" else 1
         return start + laps * (latency + max(near, far))
 
+    def send_seconds(self, nbytes: float, mesh: tuple[int, ...], axis: int) -> float:
+        """Time of a message to a neighbour on an axis, over the slowest link between two."""
+        ranks, stride, world = place = _place(mesh, axis)
+        for measured_axis, name, link in self.measured:
+            if name == "all_to_all" and _place(self.measured_mesh, measured_axis) == place:
+                return link.seconds(nbytes * ranks / (ranks - 1))
+        per_node = self.devices_per_node
+        is_inside = world <= per_node or per_node % (ranks * stride) == 0
+        return (self.inside if is_inside else self.between).seconds(nbytes)
+
     def least_seconds(
         self, collective: str, nbytes: float, mesh: tuple[int, ...], axis: int
     ) -> float:

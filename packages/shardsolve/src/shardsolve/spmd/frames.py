@@ -59,6 +59,14 @@ class Transport:
         received.copy_(rows)
         return self._note("all_to_all", rows, axis)
 
+    def send_and_receive(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
+    ) -> None:
+        """Post messages to and from places on an axis together, and wait for all of them.
+
+        Those between two ranks arrive in the order in which they are listed.
+        """
+
     def _note(self, collective: str, tensor: Tensor, axis: int) -> Wait:
         for log in _logs:
             log.append(Message(collective, tensor.numel() * tensor.element_size(), axis))

@@ -1,0 +1,81 @@
+"""What one rank runs for a plan with micro-batches or stages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from torch import Tensor
+
+import ckptsolve
+from ckptsolve.batching import Ends
+from ckptsolve.running import SplitExecutor, Sweep
+from fxmeta import StepPlan
+from fxmeta.graph import attributes_of
+from shardruntime import _torch
+from shardruntime.running.exchange import Bucket
+from shardruntime.running.executor import RankExecutor
+from shardruntime.running.one_f_one_b import most_in_flight
+from shardruntime.running.ops import Seeded, StepFrame
+from shardruntime.running.rank_body import RankBody
+from shardruntime.running.rank_sweep import RankSweep
+
+
+class RankSplitExecutor(SplitExecutor[StepFrame]):
+    """All ranks run the head and the tail together, and between them each its stage of the body.
+
+    Args:
+        body: The stages.
+        ends: The head's and the tail's plans.
+        schedules: Each stage's schedule and buckets.
+        plan: What the module shows as its plan.
+        scratch_dir: On a CPU, the folder that offloaded tensors go to.
+    """
+
+    def __init__(
+        self,
+        body: RankBody,
+        ends: Ends,
+        schedules: Sequence[tuple[ckptsolve.Plan, Sequence[Bucket]]],
+        plan: StepPlan,
+        scratch_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        head, tail = (
+            ends.head and RankExecutor(ends.head, (), plan),
+            RankExecutor(ends.tail, (), plan),
+        )
+        super().__init__(body.split, head, tail)
+        self.plan, self.body, self.gradient_bytes = plan, body, ends.resting.gradient_bytes
+        # A rank learns its place only with its first call.
+        self.stages = [RankExecutor(*each, plan, scratch_dir) for each in schedules]
+        for index, stage in enumerate(self.stages):
+            if link := stage.executor.offload_link:
+                waiting = most_in_flight(index, len(schedules), body.count)
+                link.reserve(waiting * stage.executor.plan.offloaded_bytes)
+        outer = [part for part in (head, tail) if part]
+        self.graph, self.graphs = tail.graph, [part.graph for part in (*outer, *self.stages)]
+        read = (name for stage in self.stages for name in stage.weight_names)
+        own = attributes_of(tail.graph)
+        names = [
+            *(n for stage in body.stages for n in stage.weights),
+            *filter(own.__contains__, read),
+        ]
+        self.body_names = tuple(dict.fromkeys(names))
+        self.weight_names = tuple(
+            dict.fromkeys([*names, *(n for x in outer for n in x.weight_names)])
+        )
+        is_seeded = any(isinstance(node.target, Seeded) for node in body.graph.graph.nodes)
+        self.draws = is_seeded or any(part.draws for part in outer)
+        self.always_draws = is_seeded or any(part.always_draws for part in outer)
+        self._reached = cache(body.reached)
+
+    def sweep(self, sizes: StepFrame, weights: Mapping[str, Tensor]) -> Sweep:
+        own = {name: weights[name] for name in self.body_names}
+        for weight in own.values():
+            _torch.reconnect_gradient_hooks(weight)
+        stage = self.stages[sizes.coordinate[0] if self.body.is_pipeline else 0]
+        return RankSweep(self.body, stage, sizes, own, self._reached)
+
+
+RankRunner = RankExecutor | RankSplitExecutor
