@@ -4,7 +4,14 @@
 the result node by node. `chunking.py` and `compiling.py` rewrite a graph beforehand.
 """
 
-from ckptsolve.staging.branching import Branch, fastest_leaf, fastest_plan, mapped, smallest_plan
+from ckptsolve.staging.branching import (
+    Branch,
+    fastest_leaf,
+    fastest_plan,
+    mapped,
+    smallest_leaf,
+    smallest_plan,
+)
 from ckptsolve.staging.breakdown import memory_by_kind
 from ckptsolve.staging.chunking import chunk_loss, has_chunked_loss
 from ckptsolve.staging.compiling import check_compile, compile_stages
@@ -55,6 +62,7 @@ __all__ = [
     "rescale",
     "restore",
     "saving_phrases",
+    "smallest_leaf",
     "smallest_plan",
     "solve",
 ]

@@ -72,13 +72,18 @@ def fastest_plan(root: Branch[T], limit: int) -> T | None:
     return None if leaf is None else leaf.plan
 
 
-def smallest_plan(root: Branch[T], measured: bool) -> tuple[T, int]:
-    """The plan with the lowest peak, and a limit at which `fastest_plan` is sure to find one.
+def smallest_leaf(root: Branch[T], measured: bool) -> Branch[T] | None:
+    """The leaf of the plan with the lowest peak, if there is any.
 
     If times are `measured`, a second run has other ones. Only plans that it is sure to find again
     count then.
     """
-    leaf = _first_leaf(root, lambda branch: branch.nbytes, lambda b: not (measured and b.is_timed))
+    return _first_leaf(root, lambda branch: branch.nbytes, lambda b: not (measured and b.is_timed))
+
+
+def smallest_plan(root: Branch[T], measured: bool) -> tuple[T, int]:
+    """That plan, and a limit at which `fastest_plan` is sure to find one."""
+    leaf = smallest_leaf(root, measured)
     assert leaf is not None and leaf.plan is not None
     return leaf.plan, leaf.nbytes
 

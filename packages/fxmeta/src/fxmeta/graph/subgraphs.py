@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from fxmeta.graph.cost import Cost
 from fxmeta.graph.meta import graph_meta, node_meta, signature_of, spec_of
 from fxmeta.graph.modules import attributes_of, graph_module
 from fxmeta.graph.nodes import example_of
@@ -54,6 +55,9 @@ def subgraph(
     for node in sorted(needed_nodes([*returned, *effects], copies) - copies.keys()):
         copies[node] = result.node_copy(node, copies.__getitem__)
     result.output(fx.node.map_arg(tuple(outputs), copies.__getitem__))
+    if "device" in graph_meta(graph):
+        for node in result.nodes:
+            node_meta(node).setdefault("cost", Cost())
     # A part is never called like the model, so nothing of the Python around that is its own.
     signature = replace(signature_of(graph), surroundings=Surroundings())
     meta = graph_meta(graph) | {"signature": signature}

@@ -5,8 +5,9 @@ two stages read has one stored layout. Only values that both the batch and a wei
 are *carried*. A stage makes all others itself: masks, rotary tables, what weights alone give.
 
 A dynamic program picks the cuts with the least cost for the costliest stage. A stage's cost is its
-time, with what it sends and its share of fetching its weights. A price on memory adds its weights,
-their gradients and the activations of the micro-batches that it has in flight.
+time, with what it sends. A price on memory adds its weights, their gradients and the activations of
+the micro-batches that it has in flight. The stage with the most weights, which may be another, sets
+the time for fetching them, so the program is run under a few caps on those.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ from shardruntime.running import HeldWeight, PipelineStage, most_in_flight
 from shardsolve import Cluster
 
 # The dynamic program's time grows with the square of this.
-MOST_CUTS = 512
+MOST_CUTS = 384
+# On a stage's weights, in even shares.
+WEIGHT_CAPS = (math.inf, 1.3, 1.15, 1.07)
 
 
 class StageCutter:
@@ -127,20 +130,25 @@ class StageCutter:
             np.cumsum([0.0, *c])[places] for c in zip(*self._costs(), strict=True)
         )
         sending = np.array([cluster.send_seconds(n, mesh, 0) if n else 0.0 for n in crossing])
-        fetching = 2 * cluster.least_seconds("all_to_all", 1, mesh, 0) / count
+        fetching = 2 * cluster.least_seconds("all_to_all", 1, mesh, 0)
 
         def spans(totals: Any) -> Any:
             return totals[None, :] - totals[:, None]
 
-        time = spans(seconds + fetching * weights) + sending[None, :] + sending[:, None]
+        time = (count + stages - 1) * (spans(seconds) + sending[None, :] + sending[:, None])
         time[np.tril_indices(len(places))] = np.inf
         flights = [most_in_flight(stage, stages, count) for stage in range(stages)]
         even = (weights[-1] + sums[-1] + kept[-1] * np.mean(flights)) / stages
         found = []
         for price in prices:
-            worth = price * (seconds[-1] + fetching * weights[-1]) / stages / max(even, 1)
-            costs = (time + worth * spans(weights + sums + n * kept) for n in flights)
-            found.append(tuple(places[index] for index in _least_maximum(list(costs))))
+            worth = price * (count * seconds[-1] + fetching * weights[-1]) / stages / max(even, 1)
+            costs, options = [time + worth * spans(weights + sums + n * kept) for n in flights], []
+            for cap in WEIGHT_CAPS:
+                barred = np.where(spans(weights) > cap * max(1, weights[-1]) / stages, np.inf, 0)
+                cost, ends = _least_maximum([each + barred for each in costs])
+                most = np.diff(weights[[0, *ends, -1]]).max()
+                options.append((cost + fetching * most, ends))
+            found.append(tuple(places[index] for index in min(options)[1]))
         return list(dict.fromkeys(found))
 
     def _places(self) -> tuple[list[int], list[int]]:
@@ -187,8 +195,8 @@ class StageCutter:
         return found
 
 
-def _least_maximum(costs: Sequence[Any]) -> list[int]:
-    """The inner ends of consecutive spans, where stage `s` costs `costs[s][start, stop]`."""
+def _least_maximum(costs: Sequence[Any]) -> tuple[float, list[int]]:
+    """The cost and the inner ends of consecutive spans, if stage `s` costs `costs[s][a, b]`."""
     best, starts = costs[0][0], []
     for cost in costs[1:]:
         worst = np.maximum(best[:, None], cost)
@@ -197,4 +205,4 @@ def _least_maximum(costs: Sequence[Any]) -> list[int]:
     ends = [len(best) - 1]
     for chosen in reversed(starts):
         ends.append(int(chosen[ends[-1]]))
-    return ends[:0:-1]
+    return float(best[-1]), ends[:0:-1]

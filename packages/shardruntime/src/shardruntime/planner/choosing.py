@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from ckptsolve.batching import UnsplittableError, refuse_micro_batches
-from ckptsolve.staging import Branch, fastest_leaf, smallest_plan
+from ckptsolve.staging import Branch, fastest_leaf, smallest_leaf
 from fxmeta.costing import progress_bar
 from fxmeta.graph import rare_full_collections
 from shardruntime.planner.request import PIPELINE, Request
@@ -68,9 +68,9 @@ def _fastest(
                 options += search.offered(whole, shardings, timing)
         root = Branch(expand=options.copy)
         if (leaf := fastest_leaf(root, limit)) is None:
-            if not shardings and not search.has_plans:
+            if (leaf := smallest_leaf(root, request.measure)) is None or leaf.plan is None:
                 raise UnsplittableError("the model has fewer ops than there are stages")
-            smallest, peak = smallest_plan(root, request.measure)
+            smallest, peak = leaf.plan, leaf.nbytes
             if isinstance(smallest, Solution):
                 raise refusal(smallest.sharding.mesh, smallest.schedule.resting, peak, request)
             raise refusal(smallest.body.mesh, smallest.costs.ends.resting, peak, request)

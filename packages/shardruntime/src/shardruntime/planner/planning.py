@@ -111,7 +111,8 @@ def plan(
     request = described_request(
         mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
-        compile=compile, time_limit=time_limit, host_budget=host_budget, micro_batches=micro_batches,
+        compile=compile, time_limit=time_limit, host_budget=host_budget,
+        micro_batches=micro_batches,
     )  # fmt: skip
     graph = described_graph(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,9 +78,7 @@ class StageCosts:
 
     def _add_pipeline(self, body: RankBody, stage: PipelineStage) -> None:
         ends, split, stages = self.ends, body.split, len(body.stages)
-        largest = max(
-            (spec.nbytes for each in body.stages for spec in each.weights.values()), default=0
-        )
+        largest = max(body.round_bytes(None), default=0)
         self.gathering_bytes = max(self.gathering_bytes, 2 * largest)
         # Shards' gradients arrive while the sums go.
         self.handing_bytes += min(self.sums.nbytes, ends.resting.gradient_bytes) + 3 * largest
@@ -94,7 +91,7 @@ class StageCosts:
             self.spread_bytes += (stages - 1) * sum(others)
 
     def peak_bytes(self, one: int, waiting: int = 0) -> int:
-        """The step's peak, if a micro-batch alone peaks at `one`, and holds `waiting` at its turn."""
+        """The step's peak, if a micro-batch alone peaks at `one` and holds `waiting` meanwhile."""
         running = max(0, one - self.fixed_bytes) + self.beside_bytes + self.received_bytes
         running += (self.in_flight - 1) * (waiting + self.received_bytes)
         looping = self.held_bytes + max(running, self.gathering_bytes - self.sums.nbytes)
@@ -144,14 +141,8 @@ class StepCosts:
         body, seconds = self.body, max(stage.converting_seconds for stage in self.stages)
         if not body.is_pipeline:
             return seconds
-        reached = body.reached(body.outputs)
-        fetched = [list(stage.weights.values()) for stage in body.stages]
-        returned = [[s.weights[name] for name in body.trained_by(s, reached)] for s in body.stages]
-        for lists in (fetched, returned):
-            for specs in itertools.zip_longest(*lists):
-                nbytes = max(spec.nbytes for spec in specs if spec)
-                seconds += self.cluster.seconds("all_to_all", nbytes, body.mesh, 0)
-        return seconds
+        rounds = (*body.round_bytes(None), *body.round_bytes(body.reached(body.outputs)))
+        return seconds + sum(self.cluster.seconds("all_to_all", n, body.mesh, 0) for n in rounds)
 
     def played(
         self, times: Sequence[tuple[float, float]], trains: bool

@@ -83,9 +83,6 @@ class SplitSearch:
         request: What to plan for.
         limit: The highest peak that fits.
         progress: Is called now and then.
-
-    Attributes:
-        has_plans: Whether the search has met any, fitting or not.
     """
 
     def __init__(
@@ -96,7 +93,6 @@ class SplitSearch:
         self.rows = next((spec_of(x).shape[dim] for x, dim in batch_inputs(graph).items()), 0)
         self.is_local = request.batch == "local"
         self.timing: Timing | None = None
-        self.has_plans = False
         # By the whole batch's shardings: bytes that stay however it is split, and those that don't.
         self._estimates = 0, 0
         self._end_shardings = cache(self._solve_ends)
@@ -297,7 +293,6 @@ class SplitSearch:
             if is_pipeline:
                 options = cutter.balanced_cuts(mesh, count, self.request.cluster, MEMORY_PRICES)
             for cuts in options:
-                self.has_plans = True
                 yield Branch(expand=partial(self._cut, count, cutter, cuts, mesh, stored, holds))
 
         def gathering_again() -> Iterator[SplitBranch]:
@@ -352,7 +347,8 @@ class SplitSearch:
         assert timing
         options = ScheduleOptions(
             request.solver, None, True, request.measure,
-            partial(timing.bandwidth, signature_of(graph).device), request.host_bytes // costs.in_flight,
+            partial(timing.bandwidth, signature_of(graph).device),
+            request.host_bytes // costs.in_flight,
         )  # fmt: skip
         forms = Forms(
             timing.annotate(graph, measure=False), timing.annotate, request.compile, request.measure

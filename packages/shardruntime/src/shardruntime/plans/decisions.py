@@ -52,7 +52,7 @@ def write_split_decisions(
     cuts: Sequence[str],
     schedules: Sequence[tuple[ckptsolve.Plan, Sequence[Bucket]]],
 ) -> dict[str, Any]:
-    """The same with micro-batches. `sharding` has only the stored layouts, which all parts share."""
+    """The same with micro-batches. `sharding` has only the stored layouts, for all parts."""
     split, keys = body.split, node_keys(body.graph)
     shardings = end_shardings[0], sharding_of(body.graph), end_shardings[1]
     parts = {
@@ -111,7 +111,7 @@ def read_cuts(saved: PlanFields, body: fx.GraphModule) -> list[str]:
 def read_schedule(
     saved: PlanFields, decisions: Mapping[str, Any], local: fx.GraphModule
 ) -> tuple[dict[str, Any], list[Bucket]]:
-    """The schedule, as `restore` takes it, and the buckets among a plan's or a stage's decisions."""
+    """The schedule, as `restore` takes it, and the buckets, in a plan's or stage's decisions."""
     name_of = _name_finder(saved, local)
     return _renamed_schedule(decisions["schedule"], name_of), _renamed_buckets(
         decisions["buckets"], name_of

@@ -22,7 +22,7 @@ class Turn(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """A stage and its neighbour `peer` pass on one micro-batch's values, and another's gradients."""
+    """A stage and its neighbour `peer` pass one micro-batch's values and another's gradients."""
 
     peer: int
     values: int | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -102,6 +103,25 @@ class RankBody:
         sources = {held.weight for name, held in stage.held.items() if name in reached}
         direct = {str(node.target) for node in stage.part.graph.graph.find_nodes(op="get_attr")}
         return [name for name in stage.weights if name in sources or name in direct & reached]
+
+    def rounds(self, reached: frozenset[str] | None) -> list[list[tuple[int, str]]]:
+        """Pairs of a stage and a weight that travel together: all, or those with a gradient."""
+        sizes = (spec.nbytes for stage in self.stages for spec in stage.weights.values())
+        each, rounds = max(BUCKET_BYTES, *sizes, 0), defaultdict(list)
+        for index, stage in enumerate(self.stages):
+            nbytes = 0
+            for name in stage.weights if reached is None else self.trained_by(stage, reached):
+                nbytes += stage.weights[name].nbytes
+                rounds[max(0, nbytes - 1) // each].append((index, name))
+        return [rounds[number] for number in sorted(rounds)]
+
+    def round_bytes(self, reached: frozenset[str] | None) -> list[int]:
+        """For each of those, the most that goes to one stage, or comes from it."""
+        totals = [Counter[int]() for _ in self.rounds(reached)]
+        for total, moves in zip(totals, self.rounds(reached), strict=True):
+            for stage, name in moves:
+                total[stage] += self.stages[stage].weights[name].nbytes
+        return [max(total.values()) for total in totals]
 
     def stage_dim(self, weight: str) -> int | None:
         """The dimension along which the stages each store a part of a weight, if they do."""

@@ -1,8 +1,8 @@
 """One rank's passes over a call's micro-batches, alone or as a stage of a pipeline.
 
 Every stage has the batch, so only what weights have gone into is sent from one to the next. With
-local batches a pipeline first shares each rank's rows along the first axis. Those are its *sources*:
-a micro-batch is of one source, and so keeps that rank's length.
+local batches a pipeline first shares each rank's rows along the first axis. Those are its
+*sources*: a micro-batch is of one source, and so keeps that rank's length.
 """
 
 from __future__ import annotations

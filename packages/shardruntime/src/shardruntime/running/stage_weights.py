@@ -1,14 +1,14 @@
 """Brings a stage its weights once a step, and takes their gradients back to where they are stored.
 
 A pipeline's parameters are stored in shards over the whole mesh, like any others. Along the first
-axis each rank sends its shards to the stages that read them, in rounds of one weight for each
-stage, so that all links are busy and few buffers are needed. A weight that several stages read, as
-a tied one is, goes to each, and its gradients add up on the way back.
+axis each rank sends its shards to the stages that read them, in rounds that bring each stage about
+as many bytes, so that all links are busy and few buffers are needed. A weight that several stages
+read, as a tied one is, goes to each, and its gradients add up on the way back.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -69,9 +69,9 @@ class StageWeights:
 
     def _fetch(self) -> Named:
         found: Named = {}
-        for names in _rounds([list(stage.weights) for stage in self.body.stages]):
+        for moves in self.body.rounds(None):
             sends, receives = [], []
-            for stage, name in names.items():
+            for stage, name in moves:
                 dtype, is_split = self._dtype(stage, name), self.body.stage_dim(name) is not None
                 if stage != self.position:
                     sends += [(stage, self.shards[name].to(dtype))] if is_split else []
@@ -79,32 +79,33 @@ class StageWeights:
                     found[name] = self.shards[name].to(dtype)
                 else:
                     found[name] = self.shards[name].new_empty(self._shape(name), dtype=dtype)
-                    receives = list(enumerate(self._parts(name, found[name])))
-                    receives.pop(stage)[1].copy_(self.shards[name])
+                    parts = list(enumerate(self._parts(name, found[name])))
+                    parts.pop(stage)[1].copy_(self.shards[name])
+                    receives += parts
             self.frame.transport.send_and_receive(sends, receives, 0)
         return found
 
     def _scatter(self, sums: Named, reached: frozenset[str]) -> Named:
         found: Named = {}
-        for names in _rounds([self.body.trained_by(stage, reached) for stage in self.body.stages]):
+        for moves in self.body.rounds(reached):
             sends, terms = [], {}
-            for stage, name in names.items():
+            for stage, name in moves:
                 shard, dtype = self.shards[name], self._dtype(stage, name)
                 if stage != self.position:
-                    terms[stage] = torch.empty(shard.shape, dtype=dtype, device=shard.device)
+                    terms[stage, name] = torch.empty(shard.shape, dtype=dtype, device=shard.device)
                     continue
                 if name not in sums:  # The others can't know that, and wait.
                     sums[name] = shard.new_zeros(self._shape(name))
-                sends = list(enumerate(self._parts(name, sums.pop(name).to(dtype))))
-                terms[stage] = sends.pop(stage)[1]
-            receives = [pair for pair in terms.items() if pair[0] != self.position]
+                parts = list(enumerate(self._parts(name, sums.pop(name).to(dtype))))
+                terms[stage, name] = parts.pop(stage)[1]
+                sends += parts
+            receives = [(stage, x) for (stage, _), x in terms.items() if stage != self.position]
             self.frame.transport.send_and_receive(sends, receives, 0)
-            for stage, name in names.items():
+            for (stage, name), term in terms.items():
                 if name in found:
-                    found[name] += terms[stage]
+                    found[name] += term
                 else:  # The own part is a view, which would keep the whole alive.
-                    dtype, is_own = self.shards[name].dtype, stage == self.position
-                    found[name] = terms[stage].to(dtype, copy=is_own)
+                    found[name] = term.to(self.shards[name].dtype, copy=stage == self.position)
         return found
 
     def _dtype(self, stage: int, name: str) -> torch.dtype:
@@ -125,9 +126,3 @@ class StageWeights:
             if dim is None
             else joined.split(chunks(joined.shape[dim], stages), dim)
         )
-
-
-def _rounds(lists: Sequence[Sequence[str]]) -> Iterator[dict[int, str]]:
-    """The first weight of each stage, then the second, and so on."""
-    for index in range(max(map(len, lists))):
-        yield {stage: names[index] for stage, names in enumerate(lists) if index < len(names)}
