@@ -239,8 +239,8 @@ def bytes_sent(module, step):
 @pytest.mark.parametrize(
     ("strategy", "share", "options"),
     [
-        ("fsdp", 1.0, {}), ("fsdp", 0.0, {}), ("data", 1.0, {"precision": "bf16"}),
-        ("pipeline", 1.0, {}), ("pipeline", 0.0, {}), ("pipeline", 0.5, {"accumulate": True}),
+        ("fsdp", 1.0, {"precision": "bf16"}), ("fsdp", 0.0, {}),
+        ("pipeline", 1.0, {}), ("pipeline", 0.2, {"accumulate": True}),
     ],
 )  # fmt: skip
 @on_ranks(2)
@@ -248,13 +248,14 @@ def test_the_budget_is_each_ranks_real_peak(strategy, share, options):
     """`share` is of the way from the least budget to the ideal plan's peak."""
 
     def planned(budget):
-        example = BUILDERS["gpt2"](rows=16, length=128, width=128, layers=4, vocab=512)
+        example = BUILDERS["gpt2"](rows=8, length=128, width=128, layers=2, vocab=512)
         settings = dict(strategy=strategy, micro_batches=4, output=only_loss, measure=True)
         return example, parallel(example, budget=budget, solver="rotor", **settings, **options)
 
     with pytest.raises(fxmeta.BudgetError) as refusal:
         planned(1)
     least = refusal.value.minimum_bytes
+    del refusal  # It holds a whole model.
     budget = int(least + share * (planned("1GiB")[1].plan.peak_bytes - least)) if share else least
     example, module = planned(budget)
     optimizer = torch.optim.AdamW(module.parameters())

@@ -119,7 +119,6 @@ MIXERS = {
     "roll": lambda m, h, y: h + h.roll(1),
     "sort": lambda m, h, y: h.sort(0).values,
     "centred": lambda m, h, y: h - h.mean(0),
-    "batch norm": lambda m, h, y: F.batch_norm(h, None, None, training=True),
     "reinterpreted": lambda m, h, y: h + h.transpose(0, 1).reshape(h.shape),
     "attention": lambda m, h, y: F.scaled_dot_product_attention(*[h.transpose(0, 1)] * 3).transpose(
         0, 1

@@ -9,7 +9,7 @@ ops that are linear in it, so a loss of several terms mostly leaves the body as 
 cheap and needs no rows of the body, as masks and rotary tables do, is made again by each part.
 
 The three together compute what the graph does, whatever the model. A model whose rows meet early
-only leaves little in the body, and is refused for that.
+only leaves little in the body, and is refused for that, as is one with batch norm in training.
 """
 
 from __future__ import annotations
@@ -276,6 +276,9 @@ class _Splitter:
             calls = (OpCall.of(n) for n in ops if n.target is not operator.getitem)
             return sum(op_cost(call, device)[0].flops for call in calls)
 
+        norms = (n for n in sorted(rest & self.weighted) if aten_name(n) == "batch_norm")
+        if norm := next((n for n in norms if aten_arguments(n)["training"]), None):
+            raise UnsplittableError(f"{_described(norm)} takes statistics of the whole batch")
         inside = {node for node in body if self.roles[node] is not Role.ANYWHERE}
         outside = flops(node for node in rest if node in self.weighted)
         if inside and (
