@@ -25,7 +25,7 @@ from support.parity import (
     sliced,
     train,
 )
-from support.ranks import on_ranks, parallel
+from support.ranks import bytes_sent, on_ranks, parallel
 from support.row_models import ONE_NUMBER, ROWS_MEET, entropy, row_example
 
 ENDINGS = ONE_NUMBER | ROWS_MEET
@@ -208,32 +208,10 @@ def test_weights_travel_once_a_step_where_there_is_room(strategy):
     for count in (1, 4):
         example = BUILDERS["llama"](rows=8, width=128)
         module = parallel(example, strategy=strategy, micro_batches=count, output=only_loss)
-        sent.append(
-            bytes_sent(
-                module, lambda module=module, example=example: example.loss(module).backward()
-            )
-        )
+        with bytes_sent(module) as counts:
+            example.loss(module).backward()
+        sent.append(counts.total())
     assert sent[1] <= 1.01 * sent[0]
-
-
-def bytes_sent(module, step):
-    transport, sizes = module._dispatcher.peers.transport, []
-
-    def counted(name):
-        def collective(tensor, *args):
-            sizes.append(tensor.nbytes)
-            return getattr(type(transport), name)(transport, tensor, *args)
-
-        return collective
-
-    names = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-    vars(transport).update({name: counted(name) for name in names})
-    try:
-        step()
-    finally:
-        for name in names:
-            delattr(transport, name)
-    return sum(sizes)
 
 
 @pytest.mark.parametrize(

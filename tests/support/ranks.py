@@ -1,6 +1,8 @@
 """Runs a test on real ranks. The processes are started once, and reused until a test fails."""
 
 import atexit
+import collections
+import contextlib
 import functools
 import os
 import runpy
@@ -14,6 +16,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import shardruntime
+from shardsolve.spmd import COLLECTIVES
 from support import sharing
 from support.processes import freeze_heap, quick_context
 
@@ -48,6 +51,23 @@ def parallel(example, **options):
     """`parallelize` as most tests want it: sharded weights on two ranks, and nothing measured."""
     defaults = {"mesh": 2, "measure": False, "strategy": "fsdp"}
     return shardruntime.parallelize(*example, **defaults | options)
+
+
+@contextlib.contextmanager
+def bytes_sent(module):
+    """Counts the bytes that this rank's collectives give it in the block, by collective."""
+    transport, counts = module._dispatcher.peers.transport, collections.Counter()
+
+    def counted(name, tensor, *args):
+        counts[name] += tensor.nbytes
+        return getattr(type(transport), name)(transport, tensor, *args)
+
+    vars(transport).update({name: functools.partial(counted, name) for name in COLLECTIVES})
+    try:
+        yield counts
+    finally:
+        for name in COLLECTIVES:
+            delattr(transport, name)
 
 
 class Pool:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -96,6 +96,39 @@ class FakeTensorMode(fake_tensor.FakeTensorMode):
             return left.new_empty(
                 (*groups, left.shape[-2], right.shape[-1]), dtype=given.get("out_dtype")
             )
+
+    def view_of(self, base: Tensor | None, form: FakeForm) -> Tensor:
+        """A fake tensor on `base`'s storage, or on a new one. It works out no size."""
+        with fake_tensor.in_kernel_invocation_manager(self):
+            if base is None:
+                base = torch.empty((form.elements,), dtype=form.dtype, device="meta")
+            meta = base.as_strided(form.shape, form.stride, form.offset)
+        return FakeTensor(self, meta, form.device)
+
+
+class FakeForm(NamedTuple):
+    """All of a plain fake tensor but its storage, of which it has the number of `elements`."""
+
+    shape: Any
+    stride: Any
+    offset: Any
+    elements: Any
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, fake: Any) -> FakeForm:
+        elements = fake.untyped_storage().nbytes() // fake.dtype.itemsize
+        return cls(
+            fake.shape, fake.stride(), fake.storage_offset(), elements, fake.dtype, fake.fake_device
+        )
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether it is a dense fake tensor with no known value, and no flags."""
+    if type(value) is not FakeTensor or value.constant is not None:
+        return False
+    return value.layout is torch.strided and not (value.is_conj() or value.is_neg())
 
 
 @contextmanager
@@ -309,6 +342,11 @@ def is_count(size: Any) -> bool:
 def expression(value: Any) -> Any:
     """The sympy expression of a symbolic number, with what is known by now substituted."""
     return value.node.expr
+
+
+def raw_expression(value: Any) -> Any:
+    """The same as it was made, which is quicker to get."""
+    return value.node._expr
 
 
 def example_value(value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -111,6 +111,10 @@ class Dispatcher(Generic[R]):
 
     def check_attribute(self, name: str) -> None:
         """Refuse a library that gives itself away by reading this, and would give wrong numbers."""
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """The context for calls whose gradients needn't be reduced yet."""
+        return nullcontext()
 
     def check_weights(self) -> None:
         """Refuse a model whose layers or weights have changed in a way that no plan can follow."""

@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
@@ -75,11 +75,12 @@ class PlannedModule(nn.Module, Generic[P]):
         return self
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Does nothing, so that DDP loops run as they are.
+        """As with DDP, the gradients of calls in this context are reduced with a later call's.
 
-        Every backward reduces its gradients, which keeps them at their sharded size.
+        That takes `accumulate=True`, and room in the budget for gradients that are stored in
+        shards. Otherwise they are reduced at once. Either way `.grad` has the right value.
         """
-        return nullcontext()
+        return self._dispatcher.no_sync()
 
     def __getattr__(self, name: str) -> Any:
         if "_dispatcher" not in vars(self) or name.startswith("__"):

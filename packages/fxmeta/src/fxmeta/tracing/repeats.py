@@ -1,12 +1,16 @@
 """Answers a repeated call on symbolic fake tensors without working out its shape again.
 
-Layers repeat their ops, and a composite op such as `linear` or `reshape` takes several times as
-long to run on symbolic sizes as the one plain op that gives a result of the same form.
+Layers repeat their ops, and arithmetic on symbolic sizes is most of a capture's time. So a repeated
+block's shapes are worked out once, and only its Python runs again. `RepeatingMode` does that for
+plain ops, below autograd. `Repeats` does it for composite ops such as `linear`, which would run
+several plain ones.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,6 +27,66 @@ SLOW_OPS = {
     aten.reshape.default,
     aten.scaled_dot_product_attention.default,
 }
+
+BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+CONSTANTS = {
+    bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format,
+}  # fmt: skip
+
+
+class RepeatingMode(_torch.FakeTensorMode):
+    """Remembers the form of each pure op's result. Torch's own cache makes its sizes anew."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._forms: dict[Hashable, tuple[bool, _torch.FakeForm]] = {}
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        key = None
+        with suppress(_Unusual):
+            if _is_pure(func):
+                key = (
+                    func,
+                    torch.get_default_dtype(),
+                    _exact_form((args, [*(kwargs or {}).items()])),
+                )
+        if key is None:
+            return super().dispatch(func, types, args, kwargs)
+        if known := self._forms.get(key):
+            return self.view_of(args[0] if known[0] else None, known[1])
+        result = super().dispatch(func, types, args, kwargs)
+        given = [x for x in _torch.pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if given and _torch.is_plain_fake(result) and not any(result is x for x in given):
+            shared = [x for x in given if _torch.storage_id(x) == _torch.storage_id(result)]
+            is_view = bool(shared) and shared[0] is args[0] and result.dtype == args[0].dtype
+            if is_view == func.is_view and (is_view or not shared):
+                self._forms[key] = is_view, _torch.FakeForm.of(result)
+        return result
+
+
+class _Unusual(Exception):
+    """A call whose result may depend on more than its arguments' forms."""
+
+
+@cache
+def _is_pure(op: Any) -> bool:
+    is_aten = isinstance(op, _torch.OpOverload) and op.namespace == "aten"
+    return is_aten and not _torch.schema(op).is_mutable and BY_VALUE.isdisjoint(op.tags)
+
+
+def _exact_form(value: Any) -> Hashable:
+    kind = type(value)
+    if kind in CONSTANTS:
+        return kind, value
+    if isinstance(value, list | tuple):
+        return tuple(map(_exact_form, value))
+    if kind is torch.SymInt:
+        return _torch.raw_expression(value)  # type: ignore[no-any-return]
+    if not _torch.is_plain_fake(value):
+        raise _Unusual
+    sizes = (*value.shape, *value.stride(), value.storage_offset())
+    found = (size if type(size) is int else _torch.raw_expression(size) for size in sizes)
+    return value.dtype, value.fake_device, *found
 
 
 class Repeats:

@@ -40,7 +40,7 @@ from fxmeta.tracing.effects import draws, pure_variant, written_arguments
 from fxmeta.tracing.hints import Lessons, Retrace, Scope
 from fxmeta.tracing.recorder import SCATTERS, Recorder, TracedValue
 from fxmeta.tracing.recurrent import all_steps, first_step
-from fxmeta.tracing.repeats import Repeats
+from fxmeta.tracing.repeats import RepeatingMode, Repeats
 from fxmeta.tracing.seeds import SeedWatch
 from fxmeta.tracing.size_guards import size_guards
 
@@ -66,7 +66,7 @@ class Tracer(_torch.TorchDispatchMode):
     def __init__(self, device: torch.device, lessons: Lessons) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.env, self.device, self.lessons = _torch.shape_environment(), device, lessons
-        self.fake_mode = _torch.FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.fake_mode = RepeatingMode(shape_env=self.env, allow_non_fake_inputs=True)
         self.recorder = Recorder(self.locate, self.refuse)
         self.repeats = Repeats()
         self.modules: list[tuple[str, str]] = []

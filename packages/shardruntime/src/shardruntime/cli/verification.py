@@ -57,6 +57,9 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
     return {
         "ok": agrees and peak <= plan.budget,
         "mesh": list(plan.mesh),
+        "micro_batches": plan.micro_batches,
+        "pipeline_stages": plan.pipeline_stages,
+        "predicted_bubble": plan.explanation.get("pipeline", {}).get("bubble"),
         "loss_error": errors.get("loss"),
         "gradient_error": errors.get("gradients"),
         "worst_parameter": errors.get("worst"),
@@ -73,7 +76,11 @@ def verify(load: Callable[[], Example], options: dict[str, Any]) -> dict[str, An
 def verdict_text(found: dict[str, Any]) -> str:
     """What `verify` found, for people."""
     mode = ", in eval mode because of dropout" if found["compared_in_eval_mode"] else ""
+    split = [f"{found['micro_batches']} micro-batches"] if found["micro_batches"] > 1 else []
+    if (bubble := found["predicted_bubble"]) is not None:
+        split.append(f"{found['pipeline_stages']} stages, with a predicted bubble of {bubble:.0%}")
     return "\n".join([
+        *([f"It runs in {' and '.join(split)}."] if split else []),
         f"Against one process{mode}, with a tolerance of {found['tolerance']:g}:",
         f"  loss       off by {found['loss_error']:.1e}",
         f"  gradients  off by {found['gradient_error']:.1e}, most in {found['worst_parameter']!r}",

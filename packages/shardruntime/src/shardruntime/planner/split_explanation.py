@@ -12,7 +12,7 @@ from torch import fx
 
 from ckptsolve.batching import fixed_bytes, forward_seconds
 from fxmeta.costing import Workload, value_facts
-from fxmeta.graph import cost_of, node_meta
+from fxmeta.graph import cost_of, node_meta, signature_of
 from shardruntime.planner.explanation import (
     block_name,
     blocks_of,
@@ -58,6 +58,7 @@ def explain_split(graph: fx.GraphModule, found: SplitSolution, request: Request)
         "blocks": blocks_of(schedules, body.stored, held),
         "presets": [],
         "micro_batches": {
+            "rows": signature_of(body.graph).example[body.split.batch],
             "repeats_forward": ends.repeats_forward,
             "weight_seconds": found.costs.weight_seconds,
         },

@@ -49,6 +49,11 @@ PRESETS = {
     "fsdp": "the batch split, the weights stored in shards",
     "tensor": "the weights and their products split",
 }
+PIPELINE = {
+    "1F1B": "one forward, then one backward",
+    "bubble": "share of the micro-batches' time in which a stage waits or sends",
+    "in flight": "micro-batches that wait for their backward",
+}
 ESTIMATES = "A preset that lost has only rough estimates, without offloading or a chunked loss."
 MFU = "the share of the devices' peak FLOP rate that does the model's work, without recomputation"
 

@@ -35,6 +35,8 @@ class Plan(PlanFields):
         precision: The dtype that it computes in, if not the weights' own.
         compile: Whether light ops run through `torch.compile`.
         cluster: The devices and links that the predictions are for.
+        micro_batches: The number of parts that the batch runs in.
+        pipeline_stages: The number of stages along the first mesh axis; 1 without a pipeline.
         version: The format of its file. A plan that was loaded keeps its file's.
     """
 

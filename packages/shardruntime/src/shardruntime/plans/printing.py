@@ -10,12 +10,21 @@ from typing import Any
 from fxmeta.costing import format_share, printable, text_table, value_lines
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
-from shardruntime.plans.legend import COLLECTIVES, COLUMNS, ESTIMATES, MFU, PRESETS, symbols_for
+from shardruntime.plans.legend import (
+    COLLECTIVES,
+    COLUMNS,
+    ESTIMATES,
+    MFU,
+    PIPELINE,
+    PRESETS,
+    symbols_for,
+)
 from shardruntime.plans.older import EXPLAINED_SINCE
 from shardruntime.plans.summary import mixes, sentence, workload_of
 
 MOST_ROWS, WIDEST_CELL, LEGEND_WIDTH = 14, 34, 112
 HEADINGS = tuple(COLUMNS)
+STAGE_HEADINGS = ("stage", "from", "to", "a micro-batch", "in flight", "recomputed", "peak")
 
 
 def plan_text(plan: PlanFields) -> str:
@@ -28,9 +37,12 @@ def plan_text(plan: PlanFields) -> str:
     legend = {"Columns": COLUMNS, "Symbols": symbols_for(cell for row in rows for cell in row)}
     if workload_of(plan).flops:
         legend["Symbols"]["MFU"] = MFU
+    if plan.pipeline_stages > 1:
+        legend["Stages"] = PIPELINE
     sections = [
         sentence(plan),
         "\n".join([text_table(figure_rows(plan)), *map(printable, remarks(plan))]),
+        *([text_table(_shortened(stage_rows(plan)))] if plan.pipeline_stages > 1 else []),
         text_table([HEADINGS, *rows]),
         _legend_text(legend),
         "\n".join([text_table(comparison_rows(plan)), *comparison_notes(plan)]),
@@ -64,9 +76,44 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
             f"the budget is {format_bytes(plan.budget)}{each}{excess}",
         ),
         *(("" if index else "Sharding", mix) for index, mix in enumerate(mixes(plan))),
+        *_split_rows(plan),
         ("Stored", f"{held}, on each device" if count > 1 else held),
         ("Predicted", f"{speed}, and a peak of {format_bytes(plan.peak_bytes)}{a_device}"),
     ]
+
+
+def _split_rows(plan: PlanFields) -> list[tuple[str, str]]:
+    if not (facts := plan.explanation.get("micro_batches")):
+        return []
+    text = f"{plan.micro_batches:,} micro-batch{'es' * (plan.micro_batches > 1)}"
+    text += f" of up to {facts['rows']:,} row{'s' * (facts['rows'] > 1)}"
+    if facts["repeats_forward"]:
+        text += ", whose forward runs again in backward"
+    if facts["weight_seconds"]:
+        text += f"; {format_seconds(facts['weight_seconds'])} a step to move weights and gradients"
+    rows = [("Runs in", text)]
+    if pipeline := plan.explanation.get("pipeline"):
+        bubble = f"a bubble of {format_share(pipeline['bubble'])}"
+        rows.append(("Pipeline", f"{plan.pipeline_stages} stages in 1F1B order, with {bubble}"))
+    return rows
+
+
+def stage_rows(plan: PlanFields) -> list[Sequence[str]]:
+    """The headings, and a row for each stage of a pipeline."""
+    rows: list[Sequence[str]] = [STAGE_HEADINGS]
+    for index, stage in enumerate(plan.explanation["pipeline"]["stages"]):
+        ends = (_fitted(stage[end] or "(model)", keeps_end=True) for end in ("first", "last"))
+        redone = format_share(stage["recomputed_share"]) if stage["recomputed_share"] else ""
+        seconds, peak = format_seconds(stage["seconds"]), format_bytes(stage["peak_bytes"])
+        rows.append((str(index), *ends, seconds, str(stage["in_flight"]), redone, peak))
+    return rows
+
+
+def _shortened(rows: list[Sequence[str]]) -> list[Sequence[str]]:
+    if len(rows) <= MOST_ROWS:
+        return rows
+    left_out = ["...", f"{len(rows) - MOST_ROWS + 1} more", *[""] * (len(rows[0]) - 2)]
+    return [*rows[: MOST_ROWS - 5], left_out, *rows[-4:]]
 
 
 def remarks(plan: PlanFields) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import PlanFields
-from shardruntime.plans.legend import COLUMNS, MFU, SYMBOLS
+from shardruntime.plans.legend import COLUMNS, MFU, PIPELINE, SYMBOLS
 from shardruntime.plans.older import explanation_of
 from shardruntime.plans.printing import (
     HEADINGS,
@@ -20,6 +20,7 @@ from shardruntime.plans.printing import (
     figure_rows,
     is_only_bounded,
     remarks,
+    stage_rows,
 )
 from shardruntime.plans.summary import sentence
 
@@ -85,7 +86,8 @@ def plan_page(plan: PlanFields) -> str:
         _definitions(figure_rows(plan)),
         *(f"<p>{escape(line)}</p>" for line in remarks(plan)),
         f'<p class="note">Times and memory are predictions. MFU is {escape(MFU)}.</p>',
-        "<h2>One step on one device, as predicted</h2>",
+        *(_pipeline(plan) if plan.pipeline_stages > 1 else ()),
+        f"<h2>{_timeline_heading(plan)}, as predicted</h2>",
         _timeline(plan),
         "<h2>Layouts</h2>",
         _table([HEADINGS, *block_rows(plan.explanation["blocks"])]),
@@ -205,6 +207,34 @@ def _timeline(plan: PlanFields) -> str:
         + '<p class="note">Memory is drawn as it is at the peak of each stage\'s forward or '
         f"backward.</p>{_legend(keys)}"
     )
+
+
+def _timeline_heading(plan: PlanFields) -> str:
+    if plan.pipeline_stages > 1:
+        return "One micro-batch on the fullest stage"
+    return f"One {'micro-batch' if plan.micro_batches > 1 else 'step'} on one device"
+
+
+def _pipeline(plan: PlanFields) -> list[str]:
+    """A lane for each stage, in which the gaps are the bubble."""
+    turns, stages = plan.explanation["pipeline"]["turns"], plan.pipeline_stages
+    x = _Axis(max(turn[2] for turn in turns), LEFT, WIDTH - RIGHT, format_seconds)
+    bottom = LANE * stages + 4
+    parts = [_text(x(value), bottom + 14, x.label(value), "middle") for value in x.ticks()]
+    parts += (_text(LEFT - 8, LANE * s + 19, f"stage {s}", "end") for s in range(stages))
+    for stage, start, end, index, is_backward in turns:
+        row = start, end, "backward" if is_backward else "forward", f"of micro-batch {index}"
+        parts.append(_bar(row, x, LANE * stage + 4))
+    work = [(kind, WORK[kind][1]) for kind in ("forward", "backward")]
+    keys = {"Work": _definitions(work, _colours(WORK)), "Stages": _definitions(PIPELINE.items())}
+    is_cut = max(turn[3] for turn in turns if turn[4] or turn[0] == 0) + 1 < plan.micro_batches
+    return [
+        "<h2>The pipeline, as predicted</h2>",
+        _svg("The stages' work over time", bottom + 24, parts),
+        *(['<p class="note">Only the first micro-batches are drawn.</p>'] if is_cut else ()),
+        _table(stage_rows(plan)),
+        _legend(keys),
+    ]
 
 
 def _colours(table: Mapping[str, tuple[str, str]]) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from fxmeta.graph import BatchDims, BatchFinder, CallArguments
 from fxmeta.state import Structure
 from shardruntime.running.agreement import Agreement
 from shardruntime.running.batches import FAILED, LocalDemand, WholeBatch
+from shardruntime.running.deferring import Deferral
 from shardruntime.running.eager import eager_use
 from shardruntime.running.gathering import stored_weights, whole_value, with_gradient
 from shardruntime.running.local_gradients import (
@@ -55,7 +57,7 @@ class RankDispatcher(Dispatcher[RankRunner]):
         # Ranks plan together, so a runner has the same number on all.
         self._serials: WeakKeyDictionary[RankRunner, int] = WeakKeyDictionary()
         self._runners = self._seed = 0
-        self._batches_differ = False
+        self._batches_differ = self._defers = self._has_deferred = False
 
     def adopt(self, runner: RankRunner) -> None:
         self.finder.follow(runner.graph)
@@ -152,6 +154,14 @@ class RankDispatcher(Dispatcher[RankRunner]):
             use.call_method(self.model, method, *args, **kwargs) if use else method(*args, **kwargs)
         )
 
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._defers, self._has_deferred = self._defers, True, True
+        try:
+            yield
+        finally:
+            self._defers = before
+
     def check_attribute(self, name: str) -> None:
         if self.peers.mesh.size() > 1:
             refuse_wrapper(self.model, name)
@@ -190,12 +200,15 @@ class RankDispatcher(Dispatcher[RankRunner]):
         rows = batch.differences(variant, mesh) if batch else None
         batch = batch if ranks > 1 else None
         seed, has_drawn = self._seed if runner.draws else 0, False
+        defers = self._defers
         averaged_later = inputs_averaged_later(batch) if batch else ()
 
         def forward(tensors: list[Tensor], weights: dict[str, Tensor]) -> Any:
             nonlocal has_drawn
             frame = StepFrame(inputs.numbers, mesh, peers.coordinate, peers.transport, rows, seed)
             frame.device = peers.device
+            if self._has_deferred and torch.is_grad_enabled():
+                frame.deferral = Deferral(runner.deferrable, weights, defers)
             tensors = [tensor.to(peers.device, non_blocking=True) for tensor in tensors]
             for index in averaged_later:
                 tensors[index] = with_scaled_gradient(tensors[index], ranks)

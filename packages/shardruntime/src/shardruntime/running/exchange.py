@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from ckptsolve.running import Take
 from fxmeta.graph import node_meta
+from shardruntime.running.deferring import Deferral
 from shardruntime.running.ops import Convert, redistribute_gradients, redistribute_values
 from shardruntime.running.redistributing import PendingRedistribution, abandon, finish
 from shardsolve.spmd import Frame
@@ -85,8 +86,15 @@ class Exchange:
     """
 
     def __init__(
-        self, bucket_schedule: BucketSchedule, weights: Mapping[str, Tensor], frame: Frame
+        self,
+        bucket_schedule: BucketSchedule,
+        weights: Mapping[str, Tensor],
+        frame: Frame,
+        deferral: Deferral | None = None,
     ) -> None:
+        self.deferral = deferral
+        self.waiting = deferral.waiting if deferral else ()
+        self.unreduced: dict[str, Tensor] = {}
         self.bucket_schedule, self.weights, self.frame = bucket_schedule, weights, frame
         self.values: dict[str, list[Tensor]] = {}
         self.gradients: dict[str, Tensor] = {}
@@ -100,10 +108,20 @@ class Exchange:
         return ready.pop() if (ready := self.values.get(node)) else None
 
     def keep_gradient(self, node: str, gradient: Tensor) -> bool:
-        """Whether a bucket takes over this node's gradient."""
+        """Whether a bucket takes over this node's gradient, or its reduction waits."""
+        if (weight := self.bucket_schedule.weight_of.get(node)) in self.waiting:
+            self.unreduced[str(weight)] = gradient
+            return True
         if node in self.bucket_schedule.delayed:
             self.gradients[node] = gradient
         return node in self.bucket_schedule.delayed
+
+    def with_earlier(self, node: str, gradient: Tensor) -> Tensor:
+        """This node's gradient, with any earlier ones that wait to be reduced."""
+        weight = self.bucket_schedule.weight_of.get(node)
+        return (
+            self.deferral.with_earlier(weight, gradient) if self.deferral and weight else gradient
+        )
 
     def before(self, position: int) -> None:
         """Start gathers, and finish those that this step reads."""
@@ -115,11 +133,12 @@ class Exchange:
         schedule = self.bucket_schedule
         for event, index in schedule.events.get((True, position), ()):
             for node in schedule.buckets[index].nodes if event == START else ():
-                found = take(schedule.weight_of[node]) if node in schedule.skipped_names else None
-                if found is not None:
-                    self.gradients[node] = found
+                if node not in schedule.skipped_names or schedule.weight_of[node] in self.waiting:
+                    continue
+                if (found := take(schedule.weight_of[node])) is not None:
+                    self.gradients[node] = self.with_earlier(node, found)
                 del found
-        reduced: dict[str, Tensor] = {}
+        reduced, self.unreduced = self.unreduced, {}
         for node, gradient in self._run(True, position):
             name = self.bucket_schedule.weight_of[node]
             self.buffers.add(gradient.untyped_storage())
@@ -129,7 +148,7 @@ class Exchange:
     def abort(self) -> None:
         """Buffers must outlive their collectives, so leave those for the next call to wait for."""
         self.bucket_schedule.abandoned += [pending for _, pending in self.in_flight.values()]
-        for table in (self.values, self.gradients, self.in_flight):
+        for table in (self.values, self.gradients, self.unreduced, self.in_flight):
             table.clear()
 
     def __del__(self) -> None:

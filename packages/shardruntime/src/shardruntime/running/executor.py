@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from fxmeta import StepPlan
 from fxmeta.costing import opaque_in
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
 from shardruntime import _torch
+from shardruntime.running.deferring import Deferral, Placements, deferrable_in
 from shardruntime.running.dtensors import strided_as, warn_of_copied_data
 from shardruntime.running.exchange import Bucket, BucketSchedule, Exchange
 from shardruntime.running.ops import Seeded, StepFrame
@@ -66,6 +67,11 @@ class RankExecutor:
         self.weight_names = self.executor.weight_names
         self.gradient_bytes = self.executor.gradient_bytes
 
+    @cached_property
+    def deferrable(self) -> dict[str, Placements]:
+        """The weights whose reduction may wait under `no_sync()`."""
+        return deferrable_in(self.graph, self.plan)
+
     def run(self, frame: StepFrame, tensors: list[Tensor], weights: Mapping[str, Tensor]) -> Any:
         """Run forward on this rank's pieces, and give the graph's flat outputs."""
         warn_of_copied_data()
@@ -76,7 +82,9 @@ class RankExecutor:
         exchange, swaps = self._hooks(frame, pieces)
         for weight in weights.values():
             _torch.reconnect_gradient_hooks(weight)
-        owners = Owners(weights, partial(_stored_as, exchange.buffers), _linked)
+        owners = Owners(
+            weights, partial(_owners_gradient, exchange.buffers, frame.deferral), _linked
+        )
         return self.executor.run(frame, tensors, pieces, hooks=exchange, owners=owners, swaps=swaps)
 
     def start(
@@ -98,7 +106,7 @@ class RankExecutor:
     ) -> tuple[Exchange, dict[fx.Node, Any]]:
         # The exchange gets a frame of its own: a cycle would leave its buffers to the collector.
         own = StepFrame(frame, frame.mesh, frame.coordinate, frame.transport, frame.rows)
-        frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own)
+        frame.exchange = exchange = Exchange(self.bucket_schedule, pieces, own, frame.deferral)
         return exchange, self.bucket_schedule.skipped | self.user_code | self._idle_ops(frame)
 
     def _idle_ops(self, frame: StepFrame) -> dict[fx.Node, Any]:
@@ -168,6 +176,15 @@ def _idle_if_empty(
 def _linked(weight: Tensor) -> Tensor:
     """A rank's piece, through which a gradient reaches the parameter."""
     return _Piece.apply(weight) if isinstance(weight, DTensor) else weight
+
+
+def _owners_gradient(
+    buffers: Container[Any], deferral: Deferral | None, weight: Tensor, found: list[Tensor]
+) -> Tensor:
+    if deferral is None or not deferral.waits(weight):
+        return _stored_as(buffers, weight, found)
+    own = found.pop().to(weight.dtype).contiguous().data
+    return deferral.partial(weight, own.clone() if _torch.shares_storage(own) else own)
 
 
 def _stored_as(buffers: Container[Any], weight: Tensor, found: list[Tensor]) -> Tensor:

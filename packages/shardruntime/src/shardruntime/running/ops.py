@@ -28,12 +28,16 @@ class WeightExchange(Protocol):
     def keep_gradient(self, node: str, gradient: Tensor) -> bool:
         """Whether a bucket takes over this node's gradient."""
 
+    def with_earlier(self, node: str, gradient: Tensor) -> Tensor:
+        """This node's gradient, with any earlier ones that wait to be reduced."""
+
 
 class StepFrame(Frame):
     """The frame of a real call, in which an exchange may move the weights ahead of time."""
 
     exchange: WeightExchange | None = None
     device: torch.device
+    deferral: Any = None
     has_drawn = False
 
     def agreed(self, tensor: Tensor) -> Tensor:
@@ -102,6 +106,7 @@ class _Converted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         exchange = getattr(ctx.frame, "exchange", None)
+        gradient = exchange.with_earlier(ctx.convert.node, gradient) if exchange else gradient
         if exchange and exchange.keep_gradient(ctx.convert.node, gradient):
             return None, None, None
         return finish(redistribute_gradients([ctx.convert], [gradient], ctx.frame))[0], None, None

@@ -23,6 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxmeta.costing import LocalPart, ShardwiseOps, SplitAxes
 from shardruntime import _torch
+from shardruntime.running.deferring import settle
 from shardruntime.running.local_steps import (
     ELEMENTWISE_OPTIMIZERS,
     align_state,
@@ -99,6 +100,7 @@ class RankOps(ShardwiseOps):
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _mesh_of(optimizer) is not None:
+        settle(p for group in optimizer.param_groups for p in group["params"])
         _torch.wrap_steps(type(optimizer), _shardwise)
 
 

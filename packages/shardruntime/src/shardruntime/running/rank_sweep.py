@@ -91,11 +91,25 @@ class RankSweep(Sweep):
             if node.name in self.reached
         }
         inputs = self.scaled(self._shared(self.input_gradients, readers), scale)
-        found = self.stage_weights.reduce(self.sums, scale, self.reached)
+        for total in self.sums.values() if scale is not None else ():
+            total.mul_(scale)  # type: ignore[arg-type]
+        waiting = self._deferred() if self.frame.deferral else {}
+        found = self.stage_weights.reduce(self.sums, self.reached)
         for name in found:
             if isinstance(weight := self.weights[name], DTensor):
                 found[name] = _torch.like(weight, strided_as(self.pieces[name], found[name]))
-        return inputs, found
+        return inputs, found | waiting
+
+    def _deferred(self) -> Named:
+        """Take out the sums whose reduction waits, and give the others those that have waited."""
+        deferral, found = self.frame.deferral, {}
+        for name, (weight, _, _) in self.stage.held.items():
+            if name in self.sums and weight in deferral.waiting:
+                own = self.sums.pop(name).to(self.weights[weight].dtype).contiguous()
+                found[weight] = deferral.partial(self.weights[weight], own)
+            elif name in self.sums:
+                self.sums[name] = deferral.with_earlier(weight, self.sums[name])
+        return found
 
     def _outputs(self) -> Named:
         inner = sharding_of(self.body.graph).mesh

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from ckptsolve.running import SplitExecutor, Sweep
 from fxmeta import StepPlan
 from fxmeta.graph import attributes_of
 from shardruntime import _torch
+from shardruntime.running.deferring import Placements, deferrable
 from shardruntime.running.exchange import Bucket
 from shardruntime.running.executor import RankExecutor
 from shardruntime.running.one_f_one_b import most_in_flight
@@ -69,6 +70,13 @@ class RankSplitExecutor(SplitExecutor[StepFrame]):
         self.draws = is_seeded or any(part.draws for part in outer)
         self.always_draws = is_seeded or any(part.always_draws for part in outer)
         self._reached = cache(body.reached)
+
+    @cached_property
+    def deferrable(self) -> dict[str, Placements]:
+        """The weights whose reduction may wait under `no_sync()`."""
+        read = {node.target for x in self.graphs for node in x.graph.find_nodes(op="get_attr")}
+        held = () if self.body.is_pipeline else self.body.stages[0].held.values()
+        return deferrable([each for each in held if each.weight not in read], self.graph, self.plan)
 
     def sweep(self, sizes: StepFrame, weights: Mapping[str, Tensor]) -> Sweep:
         own = {name: weights[name] for name in self.body_names}

@@ -50,11 +50,9 @@ class StageWeights:
         read = self.stage.part.graph.graph.find_nodes(op="get_attr")
         return {node.target: found[node.target] for node in read}
 
-    def reduce(self, sums: Named, scale: Tensor | None, reached: frozenset[str]) -> Named:
+    def reduce(self, sums: Named, reached: frozenset[str]) -> Named:
         """The stored pieces' gradients. The sums are taken out of their table as they are used."""
-        for total in sums.values() if scale is not None else ():
-            total.mul_(scale)  # type: ignore[arg-type]
-        held, total = {n: x for n, x in self.stage.held.items() if n in sums}, None
+        held = {name: each for name, each in self.stage.held.items() if name in sums}
         for names in held_buckets(held, backward=True):
             converts, tensors = [held[n].convert for n in names], []
             for name in names:
