@@ -61,6 +61,7 @@ nav:
       - shardruntime: start/shardruntime.md
   - Guides:
       - Trainers: guides/trainers.md
+      - Micro-batches and pipelines: guides/micro-batches.md
       - Moving from DDP or FSDP2: guides/moving.md
       - Generating, inspecting and saving: guides/outside.md
       - Hooks, attributes and settings: guides/python.md

@@ -153,6 +153,27 @@ def test_the_budget_on_two_gpus(solver):
     assert_same_step(module, plain, on_gpu(Example(plain, (), example.kwargs)))
 
 
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+@on_ranks(2, "cuda")
+def test_micro_batches_on_two_gpus(strategy):
+    example = on_gpu(BUILDERS["gpt2"](**LARGE))
+    plain = copy.deepcopy(example.model).cpu()
+    module = shardruntime.parallelize(
+        *example, strategy=strategy, micro_batches=4, output=only_loss
+    )
+    assert peak_of(module, example) <= 1.01 * module.plan.peak_bytes
+    plain.cuda().load_state_dict({name: t.full_tensor() for name, t in module.state_dict().items()})
+    assert_same_step(module, plain, example)
+
+
+def test_micro_batches_on_one_gpu():
+    example = on_gpu(BUILDERS["gpt2"](**LARGE))
+    budget = int(0.2 * fxmeta.profile(*example).peak_bytes)
+    module = ckptsolve.fit(*example, budget=budget, micro_batches=8, output=only_loss)
+    assert peak_of(module, example) <= budget
+    assert_same_step(module, copy.deepcopy(example.model), example)
+
+
 MEDIUM = {
     "gpt2": dict(layers=4, width=256, vocab=4096, rows=16, length=256, dropout=0.1),
     "llama": dict(layers=4, width=256, vocab=4096, rows=16, length=256, padded=False),

@@ -155,7 +155,7 @@ def _mean_loss(node: fx.Node, make: NodeMaker) -> None:
     x, target = given["self"], given["target"]
     terms = spec_of(x).sizes
     if aten_name(node) in LOSSES:
-        if spec_of(target).sizes != terms:
+        if spec_of(target).shape != spec_of(x).shape:
             return
         count = _count(make, math.prod(terms), x)
     elif len(terms) < 2:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ckptsolve import _torch
 from ckptsolve.batching import BatchSplit, sum_dtype
 from ckptsolve.running.rereads import watch_values
 from ckptsolve.running.slots import Slot
@@ -162,7 +163,8 @@ class _Swept(torch.autograd.Function):
         if ctx.loss:
             loss = specs[ctx.loss]
             seeds = {ctx.loss: torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)}
-        found = sweep.run(inputs, seeds, True)
+        with _torch.without_saving_hooks():  # These graphs are differentiated at once.
+            found = sweep.run(inputs, seeds, True)
         ctx.mark_non_differentiable(*(x for n, x in found.items() if not specs[n].requires_grad))
         return tuple(found[name] for name in split.body.outputs)
 

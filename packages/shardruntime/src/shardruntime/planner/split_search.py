@@ -69,6 +69,8 @@ PIPELINE_MARGIN = 1.08
 FEW_ROWS_MARGIN, FEW_ROWS_PIPELINE_MARGIN = 1.5, 1.25
 # A size is passed over if only this share of its activations fits. The next one does better.
 LEAST_KEPT_SHARE = 1 / 4
+# Of the ILP's estimate for weights, gradients and state, which also counts some temporaries.
+SURE_SHARE = 0.9
 # What a stage's memory counts for in the choice of cuts, beside its time.
 MEMORY_PRICES = (0.0, 0.25, 100.0)
 
@@ -272,7 +274,7 @@ class SplitSearch:
         return [
             Branch(
                 turns * least_turn_seconds(x),
-                0,
+                0 if pipeline else int(SURE_SHARE * memory_parts(x)[0]),
                 partial(self._lowered, count, x, pipeline or x.mesh),
             )
             for x in shardings

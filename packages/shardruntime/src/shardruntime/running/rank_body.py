@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,12 +108,14 @@ class RankBody:
     def rounds(self, reached: frozenset[str] | None) -> list[list[tuple[int, str]]]:
         """Pairs of a stage and a weight that travel together: all, or those with a gradient."""
         sizes = (spec.nbytes for stage in self.stages for spec in stage.weights.values())
-        each, rounds = max(BUCKET_BYTES, *sizes, 0), defaultdict(list)
+        most, rounds = max(BUCKET_BYTES, *sizes, 0), defaultdict(list)
         for index, stage in enumerate(self.stages):
-            nbytes = 0
+            filled: Counter[int] = Counter()
             for name in stage.weights if reached is None else self.trained_by(stage, reached):
-                nbytes += stage.weights[name].nbytes
-                rounds[max(0, nbytes - 1) // each].append((index, name))
+                nbytes = stage.weights[name].nbytes
+                number = next(n for n in itertools.count() if filled[n] + nbytes <= most)
+                filled[number] += nbytes
+                rounds[number].append((index, name))
         return [rounds[number] for number in sorted(rounds)]
 
     def round_bytes(self, reached: frozenset[str] | None) -> list[int]:
