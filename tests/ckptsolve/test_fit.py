@@ -41,8 +41,8 @@ def least_budget(example, **options):
 
 
 def tight(example, **options):
-    """The model at the smallest budget there is."""
-    options = {"measure": False, "solver": "rotor"} | options
+    """The model at the smallest budget there is for the whole batch, so that it recomputes."""
+    options = {"measure": False, "solver": "rotor", "micro_batches": 1} | options
     return ckptsolve.fit(*example, budget=least_budget(example, **options), **options)
 
 

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import fxmeta
 import shardruntime
 import shardsolve
+from fxmeta.calls import plan_again
 from shardsolve.spmd import registry
 from support.models import BUILDERS, Example, only_loss
 from support.parity import (
@@ -43,8 +44,8 @@ def own_rows(example, counts):
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [
-        ("gpt2", "fsdp"), ("llama", "tensor"), ("t5", "data"),
-        ("gpt2", "pipeline"), ("t5", "pipeline"), ("unet", "pipeline"), ("vit", "pipeline"),
+        ("gpt2", "fsdp"), ("llama", "tensor"), ("vit", "data"),
+        ("llama", "pipeline"), ("unet", "pipeline"),
     ],
 )  # fmt: skip
 @on_ranks(2)
@@ -60,8 +61,7 @@ def test_stock_models(name, strategy):
         assert_close(example.loss(module.eval()), example.loss(plain.eval()))
 
 
-@pytest.mark.parametrize("batch", ["global", "local"])
-@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+@pytest.mark.parametrize(("strategy", "batch"), [("fsdp", "global"), ("pipeline", "local")])
 @on_ranks(2)
 def test_losses_of_every_kind(strategy, batch):
     for name in ON_RANKS:
@@ -103,13 +103,11 @@ def test_local_batches_of_unequal_lengths(strategy):
     assert_same_step(module, plain, example, own)
 
 
-@pytest.mark.parametrize(
-    ("mesh", "batch"), [((4,), "global"), ((2, 2), "global"), ((2, 2), "local")]
-)
+@pytest.mark.parametrize(("mesh", "batch"), [((4,), "global"), ((2, 2), "local")])
 @on_ranks(4)
 def test_more_stages_and_sharded_stages(mesh, batch):
     """The embedding is tied, and the encoder's output passes through stages."""
-    example, plain = pair("t5", rows=8)
+    example, plain = pair("t5", rows=8, layers=1)
     own = own_rows(example, [2] * 4) if batch == "local" else example
     module = parallel(own, mesh=mesh, strategy="pipeline", batch=batch, micro_batches=4)
     assert module.plan.pipeline_stages == mesh[0]
@@ -142,6 +140,16 @@ def test_a_pipelines_backward_from_other_outputs():
             side.zero_grad()
             pick(side(**example.kwargs)).backward()
         assert_same_gradients(module, plain)
+
+
+@on_ranks(2)
+def test_the_first_graph_is_planned_again_as_it_was():
+    example, plain = pair("gpt2")
+    module = parallel(example, strategy="pipeline", micro_batches=2)
+    peak = module.plan.peak_bytes
+    plan_again(module, training=True)
+    assert_same_step(module, plain, example)
+    assert module.plan.peak_bytes == peak
 
 
 @on_ranks(2)

@@ -38,7 +38,8 @@ def roomy(model, *args, **options):
 
 def tight(model, *args, **options):
     """Close to the least budget, so that it recomputes."""
-    args, options = args or (batch(),), {"solver": "rotor", "optimizer": None} | options
+    args = args or (batch(),)
+    options = {"solver": "rotor", "optimizer": None, "micro_batches": 1} | options
     try:
         return roomy(model, *args, budget=1, **options)
     except fxmeta.BudgetError as error:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardruntime
-from shardruntime.planner import planning
+from shardruntime.planner import choosing, planning
 
 
 @torch.library.custom_op("plan_cache::double", mutates_args=())
@@ -33,8 +33,8 @@ def searches(monkeypatch, tmp_path):
     monkeypatch.setenv("FXMETA_CACHE", str(tmp_path))
     monkeypatch.setattr(planning, "registered", dict)
     monkeypatch.setattr(planning, "has_overrides", bool)
-    search, made = planning.shardings_for, []
-    monkeypatch.setattr(planning, "shardings_for", lambda *a: made.append(a) or search(*a))
+    search, made = choosing.shardings_for, []
+    monkeypatch.setattr(choosing, "shardings_for", lambda *a: made.append(a) or search(*a))
 
     def count(model, x=None, **options):
         x, before = torch.ones(4, 4, 4) if x is None else x, len(made)

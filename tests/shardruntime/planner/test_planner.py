@@ -1,6 +1,7 @@
 """The joint search, from descriptions."""
 
 import contextlib
+import dataclasses
 import itertools
 
 import pytest
@@ -13,7 +14,7 @@ import fxmeta
 import shardruntime
 import shardsolve
 from ckptsolve.staging.branching import fastest_plan
-from shardruntime.planner import planning
+from shardruntime.planner import choosing, planning
 from shardruntime.planner.request import described_request
 from shardruntime.planner.search import plan_tree, shardings_for
 from shardruntime.running.executor import RankExecutor
@@ -119,7 +120,7 @@ def test_a_repeated_run_uses_the_cache(monkeypatch):
     example = BUILDERS["mlp"](width=48)
     monkeypatch.setattr(planning, "registered", dict)
     first = shardruntime.plan(*example, mesh=2, cluster="a100")
-    monkeypatch.setattr(planning, "shardings_for", None)
+    monkeypatch.setattr(choosing, "shardings_for", None)
     assert shardruntime.plan(*example, mesh=2, cluster="a100") == first
     with pytest.raises(TypeError):
         shardruntime.plan(*example, mesh=2, cluster="a100", optimizer=torch.optim.SGD)
@@ -171,3 +172,15 @@ def test_a_64_rank_llama_8b_step_sends_the_same_on_every_rank():
         finally:
             torch.distributed.destroy_process_group()
     assert logs[0] == logs[1] and len(logs[0]) > 100
+
+
+def test_slow_links_get_a_pipeline_whose_early_stages_recompute_more():
+    cluster = shardsolve.describe_cluster("rtx4090")
+    slow = dataclasses.replace(cluster.between, bandwidth=1.25e9)
+    cluster = dataclasses.replace(cluster, devices_per_node=1, between=slow)
+    example = llama_3("8B", layers=4, vocab=4096, rows=16, length=8192)
+    options = dict(mesh=4, cluster=cluster, output=only_loss, solver="rotor")
+    made = shardruntime.plan(*example, budget="7GiB", **options)
+    stages = made.explanation["pipeline"]["stages"]
+    assert made.pipeline_stages == 4 and all(s["peak_bytes"] <= made.budget for s in stages)
+    assert stages[0]["recomputed_share"] > stages[-1]["recomputed_share"]

@@ -29,7 +29,10 @@ def saved(request):
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
 @on_ranks(2)
 def test_a_stored_plan_of_each_version_runs_with_no_search(name):
-    """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory."""
+    """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory.
+
+    From version 5 the strategy is `"pipeline"`, with four micro-batches.
+    """
     example, plain = pair("mlp", layers=6, rows=256)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "solve_ilp", None)

@@ -118,7 +118,7 @@ def test_the_legend_has_every_column_and_symbol_of_the_table(options):
 
 def test_only_a_weight_that_is_gathered_is_marked_as_gathered_again():
     example = on_meta("mlp", layers=1, width=WIDTH, rows=ROWS)
-    options = dict(mesh=2, cluster="h100", strategy="tensor", solver="rotor")
+    options = dict(mesh=2, cluster="h100", strategy="tensor", solver="rotor", micro_batches=1)
     with pytest.raises(BudgetError) as refusal:
         shardruntime.plan(*example, budget=1, **options)
     made = shardruntime.plan(*example, budget=refusal.value.minimum_bytes, **options)
@@ -149,3 +149,17 @@ def test_the_report_stacks_the_kinds_and_colours_recomputation(tight):
     bars = set(re.findall(r'fill="(#\w+)"><title>(\w+) [^<]*</title></rect>', page))
     assert {kind for colour, kind in bars if colour == colours["recomputed"]} == {"recompute"}
     assert f"budget {format_bytes(tight.budget)}" in page
+
+
+def test_a_pipeline_shows_its_stages_and_its_bubble():
+    example = on_meta("mlp", layers=8, width=WIDTH, rows=ROWS)
+    made = shardruntime.plan(*example, mesh=4, cluster="h100", strategy="pipeline", micro_batches=8)
+    text, page, facts = str(made), made.to_html(), made.explanation
+    assert text.startswith("Pipeline parallel over 4 GPUs, with 8 micro-batches")
+    assert [stage["in_flight"] for stage in facts["pipeline"]["stages"]] == [4, 3, 2, 1]
+    assert 3 / 11 <= facts["pipeline"]["bubble"] < 0.6
+    bubble = f"4 stages in 1F1B order, with a bubble of {facts['pipeline']['bubble']:.0%}"
+    assert bubble in text and bubble in page and page.count("of micro-batch") == 2 * 4 * 8
+    kinds, curve = facts["memory_by_kind"], facts["timeline"]["memory"]
+    assert list(map(sum, zip(*kinds.values(), strict=True))) == [nbytes for _, nbytes in curve]
+    assert 0.8 * made.peak_bytes < max(nbytes for _, nbytes in curve) <= made.peak_bytes

@@ -19,7 +19,7 @@ def version(tensor: Tensor) -> int:
 
 
 def without_saving_hooks() -> AbstractContextManager[Any]:
-    """Inside, autograd keeps what it saves, whatever hooks a caller such as `checkpoint` has set."""
+    """Inside, autograd keeps what it saves, whatever hooks a caller like `checkpoint` has set."""
     is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     return hooks if is_hooked else nullcontext()

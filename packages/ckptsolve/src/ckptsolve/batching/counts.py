@@ -6,6 +6,8 @@ import math
 from typing import Literal, NoReturn, TypeAlias
 
 MicroBatches: TypeAlias = int | Literal["auto"]
+# Of the memory that no micro-batches save.
+LEAST_SAVING = 1 / 16
 
 
 def check_micro_batches(micro_batches: object) -> None:
@@ -24,10 +26,14 @@ def refuse_micro_batches(count: int, reason: object) -> NoReturn:
     ) from None
 
 
-def halvings(rows: int) -> list[int]:
-    """The numbers of micro-batches that halve their size each time, down to one row."""
-    counts, size = [], rows
-    while size > 1:
+def halvings(rows: int, fixed_bytes: int = 0, kept_bytes: int = 0) -> list[int]:
+    """The numbers of micro-batches that halve their size each time, down to one row.
+
+    They end earlier once a micro-batch's part of the `kept_bytes` is nothing beside the others.
+    """
+    counts: list[int] = []
+    size = rows
+    while size > 1 and not (counts and kept_bytes / counts[-1] < LEAST_SAVING * fixed_bytes):
         size = math.ceil(size / 2)
         counts.append(math.ceil(rows / size))
     return counts

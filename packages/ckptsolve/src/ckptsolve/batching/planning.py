@@ -20,6 +20,7 @@ from ckptsolve.batching.footprint import (
     Ends,
     GradientSums,
     copied_input_bytes,
+    fixed_bytes,
     plain_plan,
 )
 from ckptsolve.batching.splitting import BatchSplit, UnsplittableError, split_batch
@@ -29,6 +30,7 @@ from ckptsolve.staging import (
     OneDevice,
     Plan,
     ScheduleOptions,
+    fastest_plan,
     mapped,
     measured_over_described,
     rescale,
@@ -108,7 +110,7 @@ class Batchings:
             self._reference = forms.plain
         if micro_batches == 1 or self.options.solver not in SPLITTING_SOLVERS:
             return whole
-        return [*whole, Branch(whole[0].seconds, expand=partial(self._exact, whole[0].seconds))]
+        return [*whole, Branch(whole[0].seconds, expand=partial(self._exact, whole[0]))]
 
     def _annotate(self, graph: fx.GraphModule, *, measure: bool) -> fx.GraphModule:
         fxmeta.annotate(graph, measure=measure)
@@ -116,14 +118,17 @@ class Batchings:
             rescale(graph, measured_over_described(self._reference()))
         return graph
 
-    def _exact(self, least: float) -> Iterator[Branch[Plan]]:
+    def _exact(self, whole: Branch[Plan]) -> Iterator[Branch[Plan]]:
         """Micro-batches draw other random numbers than the whole batch does."""
         try:
             split = self._split
         except UnsplittableError:
             return
         if not split.draws:
-            yield from self._halved(halvings(split.rows), least)
+            ideal, fixed = fastest_plan(whole, math.inf), self._ends.peak_bytes(0, 0, 0)
+            assert ideal
+            kept = max(step.peak_bytes for step in ideal.steps) - fixed_bytes(ideal)
+            yield from self._halved(halvings(split.rows, fixed, kept), whole.seconds)
 
     @cached_property
     def _split(self) -> BatchSplit:

@@ -194,7 +194,7 @@ class _Repeat:
     def __init__(self, sweep: Sweep, inputs: Named) -> None:
         self.inputs = inputs
         self.generators = _generators(sweep) if sweep.split.draws else []
-        self.states = [generator.get_state() for generator in self.generators]
+        self.states = _states(self.generators)
         self.slots = {name: Slot(x) for name, x in {**sweep.pieces, **inputs}.items()}
         names = {name: "An input" if name in inputs else name for name in self.slots}
         self.check = watch_values(names, self.slots)
@@ -204,7 +204,7 @@ class _Repeat:
         for slot in self.slots.values():
             slot.get()
         self.check()
-        now = [generator.get_state() for generator in self.generators]
+        now = _states(self.generators)
         try:
             _set_states(self.generators, self.states)
             yield self.inputs
@@ -220,6 +220,11 @@ def _generators(sweep: Sweep) -> list[torch.Generator]:
     ]
 
 
-def _set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:
+def _states(generators: Sequence[torch.Generator]) -> list[Any]:
+    """As arrays, which take none of the budget."""
+    return [generator.get_state().numpy().copy() for generator in generators]
+
+
+def _set_states(generators: Sequence[torch.Generator], states: Sequence[Any]) -> None:
     for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
+        generator.set_state(torch.from_numpy(state))

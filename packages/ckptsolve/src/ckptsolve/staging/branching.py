@@ -66,7 +66,7 @@ def fastest_leaf(root: Branch[T], limit: float) -> Branch[T] | None:
     return _first_leaf(root, lambda branch: branch.seconds, lambda branch: branch.nbytes <= limit)
 
 
-def fastest_plan(root: Branch[T], limit: int) -> T | None:
+def fastest_plan(root: Branch[T], limit: float) -> T | None:
     """That plan."""
     leaf = fastest_leaf(root, limit)
     return None if leaf is None else leaf.plan

@@ -48,7 +48,8 @@ def subgraph(
     for node in inputs:
         new = copies[node] = result.placeholder(node.name)
         new.target, spec = new.name, spec_of(node)
-        new.meta = {key: node.meta[key] for key in KEPT_BY_INPUTS if key in node.meta}
+        kept: Any = {key: value for key, value in node_meta(node).items() if key in KEPT_BY_INPUTS}
+        node_meta(new).update(kept)
         if node.op != "placeholder":
             node_meta(new)["spec"] = replace(spec.resized(spec.shape), sizes=spec.sizes)
     returned = (node for node in outputs if isinstance(node, fx.Node))

@@ -166,7 +166,8 @@ def _is_image(x: Tensor) -> bool:
 def with_symbols(node: fx.Node, spec: Any, example: Sizes) -> Any:
     """The spec of a node that a pass has added, with its shape in terms of the graph's symbols."""
     env = _torch.shape_environment()
-    sizes: Any = {name: _torch.new_size(env, name, size) for name, size in example.items()}
+    # Torch takes a size of 1, as a micro-batch may have, for a constant.
+    sizes: Any = {name: _torch.new_size(env, name, max(size, 2)) for name, size in example.items()}
     symbols = {_torch.expression(size): size_symbol(name) for name, size in sizes.items()}
 
     def stand_in(source: fx.Node) -> Any:

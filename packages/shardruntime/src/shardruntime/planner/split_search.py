@@ -47,6 +47,7 @@ from ckptsolve.staging import (
 from fxmeta.graph import batch_inputs, signature_of, spec_of
 from shardruntime.passes import StageCutter, gathers_weights
 from shardruntime.planner.request import PIPELINE, Request
+from shardruntime.planner.room import weights_to_train
 from shardruntime.planner.search import Bucketing, Solution, shardings_for
 from shardruntime.planner.split_costs import SplitSolution, StageCosts, StepCosts
 from shardruntime.planner.split_lowering import SplitLowering
@@ -71,6 +72,7 @@ FEW_ROWS_MARGIN, FEW_ROWS_PIPELINE_MARGIN = 1.5, 1.25
 LEAST_KEPT_SHARE = 1 / 4
 # Of the ILP's estimate for weights, gradients and state, which also counts some temporaries.
 SURE_SHARE = 0.9
+AMPLE_PER_STAGE = 16
 # What a stage's memory counts for in the choice of cuts, beside its time.
 MEMORY_PRICES = (0.0, 0.25, 100.0)
 
@@ -97,6 +99,9 @@ class SplitSearch:
         self.timing: Timing | None = None
         # By the whole batch's shardings: bytes that stay however it is split, and those that don't.
         self._estimates = 0, 0
+        # The ILP gives every weight that needs a gradient its state, even if this call trains none.
+        needy = {name for name, p in graph.named_parameters() if p.requires_grad}
+        self._sure_share = SURE_SHARE if needy == weights_to_train(graph) else 0.0
         self._end_shardings = cache(self._solve_ends)
 
     @cached_property
@@ -134,7 +139,7 @@ class SplitSearch:
         if request.solver not in SPLITTING_SOLVERS or self.rows < 2:
             return
         fixed, kept = zip(*map(memory_parts, shardings), strict=True)
-        self._estimates = min(fixed), min(kept)
+        self._estimates = int(self._sure_share * min(fixed)), min(kept)
 
         def smaller(counts: list[int], margin: float) -> Iterator[SplitBranch]:
             ideal = fastest_leaf(whole, math.inf)
@@ -170,11 +175,14 @@ class SplitSearch:
 
     def _counts(self, stages: int, ranks: int, sharers: int) -> tuple[list[int], list[int]]:
         """Those that give each of `ranks` a row, and those that give one to `sharers` of them."""
+        # A pipeline's micro-batches are for its bubble too.
+        fixed, kept = self._estimates if stages == 1 else (0, 0)
+        halved = partial(halvings, fixed_bytes=fixed, kept_bytes=kept)
         if self.is_local:
-            counts = [1, *halvings(self.rows // self.request.devices)]
+            counts = [1, *halved(self.rows // self.request.devices)]
             return [stages * count for count in counts if stages * count > 1], []
-        usual = halvings(math.ceil(self.rows / ranks))
-        few = halvings(math.ceil(self.rows * sharers / ranks))
+        usual = halved(math.ceil(self.rows / ranks))
+        few = halved(math.ceil(self.rows * sharers / ranks))
         return usual, [count for count in few if count > max(usual, default=1)]
 
     def _least_bytes(self, count: int) -> int:
@@ -220,6 +228,13 @@ class SplitSearch:
                 continue
             usual, few = self._counts(stages, ranks, ranks)
             counts = [count for count in (*usual, *few) if count >= stages] or [*usual, *few][-1:]
+            # Beyond these the bubble is small, and only memory is saved.
+            useful = (
+                max([0, *halvings(self.rows, *self._estimates)])
+                if any(self._estimates)
+                else math.inf
+            )
+            counts = [n for n in counts if n <= max(useful, AMPLE_PER_STAGE * stages)]
             if given != "auto":
                 is_possible = given <= self._most_parts(stages) and not (
                     self.is_local and given % stages
@@ -274,7 +289,7 @@ class SplitSearch:
         return [
             Branch(
                 turns * least_turn_seconds(x),
-                0 if pipeline else int(SURE_SHARE * memory_parts(x)[0]),
+                0 if pipeline else int(self._sure_share * memory_parts(x)[0]),
                 partial(self._lowered, count, x, pipeline or x.mesh),
             )
             for x in shardings

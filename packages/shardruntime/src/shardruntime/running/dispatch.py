@@ -66,6 +66,11 @@ class RankDispatcher(Dispatcher[RankRunner]):
 
     def accept_weights(self) -> None:
         """Go on with the shards that have just replaced the weights of the first variant."""
+        graph = self.variants[0].graph
+        # The old ones are empty now, and the graph may be planned again.
+        for name in dict(graph.named_parameters()):
+            owner, _, leaf = name.rpartition(".")
+            graph.get_submodule(owner).register_parameter(leaf, self.model.get_parameter(name))
         self.variants[0].structure = self.structure = Structure(self.model)
         self.variants[0].signature.surroundings.guards.accept_tensors()
         self._stored, self._agreement.has_buffers = _stored_layouts(self.model), True

@@ -139,7 +139,7 @@ class Seeded:
         generators.append(torch.default_generator)
         if self.device.type == "cuda":
             generators.append(torch.cuda.default_generators[self.device.index])
-        states = [generator.get_state() for generator in generators]
+        states: list[Any] = [generator.get_state() for generator in generators]
         # The hash of a tuple of integers is the same in every process.
         seed = hash((frame.seed, self.index, *(frame.coordinate[axis] for axis in self.axes)))
         try:
@@ -147,11 +147,12 @@ class Seeded:
                 generator.manual_seed((seed + offset) % 2**63)
             if not isinstance(frame, StepFrame) or frame.has_drawn:
                 return self.wrapped(*args, **kwargs)
-            # Any leaf may draw, and most don't.
-            seeded = [generator.get_state() for generator in generators]
+            # Any leaf may draw, and most don't. Arrays take none of the budget.
+            states = [state.numpy().copy() for state in states]
+            seeded = [generator.get_state().numpy().tobytes() for generator in generators]
             result = self.wrapped(*args, **kwargs)
-            frame.has_drawn = not all(map(torch.equal, seeded, (g.get_state() for g in generators)))
+            frame.has_drawn = seeded != [g.get_state().numpy().tobytes() for g in generators]
             return result
         finally:
             for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+                generator.set_state(state if isinstance(state, Tensor) else torch.from_numpy(state))
