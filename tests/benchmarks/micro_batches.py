@@ -118,7 +118,8 @@ def accumulation():
     join_world()
     count = len(build(NAME).kwargs["input_ids"]) // dist.get_world_size()
     label = f"DDP in {count} parts by hand"
-    return compared(label, lambda: by_hand(count), lambda peak: ours(budget=peak))
+    makers = lambda peak: ours(budget=peak), lambda peak: ours(budget=peak, micro_batches=count)
+    return "\n".join(compared(label, lambda: by_hand(count), make) for make in makers)
 
 
 def pipeline():

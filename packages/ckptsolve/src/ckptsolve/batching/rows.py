@@ -186,12 +186,9 @@ class RowTracker:
             return None
         size, inner = spec_of(first).sizes[at.dim], at.inner
         if name == "repeat_interleave":
-            place = self.place_in(shapes[0])
-            copies = place and quotient(shapes[0][place.dim], size)
-            is_even = (
-                copies and len(tensor_inputs(node)) == 1 and aten_arguments(node)["dim"] is not None
-            )
-            return [self.place_in(shapes[0], inner * copies)] if is_even else None
+            is_even = len(tensor_inputs(node)) == 1 and aten_arguments(node)["dim"] is not None
+            copies = quotient(shapes[0][at.dim], size) if is_even else None
+            return [self.place_in(shapes[0], inner * copies)] if copies else None
         places = [self.place_in(sizes, inner) for sizes in shapes]
         if any(p is None or sizes[p.dim] != size for p, sizes in zip(places, shapes, strict=True)):
             return None
@@ -222,7 +219,7 @@ class RowTracker:
         if name in JOINS:
             return all(x in operands for x in given["tensors"])
         start = given.get("start") or 0
-        start = start.target.expr if isinstance(start, fx.Node) else start
+        start = getattr(start.target, "expr", 1) if isinstance(start, fx.Node) else start
         is_aligned = start == 0 or quotient(start, self.batch * at.inner) is not None
         # Only a size that follows the batch's cuts a smaller batch at the same blocks.
         end = given.get("end")

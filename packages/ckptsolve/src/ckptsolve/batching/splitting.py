@@ -217,7 +217,7 @@ class _Splitter:
         if node.target is share_of or (name == "div" and not node.kwargs):
             return first and not second
         if name in ("add", "sub"):
-            return (first and second) or (first and node.args[1] == 0)
+            return (first and second) or (first and node.args[1] in (0,))
         if name in ("stack", "cat"):
             return all(map(is_sum, aten_arguments(node)["tensors"]))
         return first != second if name == "mul" else name in LINEAR and first and not second
@@ -266,7 +266,7 @@ class _Splitter:
             ending,
             {node.name: spec_of(node) for node in values},
             {node.name: node_meta(node)["batch_dim"] for node in values},
-            loss and loss.name,
+            loss.name if loss else None,
             next(map(_described, drawing), None),
         )
 

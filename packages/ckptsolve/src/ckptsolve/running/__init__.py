@@ -10,7 +10,7 @@ from ckptsolve.running.functions import trained_inputs, watched_functions
 from ckptsolve.running.link import PROBE_TRIPS
 from ckptsolve.running.micro_batching import SplitExecutor, executor_for
 from ckptsolve.running.opening import default_host_budget, open_link
-from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_into
+from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_into, summing
 
 __all__ = [
     "PROBE_TRIPS",
@@ -29,6 +29,7 @@ __all__ = [
     "default_host_budget",
     "executor_for",
     "open_link",
+    "summing",
     "trained_inputs",
     "watched_functions",
 ]

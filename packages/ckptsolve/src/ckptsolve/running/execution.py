@@ -70,6 +70,7 @@ class Execution:
         self.values.update(zip(numbers.outputs, sizes, strict=True))
         self.constants = {*given, *numbers.outputs}
         self.gradients: Gradients = {}
+        self.leaves: Gradients = {}
         self.records: dict[int, Record] = {}
         self.offloaded_products: dict[int, OffloadedProduct] = {}
 
@@ -95,6 +96,7 @@ class Execution:
         for table in (self.values, self.gradients, self.records, self.offloaded_products):
             table.clear()
         self.draw = self.hooks = self.visits = None
+        self.leaves = {}
 
     def advance(self, stop: int) -> None:
         """Run the steps before position `stop`."""
@@ -191,7 +193,7 @@ class Execution:
         saving: AbstractContextManager[Any] = nullcontext()
         if drops or stage in offloaded or stage - 1 in offloaded:
             saving = record.saving()
-        enter(sequence, inputs, record.found)
+        enter(sequence, inputs, record.found, self.leaves)
         with saving:
             results = self._run(sequence, inputs, watch if drops else None)
         outputs = dict(zip(sequence.outputs, results, strict=True))

@@ -92,17 +92,20 @@ class Executor(PreparedPlan):
         *,
         records: bool,
         draws: bool,
+        leaves: Mapping[str, Tensor],
         hooks: Hooks | None = None,
         swaps: Swaps | None = None,
     ) -> tuple[Execution, list[Any]]:
         """Run forward outside the caller's autograd, and give the call and the flat outputs.
 
         Every call goes on to `finish`. If it `records`, that runs its backward. A graph that
-        `draws` picks the same kernels either way.
+        `draws` picks the same kernels either way. The weights that have `leaves` add their
+        gradients to those, each as soon as it is made.
         """
         given, swaps = self._given(sizes, tensors, weights), {**self.swaps, **(swaps or {})}
         trains, rehearses = records and bool(self.deliveries), draws and bool(self.deliveries)
         call = Execution(self, given, hooks, trains, swaps, rehearses)
+        call.leaves = {self.named[name]: leaf for name, leaf in leaves.items()}
         call.advance(self.turn)
         outputs = [call.result(node) for node in self.returned]
         call.forget_outputs()
@@ -116,7 +119,7 @@ class Executor(PreparedPlan):
     ) -> None:
         """Run backward from the outputs' gradients, which are taken out of their list.
 
-        Each input's and weight's gradient goes to `deliver` as soon as it is complete.
+        Each other input's and weight's gradient goes to `deliver` as soon as it is complete.
         """
         for node in reversed(self.returned):
             add_gradient(call.gradients, node, seeds.pop())

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from ckptsolve.batching import BatchSplit, MicroBatchPlan, count_for, part_bounds
 from ckptsolve.running.executor import Executor
-from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_into, swept
-from ckptsolve.staging import Plan
+from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, summing, swept
+from ckptsolve.staging import Plan, merge_stages
 from fxmeta.costing import trained_weights
 from fxmeta.graph import Sizes
 
@@ -62,9 +62,12 @@ class MicroBatchExecutor(SplitExecutor[Sizes]):
 
     def __init__(self, plan: MicroBatchPlan, scratch_dir: str | os.PathLike[str] | None) -> None:
         ends = plan.ends
-        head, tail = ends.head and Executor(ends.head), Executor(ends.tail)
+        head, tail = Executor(ends.head) if ends.head else None, Executor(ends.tail)
         super().__init__(ends.split, head, tail)
-        self.plan, self.body = plan, Executor(plan.body, scratch_dir=scratch_dir)
+        self.plan, self.body = (
+            plan,
+            Executor(merge_stages(plan.body, ())[0], scratch_dir=scratch_dir),
+        )
         parts = [part for part in (head, self.body, tail) if part]
         self.graphs = [part.graph for part in parts]
         self.graph, self.gradient_bytes = tail.graph, plan.resting.gradient_bytes
@@ -98,27 +101,32 @@ class _DeviceSweep(Sweep):
 
     def run(self, inputs: Named, seeds: Named | None, is_first: bool) -> Named:
         self.begin([inputs])
-        for part in self.parts:
-            self._run_part(part, seeds, is_first)
+        with summing({name: self.weights[name] for name in self.trained}, self.sums) as leaves:
+            for part in self.parts:
+                self._run_part(part, leaves, seeds, is_first)
         self.batches = []
         return self.scaled(self.results[0], None)
 
-    def _run_part(self, part: MicroBatch, seeds: Named | None, is_first: bool) -> None:
+    def _run_part(
+        self, part: MicroBatch, leaves: Named, seeds: Named | None, is_first: bool
+    ) -> None:
         names = self.split.body
         tensors = [self.part_of(name, self.batches[0][name], part) for name in names.inputs]
         call, outputs = self.body.start(
-            part.sizes, tensors, self.weights, records=bool(seeds), draws=bool(self.split.draws)
+            part.sizes,
+            tensors,
+            self.weights,
+            records=bool(seeds),
+            draws=bool(self.split.draws),
+            leaves=leaves,
         )
         for index, name in enumerate(names.outputs if is_first else ()):
             self.collect(self.results, name, part, outputs[index])
         del outputs
 
         def deliver(node: fx.Node, gradient: Tensor) -> None:
-            if node.op == "get_attr":
-                add_into(self.sums, node.target, gradient, self.weights[str(node.target)])
-            else:
-                name = names.inputs[self.body.placeholders.index(node) - 1]
-                self.collect(self.input_gradients, name, part, gradient)
+            name = names.inputs[self.body.placeholders.index(node) - 1]
+            self.collect(self.input_gradients, name, part, gradient)
 
         given = {name: self.part_of(name, seed, part) for name, seed in (seeds or {}).items()}
         self.body.finish(call, [given.pop(name, None) for name in names.outputs], deliver)

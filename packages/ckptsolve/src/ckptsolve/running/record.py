@@ -53,9 +53,19 @@ class _Seed(torch.autograd.Function):
         return ctx.gradients.pop(ctx.node), None, None
 
 
-def enter(sequence: NodeSequence, values: list[Any], found: list[Any]) -> None:
-    """Make the values that need gradients put them in `found`, as pairs of node and gradient."""
-    if wanted := sequence.trained_inputs:
+def enter(
+    sequence: NodeSequence, values: list[Any], found: list[Any], leaves: Gradients | None = None
+) -> None:
+    """Make the values that need gradients put them in `found`, as pairs of node and gradient.
+
+    One that has a leaf is replaced by that, and autograd adds to its `.grad`.
+    """
+    wanted = sequence.trained_inputs
+    if leaves:
+        for i, node in wanted.items():
+            values[i] = leaves.get(node, values[i])
+        wanted = {i: node for i, node in wanted.items() if node not in leaves}
+    if wanted:
         anchor = torch.empty(0, requires_grad=True)
         tensors, keys = [values[i] for i in wanted], list(wanted.values())
         for i, tensor in zip(wanted, _Enter.apply(anchor, tensors, keys, found), strict=True):

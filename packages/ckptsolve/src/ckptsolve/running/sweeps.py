@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,23 @@ def add_into(sums: dict[Any, Tensor], key: Any, term: Tensor, like: Tensor | Non
     else:
         like = term if like is None else like
         sums[key] = torch.empty_like(like, dtype=sum_dtype(term.dtype)).copy_(term)
+
+
+@contextmanager
+def summing(weights: Mapping[str, Tensor], sums: Named) -> Iterator[Named]:
+    """Gives a leaf for each weight. What autograd adds to it meanwhile ends up in the sums."""
+    leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+
+    def move(name: str, leaf: Tensor) -> None:
+        assert leaf.grad is not None
+        add_into(sums, name, leaf.grad)
+        leaf.grad = None
+
+    for name, leaf in leaves.items():
+        if leaf.dtype != sum_dtype(leaf.dtype):
+            leaf.register_post_accumulate_grad_hook(partial(move, name))
+    yield leaves
+    sums.update((name, leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None)
 
 
 class Sweep:
@@ -94,7 +112,8 @@ class Sweep:
     def begin(self, batches: list[Named]) -> None:
         """Start a pass over these sources."""
         self.batches, self.sums = batches, {}
-        self.results, self.input_gradients = ([{} for _ in batches] for _ in range(2))
+        self.results = [{} for _ in batches]
+        self.input_gradients = [{} for _ in batches]
 
     def scaled(
         self, sums: Named, scale: Tensor | None, like: Mapping[str, Any] | None = None

@@ -68,7 +68,7 @@ def subgraph(
 def at_sizes(graph: fx.GraphModule, sizes: Mapping[str, int]) -> fx.GraphModule:
     """A copy of a captured graph whose example has other values for some symbols."""
     signature = signature_of(graph)
-    example = Sizes(signature.example | sizes)
+    example = Sizes({**signature.example, **sizes})
     example.counts.update(signature.example.counts)
 
     def resized(spec: Any) -> Any:

@@ -74,14 +74,14 @@ def _is_pure(op: Any) -> bool:
     return is_aten and not _torch.schema(op).is_mutable and BY_VALUE.isdisjoint(op.tags)
 
 
-def _exact_form(value: Any) -> Hashable:
+def _exact_form(value: Any) -> Any:
     kind = type(value)
     if kind in CONSTANTS:
         return kind, value
     if isinstance(value, list | tuple):
         return tuple(map(_exact_form, value))
     if kind is torch.SymInt:
-        return _torch.raw_expression(value)  # type: ignore[no-any-return]
+        return _torch.raw_expression(value)
     if not _torch.is_plain_fake(value):
         raise _Unusual
     sizes = (*value.shape, *value.stride(), value.storage_offset())

@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from torch import fx
 
+from ckptsolve import Plan
 from ckptsolve.batching import Ends, RowPlace, plain_plan, split_batch
 from fxmeta import TensorSpec
 from fxmeta.costing import OptimizerFactory, WeightShard, trained_weights
@@ -119,7 +120,8 @@ class SplitLowering:
             annotate: Puts costs on their per-rank graphs.
             options: The optimizer, whether gradients accumulate, and whether to measure.
         """
-        (optimizer, accumulate, measure), trained, plans = options, self.trained(body), []
+        (optimizer, accumulate, measure), trained = options, self.trained(body)
+        plans: list[Plan | None] = []
         parts = (self.split.head, HEAD), (self.split.tail, TAIL)
         for (part, stream), sharding in zip(parts, shardings, strict=True):
             if part is None or sharding is None:

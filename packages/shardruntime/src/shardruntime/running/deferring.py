@@ -48,7 +48,8 @@ def deferrable(
         plan: Its predictions.
     """
     uses = Counter(each.weight for each in conversions)
-    found, grown = {}, {}
+    found: dict[str, Placements] = {}
+    grown: dict[str, tuple[int, int]] = {}
     for weight, convert, spec in conversions if plan.accumulate else ():
         if uses[weight] > 1 or not convert.backward.collectives:
             continue

@@ -15,7 +15,7 @@ import ckptsolve
 from ckptsolve.running import Execution, Executor, Owners, trained_inputs
 from ckptsolve.staging import merge_stages
 from fxmeta import StepPlan
-from fxmeta.costing import opaque_in
+from fxmeta.costing import opaque_in, trained_weights
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
 from shardruntime import _torch
 from shardruntime.running.deferring import Deferral, Placements, deferrable_in
@@ -33,6 +33,7 @@ class RankExecutor:
 
     Attributes:
         plan: What the module shows as its plan.
+        summed: In a body, the weights whose gradients autograd adds to leaves.
         draws: Whether it needs a seed.
         always_draws: Whether more than its unsplit leaves may use that.
     """
@@ -43,10 +44,12 @@ class RankExecutor:
         buckets: Sequence[Bucket],
         plan: StepPlan,
         scratch_dir: str | os.PathLike[str] | None = None,
+        is_body: bool = False,
     ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
         self.graphs = [self.graph]
-        schedule, buckets = _with_fewer_stages(schedule, buckets)
+        self.summed = _read_as_they_are(self.graph) if is_body else []
+        schedule, buckets = _with_fewer_stages(schedule, buckets, self.summed)
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         seeded = [node.target for node in self.graph.graph.nodes if isinstance(node.target, Seeded)]
         self.draws = bool(seeded)
@@ -92,13 +95,21 @@ class RankExecutor:
         frame: StepFrame,
         tensors: list[Tensor],
         pieces: Mapping[str, Tensor],
+        leaves: Mapping[str, Tensor],
         records: bool,
         draws: bool,
     ) -> tuple[Execution, list[Any]]:
         """`Executor.start` for a micro-batch, on this rank's pieces."""
         exchange, swaps = self._hooks(frame, pieces)
         return self.executor.start(
-            frame, tensors, pieces, records=records, draws=draws, hooks=exchange, swaps=swaps
+            frame,
+            tensors,
+            pieces,
+            records=records,
+            draws=draws,
+            leaves=leaves,
+            hooks=exchange,
+            swaps=swaps,
         )
 
     def _hooks(
@@ -120,8 +131,14 @@ class RankExecutor:
         }
 
 
+def _read_as_they_are(graph: fx.GraphModule) -> list[str]:
+    """The trained weights that no conversion reads."""
+    converted = {node_meta(node).get("weight") for node in graph.graph.nodes}
+    return [name for name in trained_weights(graph) if name not in converted]
+
+
 def _with_fewer_stages(
-    schedule: ckptsolve.Plan, buckets: Sequence[Bucket]
+    schedule: ckptsolve.Plan, buckets: Sequence[Bucket], summed: Container[str]
 ) -> tuple[ckptsolve.Plan, list[Bucket]]:
     """Keep only the cuts at which a bucket moves, or at which gradients have to be handed over."""
     steps, needed = schedule.steps, set()
@@ -133,7 +150,9 @@ def _with_fewer_stages(
     delayed = {name for bucket in buckets if bucket.backward for name in bucket.nodes}
     for stage, sources in enumerate(schedule.stages.finished_at()):
         # Without a bucket, a gradient is added to the last step's, and freed, at this cut.
-        readers = (user.name for node in sources for user in node.users)
+        readers = (
+            user.name for node in sources if node.target not in summed for user in node.users
+        )
         if schedule.accumulate and not delayed.issuperset(readers):
             needed.add(stage)
     merged, moved = merge_stages(schedule, needed)

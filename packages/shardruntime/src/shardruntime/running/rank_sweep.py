@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from ckptsolve.batching import count_for, part_bounds, sum_dtype
-from ckptsolve.running import Execution, MicroBatch, Named, Sweep, add_into
+from ckptsolve.running import Execution, MicroBatch, Named, Sweep, add_into, summing
 from fxmeta.graph import node_meta, spec_of
 from shardruntime import _torch
 from shardruntime.running.dtensors import strided_as
@@ -74,15 +74,21 @@ class RankSweep(Sweep):
     def run(self, inputs: Named, seeds: Named | None, is_first: bool) -> Named:
         self.begin(self._spread(inputs))
         self.reached = self.reached_by(frozenset(seeds or ()))
-        passes = _StagePass(self, self._spread(seeds or {}), is_first)
-        for step in stage_order(self.position, len(self.body.stages), len(self.parts), bool(seeds)):
-            if isinstance(step, Turn):
-                (passes.backward if step.backward else passes.forward)(step.micro_batch)
-            else:
-                passes.hand_over(step)
-        del passes
+        self._run_stage(self._spread(seeds or {}), is_first)
         self.batches = []
         return self._outputs() if is_first else {}
+
+    def _run_stage(self, seeds: list[Named], is_first: bool) -> None:
+        weights = self.stage_weights.gather()
+        with summing({name: weights[name] for name in self.executor.summed}, self.sums) as leaves:
+            state = _StagePass(self, weights, leaves, seeds, is_first)
+            for step in stage_order(
+                self.position, len(self.body.stages), len(self.parts), any(seeds)
+            ):
+                if isinstance(step, Turn):
+                    (state.backward if step.backward else state.forward)(step.micro_batch)
+                else:
+                    state.hand_over(step)
 
     def gradients(self, scale: Tensor | None) -> tuple[Named, Named]:
         readers = {
@@ -151,10 +157,11 @@ class RankSweep(Sweep):
 
     def _parts_of(self, source: int) -> list[MicroBatch]:
         batch, planned = self.split.batch, (self.split.rows, self.body.count)
-        ranks, lengths = torch.tensor([self.frame[batch]]), ()
+        ranks = torch.tensor([self.frame[batch]])
+        lengths: Sequence[Mapping[str, int]] = ()
         own: Any = 0
         if self.is_local:
-            (ranks, lengths), own = self._ranks_of(source), self._inner_coordinate()  # type: ignore[assignment]
+            (ranks, lengths), own = self._ranks_of(source), self._inner_coordinate()
             planned = planned[0] // math.prod(self.frame.mesh), planned[1] // self.sources
         count, parts = count_for(int(ranks.max()), *planned), []
         for index in range(count):
@@ -218,9 +225,11 @@ class RankSweep(Sweep):
 class _StagePass:
     """The state of one stage during one pass. Values go by the names of the body's nodes."""
 
-    def __init__(self, sweep: RankSweep, seeds: list[Named], is_first: bool) -> None:
+    def __init__(
+        self, sweep: RankSweep, weights: Named, leaves: Named, seeds: list[Named], is_first: bool
+    ) -> None:
         self.sweep, self.seeds, self.is_first = sweep, seeds, is_first
-        self.weights = sweep.stage_weights.gather()
+        self.weights, self.leaves = weights, leaves
         self.values: dict[int, Named] = {}
         self.gradients: dict[int, Named] = {}
         self.calls: dict[int, Execution] = {}
@@ -239,7 +248,7 @@ class _StagePass:
         assert isinstance(frame, StepFrame)
         tensors = [values[key] for key in names.inputs]
         call, outputs = sweep.executor.start(
-            frame, tensors, self.weights, trains, bool(sweep.split.draws)
+            frame, tensors, self.weights, self.leaves, trains, bool(sweep.split.draws)
         )
         values.update(zip(names.outputs, outputs, strict=True))
         for key in names.outputs if self.is_first else ():
@@ -277,9 +286,9 @@ class _StagePass:
         trained = [node for node in crossing if node.name in sweep.reached]
         out, back = (self.values, crossing, step.values), (self.gradients, trained, step.gradients)
         sending, receiving = (out, back) if is_onward else (back, out)
-        sends, receives = self._taken(*sending), self._expected(*receiving)
-        pairs = ([(step.peer, x) for x in tensors] for tensors in (sends, receives))
-        sweep.frame.transport.send_and_receive(*pairs, 0)
+        sends = [(step.peer, tensor) for tensor in self._taken(*sending)]
+        receives = [(step.peer, tensor) for tensor in self._expected(*receiving)]
+        sweep.frame.transport.send_and_receive(sends, receives, 0)
 
     def _taken(
         self, table: dict[int, Named], nodes: Iterable[fx.Node], index: int | None

@@ -42,14 +42,12 @@ class RankSplitExecutor(SplitExecutor[StepFrame]):
         plan: StepPlan,
         scratch_dir: str | os.PathLike[str] | None,
     ) -> None:
-        head, tail = (
-            ends.head and RankExecutor(ends.head, (), plan),
-            RankExecutor(ends.tail, (), plan),
-        )
+        head = RankExecutor(ends.head, (), plan) if ends.head else None
+        tail = RankExecutor(ends.tail, (), plan)
         super().__init__(body.split, head, tail)
         self.plan, self.body, self.gradient_bytes = plan, body, ends.resting.gradient_bytes
         # A rank learns its place only with its first call.
-        self.stages = [RankExecutor(*each, plan, scratch_dir) for each in schedules]
+        self.stages = [RankExecutor(*each, plan, scratch_dir, is_body=True) for each in schedules]
         for index, stage in enumerate(self.stages):
             if link := stage.executor.offload_link:
                 waiting = most_in_flight(index, len(schedules), body.count)

@@ -72,7 +72,9 @@ class GroupTransport(Transport):
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
     ) -> None:
         inboxes = [x if x.is_contiguous() else x.new_empty(x.shape) for _, x in receives]
-        posts = [(dist.irecv, peer, x) for (peer, _), x in zip(receives, inboxes, strict=True)]
+        posts: list[Any] = [
+            (dist.irecv, peer, x) for (peer, _), x in zip(receives, inboxes, strict=True)
+        ]
         posts += [(dist.isend, peer, x.resolve_conj().contiguous()) for peer, x in sends]
         ops = [
             dist.P2POp(op, _as_real(x), group=self.groups[axis], group_peer=peer)
