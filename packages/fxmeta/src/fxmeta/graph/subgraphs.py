@@ -11,7 +11,7 @@ from torch import fx
 from fxmeta.graph.cost import Cost
 from fxmeta.graph.meta import graph_meta, node_meta, signature_of, spec_of
 from fxmeta.graph.modules import attributes_of, graph_module
-from fxmeta.graph.nodes import example_of
+from fxmeta.graph.nodes import example_of, fetch
 from fxmeta.graph.sizes import Size, Sizes, evaluate
 from fxmeta.graph.specs import TensorSpec
 from fxmeta.state import Surroundings
@@ -34,14 +34,16 @@ def subgraph(
     inputs: Sequence[fx.Node],
     outputs: Sequence[Any],
     effects: Iterable[fx.Node] = (),
+    unread: bool = True,
 ) -> fx.GraphModule:
-    """The graph that computes some values from others. It has all the weights, read or not.
+    """The graph that computes some values from others.
 
     Args:
         graph: A captured or per-rank graph.
         inputs: The tensors that it takes after the sizes. Those that were computed arrive dense.
         outputs: What it returns.
         effects: Further nodes that it runs.
+        unread: Whether it also has the weights that it doesn't read.
     """
     result, sizes = fx.Graph(), next(iter(graph.graph.nodes))
     copies = {sizes: result.node_copy(sizes)}
@@ -62,7 +64,9 @@ def subgraph(
     # A part is never called like the model, so nothing of the Python around that is its own.
     signature = replace(signature_of(graph), surroundings=Surroundings())
     meta = graph_meta(graph) | {"signature": signature}
-    return graph_module(result, attributes_of(graph), meta, runs=False)
+    read = (str(node.target) for node in result.find_nodes(op="get_attr"))
+    attributes = attributes_of(graph) if unread else {name: fetch(graph, name) for name in read}
+    return graph_module(result, attributes, meta, runs=False)
 
 
 def at_sizes(graph: fx.GraphModule, sizes: Mapping[str, int]) -> fx.GraphModule:

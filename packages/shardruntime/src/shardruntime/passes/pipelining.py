@@ -79,7 +79,7 @@ class StageCutter:
                 outputs += [node for node in self.returned if node not in self.position]
             needed = needed_nodes(outputs, received)
             inputs = [node for node in (*given, *received) if node in needed]
-            graph = subgraph(self.graph, inputs, outputs)
+            graph = subgraph(self.graph, inputs, outputs, unread=False)
             stages.append(self._stage(graph, inputs, outputs, received))
         return stages
 

@@ -67,7 +67,7 @@ from shardsolve.spmd import Mesh, R, format_layout, resolve_pins
 # No pipeline's stages are perfectly even, and its sends aren't hidden.
 PIPELINE_MARGIN = 1.08
 # With fewer rows than ranks a micro-batch must be split in other ways, which send activations.
-FEW_ROWS_MARGIN, FEW_ROWS_PIPELINE_MARGIN = 1.5, 1.25
+FEW_ROWS_MARGIN = 1.5
 # A size is passed over if only this share of its activations fits. The next one does better.
 LEAST_KEPT_SHARE = 1 / 4
 # Of the ILP's estimate for weights, gradients and state, which also counts some temporaries.
@@ -244,7 +244,7 @@ class SplitSearch:
                 counts = [1]
             fetching = request.cluster.least_seconds("all_to_all", share, mesh, 0)
             for count in counts:
-                extra = FEW_ROWS_PIPELINE_MARGIN if count in few and margin > 1 else 1.0
+                extra = FEW_ROWS_MARGIN if count in few and margin > 1 else 1.0
                 seconds = self._computing_seconds * (count + stages - 1) / count + fetching
                 nbytes = self._estimates[0] if count == counts[-1] else self._least_bytes(count)
                 expand = partial(self._if_exact, partial(self._pipeline, mesh, count))
