@@ -39,6 +39,7 @@ class RepeatingMode(_torch.FakeTensorMode):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.cache_enabled = False
         self._forms: dict[Hashable, tuple[bool, _torch.FakeForm]] = {}
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -61,6 +61,7 @@ from shardsolve import Cluster, Sharding
 from shardsolve.spmd import Pins, registered
 
 
+@rare_full_collections()
 def plan(
     model: nn.Module,
     args: Any = (),

@@ -71,6 +71,7 @@ class ShardingSearch:
         self._mixing = mixing_op(graph, self.sites, ragged) if ragged else ""
         self.most_pairs, self.preferred = most_pairs, preferred or {}
         self._allowed: dict[str, Allowed] = {}
+        self._solved: dict[tuple[Goal, str, float, float], Sharding] = {}
 
     def solve(
         self, goal: Goal, strategy: str = "auto", time_limit: float = 60.0, gap: float = DEFAULT_GAP
@@ -84,6 +85,11 @@ class ShardingSearch:
         check_strategy(strategy)
         if self.ragged and strategy in ("auto", "tensor"):
             strategy = BY_ROWS
+        if (key := (goal, strategy, time_limit, gap)) not in self._solved:
+            self._solved[key] = self._solve(*key)
+        return self._solved[key]
+
+    def _solve(self, goal: Goal, strategy: str, time_limit: float, gap: float) -> Sharding:
         picks, bound = self._best(goal, strategy, time.monotonic() + time_limit, gap)
         if picks is None and goal.limit is not None:
             # At this price a byte outweighs any time.
