@@ -313,3 +313,18 @@ def test_what_cant_be_split_is_refused_and_leaves_the_model_whole():
         parallel(example, strategy="pipeline", batch="local", micro_batches=3)
     with pytest.raises(ValueError, match="each rank's batch has only 8"):
         parallel(example, batch="local", micro_batches=9)
+
+
+@pytest.mark.parametrize(("strategy", "mesh"), [("fsdp", 4), ("pipeline", (2, 2))])
+@on_ranks(4)
+def test_a_second_backward_reaches_every_weight(strategy, mesh):
+    example, plain = pair("mlp", rows=8)
+    module = parallel(example, strategy=strategy, mesh=mesh, micro_batches=2)
+    for side in (module, plain):
+        loss = example.loss(side)
+        torch.autograd.grad(loss, side.blocks[0][0].weight, retain_graph=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A second backward")
+            loss.backward(retain_graph=True)
+            (3 * loss).backward()
+    assert_same_gradients(module, plain)

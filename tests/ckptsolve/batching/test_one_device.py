@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ckptsolve
@@ -265,3 +266,12 @@ def test_a_copy_keeps_its_number():
     module = pickle.loads(pickle.dumps(split(example)))
     example.loss(module).backward()
     assert module.plan.micro_batches == 4
+
+
+def test_the_first_call_may_be_under_a_reentrant_checkpoint():
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).double()
+    x = torch.randn(8, 8, dtype=torch.float64, requires_grad=True)
+    module = ckptsolve.fit(copy.deepcopy(plain), (x,), budget="1GiB", micro_batches=2)
+    for side in (module, plain):
+        checkpoint(side, x, use_reentrant=True).sum().backward()
+    assert_same_gradients(module, plain)

@@ -70,3 +70,27 @@ def test_without_room_shards_are_reduced_at_once():
     module = parallel(example, accumulate=True, budget=refusal.value.minimum_bytes)
     accumulate(module, example, 1, syncs_last=False)
     assert all(p.grad.placements == p.placements for p in module.parameters())
+
+
+@pytest.mark.parametrize(("strategy", "micro_batches"), [("data", 2), ("fsdp", 1)])
+@on_ranks(2)
+def test_gradients_that_wait_take_any_change(strategy, micro_batches):
+    def penalize(side):
+        penalty = side.blocks[0][0].weight.square().sum()
+        getattr(penalty, "full_tensor", penalty.clone)().backward()
+
+    changes = (
+        penalize,
+        lambda side: torch.nn.utils.clip_grad_value_(side.parameters(), 0.001),
+        lambda side: torch._foreach_add_([p.grad for p in side.parameters()], 0.1),
+        lambda side: [p.grad.data.add_(p.data, alpha=0.1) for p in side.parameters()],
+    )
+    example, plain = pair("mlp")
+    module = parallel(example, strategy=strategy, accumulate=True, micro_batches=micro_batches)
+    for change in changes:
+        for side in (module, plain):
+            side.zero_grad()
+            accumulate(side, example, 2, syncs_last=False)
+            change(side)
+            accumulate(side, example, 2)
+        assert_same_gradients(module, plain)

@@ -6,7 +6,7 @@ import ctypes
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -191,6 +191,12 @@ def inside_custom_function() -> bool:
     """Its forward runs with both kinds of gradient off, which `no_grad` doesn't do."""
     is_off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
     return is_off and not torch.is_inference_mode_enabled()
+
+
+def outside_custom_function() -> AbstractContextManager[Any]:
+    """Hides one that the caller is in, as under a reentrant `checkpoint`."""
+    is_inside = inside_custom_function()
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True) if is_inside else nullcontext()
 
 
 def is_in_backward() -> bool:

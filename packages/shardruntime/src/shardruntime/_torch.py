@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 CHECK_AND_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
@@ -97,6 +98,11 @@ def is_accumulating_into(leaf: Tensor) -> bool:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    """The values in nested lists, tuples and dicts."""
+    return _pytree.tree_leaves(nested)
 
 
 def local_tensor(parameter: DTensor) -> Tensor:

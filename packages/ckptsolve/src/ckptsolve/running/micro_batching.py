@@ -12,7 +12,6 @@ from ckptsolve.batching import BatchSplit, MicroBatchPlan, count_for, part_bound
 from ckptsolve.running.executor import Executor
 from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, summing, swept
 from ckptsolve.staging import Plan, merge_stages
-from fxmeta.costing import trained_weights
 from fxmeta.graph import Sizes
 
 S = TypeVar("S", bound=Sizes, contravariant=True)
@@ -72,7 +71,7 @@ class MicroBatchExecutor(SplitExecutor[Sizes]):
         self.graphs = [part.graph for part in parts]
         self.graph, self.gradient_bytes = tail.graph, plan.resting.gradient_bytes
         self.weight_names = tuple(dict.fromkeys(n for part in parts for n in part.weight_names))
-        self.trained = list(trained_weights(self.body.graph))
+        self.trained_names = {name for part in parts for name in part.trained_names}
 
     def sweep(self, sizes: Sizes, weights: Mapping[str, Tensor]) -> Sweep:
         return _DeviceSweep(self, sizes, {name: weights[name] for name in self.body.weight_names})
@@ -89,7 +88,7 @@ def executor_for(
 
 class _DeviceSweep(Sweep):
     def __init__(self, owner: MicroBatchExecutor, sizes: Sizes, weights: Named) -> None:
-        super().__init__(owner.split, weights, owner.trained)
+        super().__init__(owner.split, weights, owner.body.trained_names)
         self.body, self.sizes = owner.body, sizes
         batch, rows = self.split.batch, sizes[self.split.batch]
         count = count_for(rows, self.split.rows, owner.plan.micro_batches)

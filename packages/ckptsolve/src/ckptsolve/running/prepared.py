@@ -15,6 +15,7 @@ from ckptsolve.running.functions import watched_functions
 from ckptsolve.running.opening import open_link
 from ckptsolve.running.rereads import reread_nodes
 from ckptsolve.staging import NodeSequence, Plan
+from fxmeta.costing import trained_weights
 from fxmeta.graph import signature_of
 
 
@@ -44,6 +45,7 @@ class PreparedPlan:
         self.weights: list[fx.Node] = graph.find_nodes(op="get_attr")
         self.named = {str(node.target): node for node in reversed(self.weights)}
         self.weight_names = tuple(self.named)
+        self.trained_names = tuple(trained_weights(self.graph))
         self.returned: Any = graph.output_node().args[0]
         self.numbers = NodeSequence(stages.flow.numbers, stages.flow.numbers)
         self.offloaded = {copy.stage for copy in plan.transfers}

@@ -9,7 +9,7 @@ autograd. Either run has the first one's random numbers and buffers, and leaves 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,6 @@ from torch import Tensor, fx
 
 from fxmeta import _torch
 from fxmeta.calls.outside import OutsideUses
-from fxmeta.costing import trained_weights
 from fxmeta.graph import (
     OutOfPlace,
     Sizes,
@@ -55,8 +54,8 @@ class RerunNeeds:
     generators: Sequence[torch.Generator]
 
     @classmethod
-    def of(cls, captured: fx.GraphModule, planned: Sequence[fx.GraphModule]) -> RerunNeeds:
-        """For a captured graph, and those that its plan runs."""
+    def of(cls, captured: fx.GraphModule, weights: Iterable[str]) -> RerunNeeds:
+        """For a captured graph, and the weights that its plan trains."""
         graph, signature = captured.graph, signature_of(captured)
         keys: dict[fx.Node, Any] = {n: n.target for n in graph.find_nodes(op="get_attr")}
         inputs = graph.find_nodes(op="placeholder")[1:]
@@ -68,7 +67,6 @@ class RerunNeeds:
         generators = [x for x in given if isinstance(x, torch.Generator)]
         if signature.surroundings.draws or generators:
             generators += default_generators(signature.device)
-        weights = (name for part in planned for name in trained_weights(part))
         return cls(
             frozenset([*weights, *(keys[node] for node in inputs if node.users)]),
             frozenset(keys[node] for node in written if node in keys),

@@ -56,6 +56,10 @@ class Runner(Protocol):
         """The parameters, buffers and constants that it reads."""
 
     @property
+    def trained_names(self) -> Iterable[str]:
+        """Those of them that may get a gradient."""
+
+    @property
     def gradient_bytes(self) -> int:
         """What the weights' gradients take on this device."""
 
@@ -126,7 +130,7 @@ class Variant(Generic[R]):
     @cached_property
     def rerun_needs(self) -> RerunNeeds:
         """What backward needs to run it again."""
-        return RerunNeeds.of(self.graph, self.runner.graphs)
+        return RerunNeeds.of(self.graph, self.runner.trained_names)
 
     @cached_property
     def reads(self) -> list[Read]:

@@ -79,7 +79,12 @@ def capture(
 
 
 def _capture(model: nn.Module, call: CallArguments, options: TraceOptions) -> fx.GraphModule:
-    with _torch.no_dispatch_modes(), rare_full_collections(), visiting(None):
+    with (
+        _torch.no_dispatch_modes(),
+        _torch.outside_custom_function(),
+        rare_full_collections(),
+        visiting(None),
+    ):
         graph = _most_general(model, call, options)
     signature, grad = signature_of(graph), torch.is_grad_enabled()
     example, modes = signature.covering(*call), {each: each.training for each in model.modules()}

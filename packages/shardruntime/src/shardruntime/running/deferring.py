@@ -1,8 +1,8 @@
 """Under `no_sync()`, leaves the weights' gradients unreduced until a backward outside it.
 
-Meanwhile `.grad` is a `DTensor` of partial sums. So it has the right value for whoever reads it,
-and `zero_grad` discards it. The next ordinary backward takes it over, and adds it to its own
-gradient before that is reduced. An optimizer's step reduces any that are still there.
+Meanwhile `.grad` is a `DTensor` of partial sums. Any op on it reduces it first, and `zero_grad`
+discards it. The next ordinary backward takes it over, and adds it to its own gradient before that
+is reduced.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -79,9 +80,40 @@ def settle(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         if _is_pending(weight):
             assert isinstance(weight, DTensor) and isinstance(weight.grad, DTensor)
-            with torch.no_grad():
-                reduced = weight.grad.redistribute(placements=weight.placements)
-                weight.grad = _torch.like(weight, reduced.to_local().clone())
+            _reduce(weight.grad, weight.placements)
+
+
+def _reduce(gradient: DTensor, placements: Placements) -> None:
+    gradient.__class__ = DTensor
+    with torch.no_grad():
+        reduced = gradient.redistribute(placements=placements).clone()
+    assert isinstance(reduced, DTensor)
+    _torch.take_piece(gradient, reduced)
+
+
+class _Waiting(DTensor):
+    """Partial sums that take more such terms, and are reduced before any other op."""
+
+    stored: Placements
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        given = [x for x in _torch.leaves_of((args, kwargs)) if isinstance(x, _Waiting)]
+        if op is torch.ops.aten.add_.Tensor and not kwargs:
+            total, term = args
+            if isinstance(term, DTensor) and term.placements == total.placements:
+                _torch.local_tensor(total).add_(_torch.local_tensor(term))
+                return total
+        for gradient in given:
+            if isinstance(gradient, _Waiting):
+                _reduce(gradient, gradient.stored)
+        return op(*args, **(kwargs or {}))
+
+
+def _mark(weight: DTensor) -> None:
+    if _is_pending(weight):
+        gradient: Any = weight.grad
+        gradient.__class__, gradient.stored = _Waiting, weight.placements
 
 
 def _is_pending(weight: Tensor) -> bool:
@@ -126,6 +158,7 @@ class Deferral:
         """Such a weight's gradient, from this rank's term of it."""
         assert isinstance(weight, DTensor)
         placements = self.placements[self._names[id(weight)]]
+        _torch.after_backward(lambda: _mark(weight))
         return _torch.laid_out(own, weight.device_mesh, placements, weight.shape, weight.stride())
 
     def with_earlier(self, name: str, gradient: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ class RankExecutor:
         late = _late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
         self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir)
         self.weight_names = self.executor.weight_names
+        self.trained_names = self.executor.trained_names
         self.gradient_bytes = self.executor.gradient_bytes
 
     @cached_property

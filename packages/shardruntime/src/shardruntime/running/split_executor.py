@@ -68,6 +68,11 @@ class RankSplitExecutor(SplitExecutor[StepFrame]):
         self.draws = is_seeded or any(part.draws for part in outer)
         self.always_draws = is_seeded or any(part.always_draws for part in outer)
         self._reached = cache(body.reached)
+        # A stage's graph reads held copies, under names of their own.
+        reached = self._reached(frozenset(body.outputs))
+        self.trained_names = {name for part in outer for name in part.trained_names}.union(
+            *(body.trained_by(stage, reached) for stage in body.stages)
+        )
 
     @cached_property
     def deferrable(self) -> dict[str, Placements]:
