@@ -16,7 +16,9 @@ SHARES = {"rotor": (0.5, 0.25, 0.14), "pofo": (0.25, 0.14), "chen": (0.25,)}
 
 def fitted(solver, budget):
     example = build(CASE)
-    module = ckptsolve.fit(*example, budget=budget, solver=solver, output=only_loss)
+    module = ckptsolve.fit(
+        *example, budget=budget, solver=solver, output=only_loss, micro_batches=1
+    )
     print(
         f"{solver} at {budget / MIB:.0f} MiB offloads {module.plan.offloaded_bytes / MIB:.0f} MiB"
     )

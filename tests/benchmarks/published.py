@@ -45,7 +45,7 @@ def predicted_seconds(name, gpu, count, strategy, rows, length):
         options["precision"] = "bf16"
     return shardruntime.plan(
         *example, mesh=count, cluster=gpu, budget="400GiB", strategy=strategy, solver="rotor",
-        **options,
+        micro_batches=1, **options,
     ).seconds  # fmt: skip
 
 

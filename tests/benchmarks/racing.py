@@ -31,7 +31,8 @@ def own_rows(example):
 
 def ours(name, budget=None, compile=False):
     example = build(name)
-    module = shardruntime.parallelize(*example, budget=budget, compile=compile, output=only_loss)
+    options = {"budget": budget, "compile": compile, "micro_batches": 1}
+    module = shardruntime.parallelize(*example, output=only_loss, **options)
     return trainer(example, module)
 
 

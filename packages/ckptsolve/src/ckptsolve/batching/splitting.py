@@ -127,7 +127,8 @@ def split_batch(graph: fx.GraphModule, device: Device, rule: RowRule | None = No
         raise UnsplittableError("no input has rows")
     if len(sizes) > 1 or not isinstance(batch := next(iter(sizes)), sympy.Symbol):
         raise UnsplittableError(
-            "the model's code fixes the batch's size, as a loop over rows or int() of a size does"
+            "the model's code fixes the batch's size, as a loop over rows or int() of a size does. "
+            "If an input has no rows and only happens to have that size, say so in batch_dims"
         )
     marks = {node.name: dims.get(node) for node in input_names(graph)}
     graph, rows = copy_graph(graph, runs=False), RowTracker(batch, rule)

@@ -1,6 +1,7 @@
 """Runs a plan: the executor, and the links that offloaded tensors travel over.
 
-`execution.py` allocates what `staging/stage_memory.py` predicts. Change them together.
+`execution.py` allocates what `staging/stage_memory.py` predicts. Change them together. `sweeps.py`
+runs it once for each micro-batch.
 """
 
 from ckptsolve.running.assembling import DeviceDispatcher, DeviceRunner, assemble

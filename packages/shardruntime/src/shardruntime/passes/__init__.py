@@ -1,7 +1,8 @@
 """The passes from a sharding to a module.
 
 `comm_apply.py` makes a rank's graph, `comm_metainfo.py` costs its collectives, `overlap.py` buckets
-them around a schedule, and `assembling.py` makes the module.
+them around a schedule, and `assembling.py` makes the module. For micro-batches, `hoisting.py` takes
+the weights' collectives out of the graph, and `pipelining.py` cuts it into stages.
 """
 
 from shardruntime.passes.assembling import assemble

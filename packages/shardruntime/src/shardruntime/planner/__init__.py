@@ -1,7 +1,8 @@
 """Finds the fastest plan within a budget, or restores a saved one.
 
-`search.py` explains the search. `timing.py` and `calibration.py` measure for it, and `dispatch.py`
-plans on rank 0 for all ranks.
+`search.py` explains the search for a whole batch, and `split_search.py` that for micro-batches and
+pipelines. `choosing.py` weighs the two. `timing.py` and `calibration.py` measure for them, and
+`dispatch.py` plans on rank 0 for all ranks.
 """
 
 from shardruntime.planner.calibration import (

@@ -2,7 +2,8 @@
 
 `transport.py` sends, `redistributing.py` changes a tensor's layout, and `exchange.py` runs the
 buckets that `passes/overlap.py` predicts. `peers.py` makes ranks agree and fail together.
-`eager.py` and `gathering.py` serve the model's code that runs outside the plan.
+`eager.py` and `gathering.py` serve the model's code that runs outside the plan. `rank_sweep.py`
+runs micro-batches, in the order of `one_f_one_b.py`.
 """
 
 from shardruntime.running.batches import LocalDemand, WholeBatch
