@@ -315,8 +315,9 @@ def test_the_budget_is_the_real_peak(strategy, accumulate):
 @on_ranks(4)
 def test_the_budget_is_the_real_peak_on_two_axes():
     plan = check_real_peak(0.22, strategy="tensor", mesh=(2, 2), cluster="cpu")
-    # The budget binds. Measured times decide which of the two pays for it.
-    assert plan.explanation["recomputed_seconds"] > 0 or plan.decisions["chunked_loss"]
+    # The budget binds. Measured times decide which of the three pays for it.
+    recomputes = plan.explanation["recomputed_seconds"] > 0
+    assert recomputes or plan.decisions["chunked_loss"] or plan.micro_batches > 1
 
 
 @on_ranks(2)

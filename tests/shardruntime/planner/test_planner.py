@@ -180,7 +180,8 @@ def test_slow_links_get_a_pipeline_whose_early_stages_recompute_more():
     cluster = dataclasses.replace(cluster, devices_per_node=1, between=slow)
     example = llama_3("8B", layers=4, vocab=4096, rows=16, length=2048)
     options = dict(mesh=4, cluster=cluster, output=only_loss, solver="rotor")
-    made = shardruntime.plan(*example, budget="4.05GiB", **options)
+    assert shardruntime.plan(*example, budget="4.5GiB", **options).pipeline_stages == 4
+    made = shardruntime.plan(*example, budget="4.05GiB", strategy="pipeline", **options)
     stages = made.explanation["pipeline"]["stages"]
     assert made.pipeline_stages == 4 and all(s["peak_bytes"] <= made.budget for s in stages)
     assert stages[0]["recomputed_share"] > stages[-1]["recomputed_share"]

@@ -185,7 +185,10 @@ def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
 def test_a_plan_of_each_version_says_what_it_does(saved):
     text, page = str(saved), saved.to_html()
     opening = text.partition("\n")[0]
-    assert re.match(r"FSDP over 2 CPU ranks, with \d+% of forward recomputed", opening)
+    kind = "FSDP over 2 CPU ranks, with"
+    if saved.version == 5:
+        kind = "Pipeline parallel over 2 CPU ranks, with 4 micro-batches and"
+    assert re.match(rf"{kind} \d+% of forward recomputed", opening)
     assert f"<h1>{opening}</h1>" in page and "256 samples" in text and "samples/s" in text
     # What an older file lacks is not made up.
     assert ("AdamW" in text) == ("% MFU" in text) == ("unknown" not in text) == (saved.version > 2)
