@@ -4,6 +4,7 @@ import itertools
 import random
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxmeta.hardware.peak import Rise
 from shardruntime.running.meshes import open_mesh
@@ -54,3 +55,16 @@ def test_a_split_over_two_axes_allocates_only_its_result():
         (piece,) = finish(redistribute([x], [sliced], frame, view=False))
     assert torch.equal(piece, x[:, 64:96])
     assert rise.peak_bytes == sliced.redistribution.peak_bytes == 2 * 2**20
+
+
+@on_ranks(2)
+def test_an_all_reduce_holds_no_memory_after_its_wait():
+    transport, held = Peers(open_mesh("cpu", (2,))).transport, 0
+    for _ in range(300):
+        tensor = torch.ones(64, dtype=torch.complex64)
+        storage = StorageWeakRef(tensor.untyped_storage())
+        transport.all_reduce(tensor, 0)()
+        total = tensor[-1].item()
+        del tensor
+        held += not storage.expired()
+    assert (held, total) == (0, 2)

@@ -117,6 +117,18 @@ class PairwiseTransport(GroupTransport):
         super().__init__(mesh)
         self.takes_turns = False
 
+    def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
+        # Gloo's thread holds what it is given for a moment after the wait. Emptying an alias
+        # leaves it no memory to hold.
+        alias = _as_real(tensor).data
+        reduced = super().all_reduce(alias, axis, op)
+
+        def wait() -> None:
+            reduced()
+            alias.set_()
+
+        return wait
+
     def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
         wait = self._swap([mine] * len(rows), rows.unbind(), axis)
         rows[self.groups[axis].rank()].copy_(mine)
