@@ -17,7 +17,6 @@ Labels = NDArray[np.void]
 # A label is a plan for the stages before some position. Pairs are (forward, backward in reverse).
 _LABEL = np.dtype(
     [
-        ("score", np.float64),  # a lower bound on the whole step; infinite in an empty cell
         ("clock", np.float64, (2,)),
         ("link_free", np.float64, (2,)),  # when the link finishes the latest offloaded input
         ("staying", np.int64),  # bytes of earlier blocks' inputs that are never offloaded
@@ -73,13 +72,15 @@ def best_sweeps(
     limits = _Limits(memory, bandwidth, deadline, byte_price, unit, classes, kinds)
     width = classes * others
     labels = np.zeros((count + 1) * width, _LABEL)
-    labels["score"][1:] = np.inf
+    # Lower bounds on the whole step, infinite in an empty cell. Most labels are never touched.
+    scores = np.full(len(labels), np.inf)
+    scores[0] = 0.0
     labels["sender"][0] = -1
     needs = least_with_link(costs, table.least)
     for position in range(count):
-        cells = _undominated(labels["score"][position * width :][:width], kinds)
-        _extend_all(costs, table, limits, needs, remaining, labels, position * width + cells)
-    scores = labels["score"][count * width :]
+        cells = position * width + _undominated(scores[position * width :][:width], kinds)
+        _extend_all(costs, table, limits, needs, remaining, labels, scores, cells)
+    scores = scores[count * width :]
     for index in np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]:
         yield _blocks(labels, count * width + int(index), width, kinds)
 
@@ -151,11 +152,12 @@ def _extend_all(
     needs: Bytes,
     remaining: Seconds,
     labels: Labels,
+    scores: Seconds,
     indices: NDArray[np.intp],
 ) -> None:
     """The loop is compiled too, as a call from Python takes longer than its work."""
     for index in indices:
-        _extend(costs, table, limits, needs, remaining, labels, index)
+        _extend(costs, table, limits, needs, remaining, labels, scores, index)
 
 
 @compiled
@@ -166,6 +168,7 @@ def _extend(
     needs: Bytes,
     remaining: Seconds,
     labels: Labels,
+    scores: Seconds,
     index: int,
 ) -> None:
     """Follow one label with every block, its input staying or offloaded."""
@@ -237,10 +240,11 @@ def _extend(
             cell += int(staying / (limits.memory + 1) * limits.memory_classes)
             cell = cell * _BACKLOG_CLASSES + _backlog_class(out_free - forth, limits.backlog_unit)
             cell = cell * _BACKLOG_CLASSES + _backlog_class(in_free - back, limits.backlog_unit)
-            new = labels[(h + 1) * width + cell]
+            cell += (h + 1) * width
             score = seconds + limits.byte_price * (label["moved"] + sent)
-            if score < new["score"]:
-                new["score"], new["staying"], new["room"] = score, staying, block_room
+            if score < scores[cell]:
+                scores[cell], new = score, labels[cell]
+                new["staying"], new["room"] = staying, block_room
                 new["clock"][_FORWARD], new["clock"][_BACKWARD] = forth, back
                 new["link_free"][_FORWARD], new["link_free"][_BACKWARD] = out_free, in_free
                 new["moved"], new["sent"] = label["moved"] + sent, sent

@@ -39,10 +39,14 @@ class Branch(Generic[T]):
     @cached_property
     def children(self) -> list[Branch[T]]:
         """What `expand` gives, with bounds that are at least this branch's."""
-        return [
-            replace(c, seconds=max(c.seconds, self.seconds), nbytes=max(c.nbytes, self.nbytes))
-            for c in self.expand()
-        ]
+        return [child.at_least(self.seconds, self.nbytes) for child in self.expand()]
+
+    def at_least(self, seconds: float, nbytes: int = 0) -> Branch[T]:
+        """With these bounds, if they are higher. The two share the work of expanding."""
+        if self.seconds >= seconds and self.nbytes >= nbytes:
+            return self
+        seconds, nbytes = max(self.seconds, seconds), max(self.nbytes, nbytes)
+        return replace(self, seconds=seconds, nbytes=nbytes, expand=lambda: self.children)
 
 
 def mapped(

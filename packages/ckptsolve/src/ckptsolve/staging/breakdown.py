@@ -32,7 +32,7 @@ class _TalliedMemory(StageMemory):
     """Counts what is alive when a step first reaches the peak that the plan has for it."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan.stages.device)
+        super().__init__(plan.stages.device, plan.stages.flow)
         self.tallies: list[Counter[str]] = []
         self._peaks = (step.peak_bytes for step in plan.steps)
         self._awaited: int | None = None
@@ -50,6 +50,11 @@ class _TalliedMemory(StageMemory):
             self._alive.append((block.lifetime, self._is_repeating))
         self._tally_at_peak()
         return block
+
+    def work(self, seconds: float, scratch: int, owner: fx.Node | None = None) -> None:
+        block = self.allocate(scratch, "scratch", owner)
+        super().work(seconds, 0)
+        del block
 
     def run_forward(self, segment: Segment, forward: Forward) -> None:
         self._is_repeating = not forward.is_first

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from torch import fx
 
-from fxmeta.costing import differentiated
+from fxmeta.costing import Wiring, differentiated
 from fxmeta.graph import cost_of, graph_meta, node_meta, picked_output, tensor_inputs, tensor_specs
 
 # The node that allocates it, and which of that node's tensors it is.
@@ -22,11 +24,13 @@ class Dataflow:
         storages: The storage behind each tensor of each node.
         nbytes: The size of each storage that a call allocates. Inputs and weights are not listed.
         saved: The storages that each differentiated call keeps for its backward.
+        wiring: Gives a node's `Wiring`.
     """
 
     def __init__(self, graph: fx.GraphModule) -> None:
         if "device" not in graph_meta(graph):
             raise ValueError("The graph has no costs yet: run fxmeta.annotate on it first")
+        self.wiring = cache(Wiring.of)
         self.numbers: list[fx.Node] = []
         self.calls: list[fx.Node] = []
         self.outputs = graph.graph.output_node().all_input_nodes

@@ -34,7 +34,7 @@ def predict(
     timed = replay(stages.chain, schedule, bandwidth)
     forwards, finished = _forwards(stages, schedule), stages.finished_at()
     flow, device = stages.flow, stages.device
-    memory = memory or StageMemory(device)
+    memory = memory or StageMemory(device, flow)
     fixed = device.workspace_bytes + resting.before_step(accumulate)
     memory.held.append(memory.allocate(fixed, "resting"))
     for node in stages.graph.graph.nodes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,6 +52,15 @@ class Redo:
     dropped: frozenset[StorageId]
     refilled: dict[fx.Node, list[fx.Node]]
 
+    @cached_property
+    def savers(self) -> dict[fx.Node, list[fx.Node]]:
+        """`refilled` the other way round."""
+        found: dict[fx.Node, list[fx.Node]] = {}
+        for node, sources in self.refilled.items():
+            for source in sources:
+                found.setdefault(source, []).append(node)
+        return found
+
 
 class Segment:
     """The nodes of one stage, and how they connect to the rest of the graph.
@@ -73,6 +82,7 @@ class Segment:
         self.roots = tuple(node for node in self.exports if node in flow.differentiated)
         self.side: set[StorageId] = set()
         self._redos: dict[frozenset[fx.Node], Redo] = {}
+        self._made: dict[Hashable, tuple[NodeSequence, tuple[fx.Node, ...]]] = {}
 
     def lasting(self) -> set[StorageId]:
         """The storages made here that dropping would not free."""
@@ -92,6 +102,22 @@ class Segment:
             if node in found:
                 found.update(source for source in node.all_input_nodes if runs(source))
         return [node for node in self.nodes if node in found]
+
+    def making(
+        self, needed: frozenset[fx.Node], is_first: bool, redo: Redo | None
+    ) -> tuple[NodeSequence, tuple[fx.Node, ...]]:
+        """What a forward runs for these of its values, and those of them that it makes."""
+        if (key := (needed, is_first, redo)) in self._made:
+            return self._made[key]
+
+        def repeats(node: fx.Node) -> bool:
+            return not (self.is_frozen or node_meta(node).get("once"))
+
+        stores = tuple(n for n in self.nodes if n in needed and (is_first or repeats(n)))
+        outputs = [*stores, *((*self.roots, *redo.sequence.inputs) if redo else ())]
+        nodes = self.nodes if is_first else self.ancestors(filter(repeats, outputs), repeats)
+        self._made[key] = NodeSequence(nodes, outputs), stores
+        return self._made[key]
 
     def redo(self, chosen: Collection[fx.Node]) -> Redo:
         """The recording that drops what these nodes make, and what is always dropped."""
@@ -146,17 +172,6 @@ def forward_of(
     segment: Segment, needed: Collection[fx.Node], is_first: bool, redo: Redo | None
 ) -> Forward:
     """A forward that makes those of the `needed` values that are the stage's to make."""
-
-    def repeats(node: fx.Node) -> bool:
-        return not (segment.is_frozen or node_meta(node).get("once"))
-
-    stores = [node for node in segment.nodes if node in needed and (is_first or repeats(node))]
-    outputs = list(stores)
-    if redo is not None:
-        outputs += [*segment.roots, *redo.sequence.inputs]
-    nodes: Sequence[fx.Node] = segment.nodes
-    if not is_first:
-        nodes = segment.ancestors(filter(repeats, outputs), repeats)
-    sequence = NodeSequence(nodes, outputs)
+    sequence, stores = segment.making(segment.own.intersection(needed), is_first, redo)
     takes = frozenset(n for n in sequence.inputs if n not in needed and n.op == "call_function")
-    return Forward(sequence, is_first, tuple(stores), takes, redo)
+    return Forward(sequence, is_first, stores, takes, redo)

@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import fx
 
+from ckptsolve.staging.dataflow import Dataflow
 from ckptsolve.staging.segments import Forward, Redo, Segment
 from fxmeta import Device, Lifetime
 from fxmeta.costing import Memory, SimulatedStorage
@@ -19,8 +20,8 @@ GENERATOR_STATE_BYTES = torch.Generator().get_state().nbytes
 class StageMemory(Memory):
     """Memory that is driven a stage at a time. `values` holds what passes between steps."""
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
+    def __init__(self, device: Device, flow: Dataflow) -> None:
+        super().__init__(device, flow.wiring)
         self.state_bytes = GENERATOR_STATE_BYTES if device.kind == "cpu" else 0
         self.held: list[SimulatedStorage | None] = []
         self._records: dict[Segment, tuple[Redo, dict[fx.Node, list[SimulatedStorage]]]] = {}
@@ -86,15 +87,11 @@ class StageMemory(Memory):
     def _redo(self, segment: Segment) -> None:
         stored = self.values
         redo, self.values = self._records.pop(segment)
-        savers: dict[fx.Node, list[fx.Node]] = {}
-        for node, sources in redo.refilled.items():
-            for source in sources:
-                savers.setdefault(source, []).append(node)
         for node in redo.sequence.nodes:
             kept = self.saved.pop(node, [])
             self.forward(node, node in segment.flow.saved)
             self.saved[node] = kept + self._own_dropped(segment, redo, node)
-            for saver in savers.get(node, ()):
+            for saver in redo.savers.get(node, ()):
                 self.saved[saver] += self.values[node]
             for dead in redo.sequence.dying[node]:
                 del self.values[dead]

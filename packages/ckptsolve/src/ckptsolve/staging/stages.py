@@ -182,7 +182,7 @@ def _cost(segment: Segment, choices: Choices, shared: Sequence[fx.Node], device:
     lasting = {*segment.exports, *(n for n in segment.nodes if node_meta(n).get("once"))}
 
     def after_forward(redo: Redo | None) -> StageMemory:
-        memory = StageMemory(device)
+        memory = StageMemory(device, flow)
         memory.values = {node: [memory.allocate(0, "given")] for node in segment.inputs}
         memory.run_forward(segment, forward_of(segment, lasting, True, redo))
         return memory

@@ -9,7 +9,14 @@ from fxmeta.costing.cache import load_cached, store_cached
 from fxmeta.costing.dataless_shards import WeightShard
 from fxmeta.costing.estimator import has_overrides, op_cost, register_cost
 from fxmeta.costing.leaves import opaque_in
-from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
+from fxmeta.costing.memory import (
+    Lifetime,
+    Memory,
+    SimulatedStorage,
+    Wiring,
+    differentiated,
+    last_uses,
+)
 from fxmeta.costing.optimizer_building import (
     OptimizerFactory,
     groups_of,
@@ -51,6 +58,7 @@ __all__ = [
     "OptimizerFactory",
     "Profile",
     "RestingMemory",
+    "Wiring",
     "ShardwiseOps",
     "SimulatedStorage",
     "SplitAxes",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import fx
 
@@ -53,8 +54,26 @@ class Totals:
     tick: int = 0
 
 
+class Wiring(NamedTuple):
+    """A node's `picked_output`, its `tensor_inputs`, and the keys of its tensors' gradients."""
+
+    picked: tuple[fx.Node, int] | None
+    inputs: list[fx.Node]
+    keys: list[tuple[fx.Node, int]]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> Wiring:
+        """Read it from the graph."""
+        keys = [(node, index) for index in range(len(tensor_specs(node)))]
+        return cls(picked_output(node), tensor_inputs(node), keys)
+
+
 class Memory:
     """The memory of a step, driven node by node.
+
+    Args:
+        device: Where it runs.
+        wiring: Simulations of one graph can share a cached `Wiring.of`.
 
     Attributes:
         totals: The running totals.
@@ -62,43 +81,39 @@ class Memory:
         saved: What each recorded node keeps for its backward.
         retained: What recorded nodes keep for as long as autograd's graph lives.
         gradients: The gradient so far of each node's tensors, by `(node, index)`.
-        lifetimes: Every allocation so far.
-        history: For each tick, the time at its end and the peak during it.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.totals = device, Totals()
+    def __init__(self, device: Device, wiring: Callable[[fx.Node], Wiring] = Wiring.of) -> None:
+        self.device, self.wiring, self.totals = device, wiring, Totals()
         self.values: dict[fx.Node, list[SimulatedStorage]] = {}
         self.saved: dict[fx.Node, list[SimulatedStorage]] = {}
         self.retained: list[SimulatedStorage] = []
         self.gradients: dict[tuple[fx.Node, int], SimulatedStorage] = {}
-        self.lifetimes: list[Lifetime] = []
-        self.history: list[tuple[float, int]] = []
 
     def allocate(self, nbytes: int, kind: str, owner: fx.Node | None = None) -> SimulatedStorage:
         """A new storage."""
         totals = self.totals
         totals.resident += nbytes
-        totals.peak = max(totals.peak, totals.resident)
-        self.lifetimes.append(lifetime := Lifetime(nbytes, kind, owner, totals.tick))
-        return SimulatedStorage(totals, lifetime)
+        if totals.resident > totals.peak:
+            totals.peak = totals.resident
+        return SimulatedStorage(totals, Lifetime(nbytes, kind, owner, totals.tick))
 
     def work(self, seconds: float, scratch: int, owner: fx.Node | None = None) -> None:
         """End a tick that takes this long, and this much beyond what is resident."""
-        block = self.allocate(max(0, scratch), "scratch", owner)
         totals = self.totals
+        if totals.resident + scratch > totals.peak:
+            totals.peak = totals.resident + scratch
         totals.seconds += seconds
-        self.history.append((totals.seconds, totals.resident))
         totals.tick += 1
-        del block
 
     def forward(self, node: fx.Node, record: bool = True) -> None:
         """Run a node whose inputs are in `values`; if `record`, keep what backward needs."""
-        if picked := picked_output(node):
+        picked, sources, _ = self.wiring(node)
+        if picked:
             self.values[node] = [self.values[picked[0]][picked[1]]]
             return
         cost = cost_of(node)
-        inputs = [self.values[source][0] for source in tensor_inputs(node)]
+        inputs = [self.values[source][0] for source in sources]
         self.values[node] = outputs = [
             self.allocate(out.nbytes, "activation", node)
             if out.shares is None
@@ -106,14 +121,20 @@ class Memory:
             for out in cost.outputs
         ]
         if not record:
-            self.work(cost.forward_seconds, cost.no_grad_peak - cost.output_bytes, node)
+            self.work(cost.forward_seconds, max(0, cost.no_grad_peak - cost.output_bytes), node)
             return
-        self.saved[node] = [inputs[i] for i in cost.saved_inputs]
-        self.saved[node] += [outputs[i] for i in cost.saved_outputs]
+        saved: list[SimulatedStorage] = []
+        self.saved[node] = saved
+        for i in cost.saved_inputs:
+            saved.append(inputs[i])
+        for i in cost.saved_outputs:
+            saved.append(outputs[i])
         if cost.saved_bytes:
-            self.saved[node].append(self.allocate(cost.saved_bytes, "activation", node))
-        self.retained += [inputs[i] for i in cost.retained_inputs]
-        self.retained += [outputs[i] for i in cost.retained_outputs]
+            saved.append(self.allocate(cost.saved_bytes, "activation", node))
+        for i in cost.retained_inputs:
+            self.retained.append(inputs[i])
+        for i in cost.retained_outputs:
+            self.retained.append(outputs[i])
         if cost.retained_bytes:
             self.retained.append(self.allocate(cost.retained_bytes, "activation", node))
         self.work(cost.forward_seconds, cost.forward_scratch, node)
@@ -129,18 +150,19 @@ class Memory:
 
     def backward(self, node: fx.Node) -> None:
         """Turn a node's gradients into its inputs', and free what it saved."""
-        incoming = [self.gradients.pop((node, i), None) for i in range(len(tensor_specs(node)))]
+        picked, sources, keys = self.wiring(node)
+        incoming = [self.gradients.pop(key, None) for key in keys]
         if not any(incoming):
             self.saved.pop(node, None)
             return
-        if picked := picked_output(node):
+        if picked:
             self.add_gradient(*picked, incoming.pop())
             return
         cost = cost_of(node)
         self.work(cost.backward_seconds, cost.backward_peak, node)
         self.saved.pop(node, None)
         results = []
-        for source, made in zip(tensor_inputs(node), cost.gradients, strict=True):
+        for source, made in zip(sources, cost.gradients, strict=True):
             if made and made.shares is None:
                 results.append((source, self.allocate(made.nbytes, "gradient", source)))
             elif made and (handed_on := incoming[made.shares or 0]):
@@ -179,6 +201,31 @@ class Memory:
         if block:
             block.lifetime.kind, block.lifetime.owner = "weight gradient", node
         return block
+
+
+class RecordedMemory(Memory):
+    """One that keeps a record, in which scratch is a storage too.
+
+    Attributes:
+        lifetimes: Every allocation so far.
+        history: For each tick, the time at its end and the peak during it.
+    """
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.lifetimes: list[Lifetime] = []
+        self.history: list[tuple[float, int]] = []
+
+    def allocate(self, nbytes: int, kind: str, owner: fx.Node | None = None) -> SimulatedStorage:
+        block = super().allocate(nbytes, kind, owner)
+        self.lifetimes.append(block.lifetime)
+        return block
+
+    def work(self, seconds: float, scratch: int, owner: fx.Node | None = None) -> None:
+        block = self.allocate(scratch, "scratch", owner)
+        super().work(seconds, 0)
+        self.history.append((self.totals.seconds, self.totals.resident))
+        del block
 
 
 def last_uses(

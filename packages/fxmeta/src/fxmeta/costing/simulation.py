@@ -10,7 +10,13 @@ import torch
 from torch import fx
 
 from fxmeta.costing.dataless_shards import WeightShard
-from fxmeta.costing.memory import Lifetime, Memory, SimulatedStorage, differentiated, last_uses
+from fxmeta.costing.memory import (
+    Lifetime,
+    RecordedMemory,
+    SimulatedStorage,
+    differentiated,
+    last_uses,
+)
 from fxmeta.costing.optimizer_building import OptimizerFactory
 from fxmeta.costing.optimizers import OptimizerCost, optimizer_cost
 from fxmeta.graph import (
@@ -160,7 +166,7 @@ def timeline(
         list(graph.graph.nodes),
         output_nodes(graph),
     )
-    memory = Memory(device)
+    memory = RecordedMemory(device)
     trainable = [n for n in outputs if any(spec.requires_grad for spec in tensor_specs(n))]
     losses = [n for n in trainable if tensor_specs(n)[0].numel == 1] or trainable
     reached, recorded = differentiated(losses), differentiated(trainable)

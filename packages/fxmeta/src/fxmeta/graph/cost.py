@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -77,7 +78,7 @@ class Cost:
         """Floating-point operations in forward and backward."""
         return self.forward_flops + self.backward_flops
 
-    @property
+    @cached_property
     def output_bytes(self) -> int:
         """New storage that the outputs take."""
         return sum(output.nbytes for output in self.outputs)
@@ -87,7 +88,7 @@ class Cost:
         """New storage that the inputs' gradients take."""
         return sum(gradient.nbytes for gradient in self.gradients if gradient)
 
-    @property
+    @cached_property
     def forward_scratch(self) -> int:
         """What forward allocates and frees again."""
         lasting = self.output_bytes + self.saved_bytes + self.retained_bytes

@@ -124,13 +124,14 @@ def graph_module(
             f"The model has a part named {taken[0]!r}, which torch.fx reserves. To go on, rename "
             "it, or wrap the model in a module of your own."
         )
+    owners: dict[tuple[str, ...], nn.Module] = {}
     for path, tensor in attributes.items():
         *parents, name = path.split(".")
         owner: nn.Module = module
-        for parent in parents:
-            if parent not in dict(owner.named_children()):
-                owner.add_module(parent, nn.Module())
-            owner = owner.get_submodule(parent)
+        for depth, parent in enumerate(parents, 1):
+            if (key := tuple(parents[:depth])) not in owners:
+                owner.add_module(parent, owners.setdefault(key, nn.Module()))
+            owner = owners[key]
         if isinstance(tensor, nn.Parameter):
             owner.register_parameter(name, tensor)
         else:

@@ -6,6 +6,7 @@ dimension, and otherwise only smooth ops and casts.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,12 @@ class _Norm(NamedTuple):
     source: fx.Node
     weight: fx.Node | None
     eps: float
+
+
+class _Value(NamedTuple):
+    """In a formula, its input or the result of one of its ops."""
+
+    place: int
 
 
 def fuse_norms(graph: fx.GraphModule) -> fx.GraphModule:
@@ -133,19 +140,28 @@ def _weight_after(normed: fx.Node) -> fx.Node | None:
 
 def _epsilon(nodes: list[Any], source: fx.Node, wide: fx.Node) -> float | None:
     """The one with which `rms_norm` equals the formula, on rows of every magnitude."""
-    width = spec_of(source).shape[-1]
-    numbers = [x for node in nodes for x in node.args if type(x) in (int, float) and x > 0]
+    places = {source: _Value(0), wide: _Value(0)} | {n: _Value(i) for i, n in enumerate(nodes, 1)}
+    formula = []
+    for node in nodes:
+        args = node.args[:1] if node.target in REDUCTIONS else node.args
+        formula.append((node.target, tuple(places.get(arg, arg) for arg in args)))
+    shape = spec_of(source).shape
+    return _matching_epsilon(tuple(formula), len(shape), shape[-1])
+
+
+@cache
+def _matching_epsilon(formula: tuple[tuple[Any, Any], ...], ndim: int, width: int) -> float | None:
+    numbers = [x for _, args in formula for x in args if type(x) in (int, float) and x > 0]
     with _torch.no_dispatch_modes(), torch.no_grad():
         scales = torch.logspace(-24, 4, 15, dtype=torch.float64, device="cpu")
         row = torch.arange(1, width + 1, dtype=torch.float64, device="cpu").sin()
-        x = torch.outer(scales, row).view(*[1] * (len(spec_of(source).shape) - 2), -1, width)
-        values = {source: x, wide: x}
-        for node in nodes:
-            args = fx.node.map_arg(node.args, values.__getitem__)
-            is_reduction = node.target in REDUCTIONS
-            values[node] = node.target(*((args[0], [-1], True) if is_reduction else args))
+        x = torch.outer(scales, row).view(*[1] * (ndim - 2), -1, width)
+        values = [x]
+        for op, given in formula:
+            args = [values[arg.place] if isinstance(arg, _Value) else arg for arg in given]
+            values.append(op(*args, [-1], True) if op in REDUCTIONS else op(*args))
         for eps in (0.0, *numbers, *(n / width for n in numbers)):
             fused = aten.rms_norm(x, [width], None, eps)
-            if torch.allclose(values[nodes[-1]], fused, TOLERANCE, 0.0):
+            if torch.allclose(values[-1], fused, TOLERANCE, 0.0):
                 return float(eps)
     return None

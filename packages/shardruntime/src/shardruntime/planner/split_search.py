@@ -202,7 +202,7 @@ class SplitSearch:
         found = shardings_for(self.lowering.body_graph(counts[0], 1), request)
         shardings = list(itertools.chain(*found.values()))
         branches = self._sharded(counts[0], shardings, None)
-        yield from (replace(branch, seconds=max(branch.seconds, least)) for branch in branches)
+        yield from (branch.at_least(least) for branch in branches)
         if counts[1:]:
             yield Branch(least, expand=partial(self._after, branches, counts[1:], least))
 
