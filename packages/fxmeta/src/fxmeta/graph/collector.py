@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-THRESHOLDS = (20_000, 20, 1000)
+THRESHOLDS = (100_000, 100, 1000)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from shardruntime.passes.hoisting import gathers_weights, hoist_weights
 from shardruntime.passes.overlap import (
     UNLIMITED,
     Overlap,
+    merged_messages,
     overlap_within,
     plan_overlap,
     restore_overlap,
@@ -30,6 +31,7 @@ __all__ = [
     "gathers_weights",
     "hoist_weights",
     "lower_part",
+    "merged_messages",
     "overlap_within",
     "plan_overlap",
     "restore_overlap",

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
@@ -108,6 +108,14 @@ def restore_overlap(plan: ckptsolve.Plan, buckets: Sequence[Bucket]) -> Overlap:
     return placer.timed()
 
 
+def merged_messages(each: Sequence[tuple[Message, ...]]) -> tuple[Message, ...]:
+    """The collectives of redistributions that share a bucket."""
+    if len(each) == 1:
+        return each[0]
+    hops = zip(*each, strict=True)
+    return tuple(Message(h[0].collective, sum(m.nbytes for m in h), h[0].axis) for h in hops)
+
+
 def unhidden_seconds(plan: ckptsolve.Plan) -> float:
     """A lower bound on the waits of every schedule of a plan's stages.
 
@@ -127,7 +135,7 @@ def unhidden_seconds(plan: ckptsolve.Plan) -> float:
     return cluster.overlap * sum(least)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class _Use:
     """One gather of a weight, or one reduction of its gradient, in the step at `position`."""
 
@@ -137,16 +145,14 @@ class _Use:
     convert: Convert
     redistributor: Redistributor
     nbytes: int
+    messages: tuple[Message, ...]
 
     @classmethod
     def of(cls, position: int, node: fx.Node, backward: bool) -> _Use:
         convert = cast(Convert, node.target)
         redistributor = convert.backward if backward else convert.forward
-        return cls(position, node, backward, convert, redistributor, spec_of(node).nbytes)
-
-    @property
-    def messages(self) -> tuple[Message, ...]:
-        return self.redistributor.redistribution.messages
+        nbytes, messages = spec_of(node).nbytes, redistributor.redistribution.messages
+        return cls(position, node, backward, convert, redistributor, nbytes, messages)
 
 
 class _Merged(NamedTuple):
@@ -166,6 +172,25 @@ class _Merged(NamedTuple):
         return self.members[-1 if self.backward else 0].position
 
 
+# Bytes from one place in a `_Placer`'s room up to another.
+_Span = tuple[int, int, int]
+
+
+def _summed(terms: Iterable[_Span]) -> list[_Span]:
+    """The sum of overlapping spans, where it is positive."""
+    changes: dict[int, int] = {}
+    for first, stop, nbytes in terms:
+        if first < stop:
+            changes[first] = changes.get(first, 0) + nbytes
+            changes[stop] = changes.get(stop, 0) - nbytes
+    spans, level, first = [], 0, 0
+    for stop in sorted(changes):
+        if level > 0:
+            spans.append((first, stop, level))
+        first, level = stop, level + changes[stop]
+    return spans
+
+
 class _Placer:
     """`room[2 * p + 1]` is what is free during step `p`, and the even entries lie between steps."""
 
@@ -174,7 +199,7 @@ class _Placer:
         graph, steps = plan.stages.graph, plan.steps
         self.frame, self.cluster = example_frame(graph), cluster_of(graph)
         used = [n for step in steps for n in (step.peak_bytes, step.resident_bytes)]
-        self.room = limit - np.array([plan.resting.before_step(plan.accumulate), *used], np.int64)
+        self.room = [limit - n for n in (plan.resting.before_step(plan.accumulate), *used)]
         self.times = [*(step.start for step in steps), steps[-1].end]
         self.turn = plan.turn
         self.backwards = [i for i, step in enumerate(steps) if step.action is Action.BACKWARD]
@@ -188,6 +213,9 @@ class _Placer:
         self.buckets: list[tuple[Bucket, float]] = []
         # Layers repeat their messages.
         self._seconds = cache(partial(link_seconds, frame=self.frame, cluster=self.cluster))
+        self._charged = cache(
+            partial(charged_seconds, is_weight=True, frame=self.frame, cluster=self.cluster)
+        )
 
     def _uses(self, steps: Sequence[Sequence[fx.Node]], backward: bool) -> list[_Use]:
         return [
@@ -200,8 +228,9 @@ class _Placer:
     def alike(self, uses: list[_Use]) -> Iterable[list[_Use]]:
         """Uses that may share a bucket, in order. None stays in flight past the forward call."""
         groups: dict[Any, list[_Use]] = {}
+        gains = cache(self._gains_by_merging)
         for use in uses:
-            alone = None if self._gains_by_merging(use.messages) else use
+            alone = None if gains(use.messages) else use
             kind = use.redistributor.collectives, use.convert.dtypes
             groups.setdefault((kind, use.position < self.turn, alone), []).append(use)
         return groups.values()
@@ -216,10 +245,7 @@ class _Placer:
         return 2 * copied / self.cluster.device.bandwidth
 
     def merge(self, members: list[_Use]) -> _Merged:
-        hops = zip(*(member.messages for member in members), strict=True)
-        messages = tuple(
-            Message(h[0].collective, sum(m.nbytes for m in h), h[0].axis) for h in hops
-        )
+        messages = merged_messages([member.messages for member in members])
         buffers = sum(member.redistributor.redistribution.peak_bytes for member in members)
         buffers += workspace_bytes(messages, self.frame.mesh, self.cluster.device.kind)
         return _Merged(members, messages, buffers)
@@ -231,22 +257,20 @@ class _Placer:
         cap = min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, total // fewest))
         merged = self.merge(uses[:1])
         for use in uses[1:]:
-            larger = self.merge([*merged.members, use])
-            repeats = any(member.node is use.node for member in merged.members)
-            if (
-                larger.messages[0].nbytes > cap
-                or repeats
-                or not self._fits(larger, larger.position)
-            ):
-                self._close(merged)
-                larger = self.merge([use])
-            merged = larger
+            is_full = merged.messages[0].nbytes + use.messages[0].nbytes > cap
+            if not (is_full or any(member.node is use.node for member in merged.members)):
+                larger = self.merge([*merged.members, use])
+                if self._fits(larger, larger.position):
+                    merged = larger
+                    continue
+            self._close(merged)
+            merged = self.merge([use])
         self._close(merged)
 
     def _fits(self, merged: _Merged, far: int) -> bool:
         """Whether a bucket has room to be in flight as far as the step at `far`."""
         needs = self._needs(merged, *sorted((merged.position, far)))
-        return bool(((needs <= self.room) | (needs == 0)).all())
+        return all(nbytes <= min(self.room[first:stop]) for first, stop, nbytes in needs)
 
     def _close(self, merged: _Merged) -> None:
         """Send a bucket as far ahead, or wait for it as late, as it needs and has room for."""
@@ -272,7 +296,8 @@ class _Placer:
             self.commit(merged, near, near)
 
     def commit(self, merged: _Merged, start: int, finish: int) -> None:
-        self.room -= self._needs(merged, start, finish)
+        for first, stop, nbytes in self._needs(merged, start, finish):
+            self.room[first:stop] = [free - nbytes for free in self.room[first:stop]]
         self.placed.update(merged.members)
         self._sent.update((use.position, use.node, use.backward) for use in merged.members)
         self._bucket_messages += len(merged.messages)
@@ -280,46 +305,42 @@ class _Placer:
         bucket = Bucket(merged.backward, start, finish, names)
         self.buckets.append((bucket, seconds := self._seconds(merged.messages)))
         # Nodes are charged as if their buckets were full, but a small one has the same latency.
-        charged = sum(
-            charged_seconds(use.messages, True, self.frame, self.cluster) for use in merged.members
-        )
+        charged = sum(self._charged(use.messages) for use in merged.members)
         self._uncharged[start] += max(0.0, seconds * (1 - self.cluster.overlap) - charged)
         if len(merged.members) > 1:
             packed_at = start if merged.backward else finish
             self._uncharged[packed_at] += self._packing_seconds(merged.messages)
 
-    def _needs(self, merged: _Merged, start: int, finish: int) -> Any:
-        """The bytes that a bucket takes beyond what the schedule counts, in the form of `room`."""
-        needs = np.zeros(len(self.room), np.int64)
+    def _needs(self, merged: _Merged, start: int, finish: int) -> list[_Span]:
+        """The bytes that a bucket takes beyond what the schedule counts, over parts of `room`."""
         if merged.backward:
-            self._add_reduction(needs, merged, 2 * start + 2, 2 * finish + 2)
-            return np.maximum(needs, 0)
+            return _summed(self._reduction_terms(merged, 2 * start + 2, 2 * finish + 2))
         members, arrival = merged.members, 2 * finish
-        needs[2 * start : arrival + 1] = merged.buffer_bytes
-        if len(members) > 1:  # They are copied out of the buffer.
-            needs[arrival] += sum(member.nbytes for member in members)
-        for member in members:
-            needs[arrival + 1 : 2 * member.position + 2] += member.nbytes
-        return needs
+        terms = [(2 * start, arrival + 1, merged.buffer_bytes)]
+        terms += [(arrival + 1, 2 * member.position + 2, member.nbytes) for member in members]
+        if len(members) == 1:
+            return [term for term in terms if term[0] < term[1] and term[2]]
+        # They are copied out of the buffer.
+        return _summed([*terms, (arrival, arrival + 1, sum(member.nbytes for member in members))])
 
-    def _add_reduction(self, needs: Any, merged: _Merged, start: int, finish: int) -> None:
-        members, reduced = merged.members, 0
+    def _reduction_terms(self, merged: _Merged, start: int, finish: int) -> Iterator[_Span]:
+        members, reduced, whole = merged.members, 0, 0
         for member in members:
             weight = member.node.all_input_nodes[-1]
             reduced += (stored := spec_of(weight).nbytes)
-            needs[2 * member.position + 1 : start + 1] += member.nbytes
+            whole += member.nbytes
+            yield 2 * member.position + 1, start + 1, member.nbytes
             if not self.plan.accumulate and len(weight.users) == 1:  # The schedule counts it.
-                needs[2 * member.position + 1 : finish + 1] -= stored
-        needs[start : finish + 1] += merged.buffer_bytes
-        whole = sum(member.nbytes for member in members)
+                yield 2 * member.position + 1, finish + 1, -stored
+        yield start, finish + 1, merged.buffer_bytes
         # All but an all-reduce send from a packed copy, or else from the gradient itself.
         if merged.messages[0].collective != "all_reduce":
             if len(members) > 1:
-                needs[start : finish + 1] += whole
+                yield start, finish + 1, whole
             elif merged.buffer_bytes < whole:
-                needs[start + 1 : finish + 1] += whole
+                yield start + 1, finish + 1, whole
         if len(set(members[0].convert.dtypes)) > 1:  # The results are cast back.
-            needs[finish] += reduced
+            yield finish, finish + 1, reduced
 
     def _until_it_blocks(self, position: int) -> float:
         """How long a step computes before a node of it waits for a collective, if one does."""
@@ -349,7 +370,7 @@ class _Placer:
         blocking = list(self._uncharged)
         for use in (*self.gathers, *self.reductions):
             if use not in self.placed:
-                charged = charged_seconds(use.messages, True, self.frame, cluster)
+                charged = self._charged(use.messages)
                 blocking[use.position] += self._seconds(use.messages) - charged
         self.buckets.sort(key=lambda entry: (entry[0].start, entry[0].backward, entry[0].finish))
         events: list[list[tuple[bool, int]]] = [[] for _ in self.times]
@@ -375,7 +396,7 @@ class _Placer:
             if link_free > time + delay:
                 delay = max(delay, link_free - time - self._until_it_blocks(position))
             delay += blocking[position]
-        used = self.limit - self.room
+        used = self.limit - np.array(self.room, np.int64)
         return Overlap(
             max(self.plan.peak_bytes, int(used.max())),
             max(self.plan.device_seconds + delay, self._host_seconds()),

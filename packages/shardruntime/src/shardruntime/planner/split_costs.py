@@ -13,8 +13,8 @@ import ckptsolve
 from ckptsolve.batching import Ends, GradientSums, copied_input_bytes, waiting_bytes
 from fxmeta import TensorSpec
 from fxmeta.costing import resting_memory, trained_weights
-from fxmeta.graph import Message, spec_of
-from shardruntime.passes import Overlap
+from fxmeta.graph import spec_of
+from shardruntime.passes import Overlap, merged_messages
 from shardruntime.planner.search import Solution
 from shardruntime.running import (
     PipelineStage,
@@ -59,10 +59,7 @@ class StageCosts:
                     held[n].convert.backward if backward else held[n].convert.forward for n in names
                 )
                 routes = [way.redistribution for way in ways]
-                hops = zip(*(route.messages for route in routes), strict=True)
-                sent = tuple(
-                    Message(h[0].collective, sum(m.nbytes for m in h), h[0].axis) for h in hops
-                )
+                sent = merged_messages([route.messages for route in routes])
                 self.converting_seconds += link_seconds(sent, frame, cluster)
                 self.converting_seconds += sum(route.copy_seconds for route in routes)
                 nbytes = sum(held[n].spec.nbytes for n in names) + sum(r.peak_bytes for r in routes)
