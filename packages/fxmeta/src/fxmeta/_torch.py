@@ -68,6 +68,10 @@ FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 CUDNN_ATTENTION = aten._scaled_dot_product_cudnn_attention
 GROUPED_MM = aten._grouped_mm
+# Views that are the same on every device, each with the op that makes it.
+PLAIN_VIEWS = {
+    op: op for op in (aten.view.default, aten.t.default, aten.transpose.int, aten.detach.default)
+} | {UNSAFE_VIEW: aten.view.default}
 FOREACH = "_foreach_"
 FOREACH_MAX, FOREACH_NORM = aten._foreach_max, aten._foreach_norm
 FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
@@ -82,9 +86,14 @@ class FakeTensorMode(fake_tensor.FakeTensorMode):
         self._allow_unsafe_data_ptr_access = False
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Torch's stand-in for a grouped product refuses dtypes that the kernel takes."""
+        # Most calls are of these, and with fixed sizes they need none of torch's checks.
+        if func in PLAIN_VIEWS and self.shape_env is None and is_plain_fake(args[0]):
+            with fake_tensor.in_kernel_invocation_manager(self):
+                meta = PLAIN_VIEWS[func](*args)
+            return FakeTensor(self, meta, args[0].fake_device)
         if func is not GROUPED_MM.default:
             return super().dispatch(func, types, args, kwargs or {})
+        # Torch's stand-in for a grouped product refuses dtypes that the kernel takes.
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (
             kwargs or {}
         )

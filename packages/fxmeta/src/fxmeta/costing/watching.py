@@ -6,11 +6,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fxmeta import _torch
-from fxmeta._torch import pytree
 from fxmeta.costing.kernel_times import kernel_cost
+from fxmeta.graph import tensor_arguments
 from fxmeta.hardware import Device
 
 aten = torch.ops.aten
@@ -37,8 +36,9 @@ class Watcher(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        outputs = [t for t in pytree.tree_leaves(result) if isinstance(t, Tensor)]
-        inputs = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        if op is torch.ops.prim.device.default:
+            return result
+        outputs, inputs = tensor_arguments(result), tensor_arguments(args, kwargs)
         known = {_torch.storage_id(t) for t in inputs}
         new = {_torch.storage_id(t): t for t in outputs if _torch.storage_id(t) not in known}
         for tensor in new.values():

@@ -108,7 +108,7 @@ from fxmeta.graph.sizes import (
     size_symbol,
     symbols_in,
 )
-from fxmeta.graph.specs import TensorSpec, storage_of, tensors_in
+from fxmeta.graph.specs import TensorSpec, storage_of, tensor_arguments, tensors_in
 from fxmeta.graph.subgraphs import at_sizes, needed_nodes, subgraph
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
@@ -216,6 +216,7 @@ __all__ = [
     "storage_of",
     "subgraph",
     "symbols_in",
+    "tensor_arguments",
     "tensor_inputs",
     "tensor_specs",
     "tensors_in",

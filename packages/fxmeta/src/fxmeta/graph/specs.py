@@ -69,6 +69,17 @@ def tensors_in(result: Any) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
+def tensor_arguments(*values: Any) -> list[Tensor]:
+    """The tensors among an op's arguments. Going through `pytree` takes longer than most ops."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list | dict):
+            found += tensor_arguments(*(value.values() if isinstance(value, dict) else value))
+    return found
+
+
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
     """The storage of a tensor that can be rebuilt from that and its strides, else `None`."""
     is_plain = isinstance(tensor, Tensor) and tensor.layout is torch.strided

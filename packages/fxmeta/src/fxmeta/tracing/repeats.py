@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
-from fxmeta.graph import SYMBOLIC
+from fxmeta.graph import SYMBOLIC, tensor_arguments
 
 aten = torch.ops.aten
 SLOW_OPS = {
@@ -44,19 +44,15 @@ class RepeatingMode(_torch.FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         key = None
-        with suppress(_Unusual):
-            if _is_pure(func):
-                key = (
-                    func,
-                    torch.get_default_dtype(),
-                    _exact_form((args, [*(kwargs or {}).items()])),
-                )
+        if _is_pure(func):
+            with suppress(_Unusual):
+                key = func, torch.get_default_dtype(), _exact_form((args, *(kwargs or {}).items()))
         if key is None:
             return super().dispatch(func, types, args, kwargs)
         if known := self._forms.get(key):
             return self.view_of(args[0] if known[0] else None, known[1])
         result = super().dispatch(func, types, args, kwargs)
-        given = [x for x in _torch.pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        given = tensor_arguments(args, kwargs)
         if given and _torch.is_plain_fake(result) and not any(result is x for x in given):
             shared = [x for x in given if _torch.storage_id(x) == _torch.storage_id(result)]
             is_view = bool(shared) and shared[0] is args[0] and result.dtype == args[0].dtype

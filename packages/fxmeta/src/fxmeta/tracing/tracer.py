@@ -32,6 +32,7 @@ from fxmeta.graph import (
     layers,
     node_meta,
     op_name,
+    tensor_arguments,
 )
 from fxmeta.state import Holder, Watch, is_library
 from fxmeta.tracing.attention import ATTENTION
@@ -272,7 +273,8 @@ class Tracer(_torch.TorchDispatchMode):
         with _torch.no_function_modes(), _torch.autograd_dispatch(True):
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
-            args, kwargs = pytree.tree_map_only(Tensor, self.adopt, (args, kwargs))
+            if any(id(x) not in self.recorder.values for x in tensor_arguments(args, kwargs)):
+                args, kwargs = pytree.tree_map_only(Tensor, self.adopt, (args, kwargs))
             if op in COMPARISONS and (known := self._known_value(op, args, kwargs)) is not None:
                 return known
             if (result := self.rewrite(op, args, kwargs)) is not NotImplemented:
@@ -352,12 +354,14 @@ class Tracer(_torch.TorchDispatchMode):
     def inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Arguments as nodes, detached where the model has turned gradients off."""
 
-        def node(tensor: Tensor) -> Any:
+        def node(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tensor
             if tensor.requires_grad and not torch.is_grad_enabled():
                 return self.recorder.emit(aten.detach.default, (tensor,), {}, tensor.detach())
             return self.recorder.argument(tensor)
 
-        return pytree.tree_map_only(Tensor, node, (args, kwargs))
+        return fx.node.map_aggregate((args, kwargs), node)
 
     def record_call(
         self,
@@ -370,7 +374,7 @@ class Tracer(_torch.TorchDispatchMode):
     ) -> fx.Node:
         """Add the node for a call that has run, and make its results stand for that node."""
         recorder = self.recorder
-        given = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        given = tensor_arguments(args, kwargs)
         changed = [args[key] if isinstance(key, int) else kwargs[key] for key in written]
         several = bool(written) or isinstance(result, tuple | list)
         results = tuple(result) if isinstance(result, tuple | list) else (result,)

@@ -36,7 +36,8 @@ CLOSEST = 0.12
 # Further points on the curves of time against memory: for meshes of one axis, and of more.
 CORNERS = {"auto": (8, 2), "data": (2, 0), "fsdp": (2, 2), "tensor": (2, 0)}
 # Each point's program is solved whole up to this many conversion pairs, and else an axis at a time.
-FRONTIER_PAIRS = 8_000
+# A preset on several axes has little left to gain after that.
+FRONTIER_PAIRS, PRESET_PAIRS = 8_000, 3_000
 # Shardings whose estimates are within these shares of each other count as equal.
 SAME_TIME, SAME_PEAK = 0.005, 0.01
 
@@ -90,7 +91,7 @@ def frontier(
         for shape in shapes:
             search = ShardingSearch(
                 graph, shape, cluster, batch=batch, pins=pins, optimizer=optimizer, ragged=ragged,
-                most_pairs=FRONTIER_PAIRS,
+                most_pairs=FRONTIER_PAIRS, most_preset_pairs=PRESET_PAIRS,
             )  # fmt: skip
             for name in names:
                 on_one_axis, on_several = CORNERS[name]

@@ -21,7 +21,7 @@ from shardsolve.search.decisions import Decision, find_decisions, stored_layouts
 from shardsolve.search.goals import Goal
 from shardsolve.search.ilp import solve_ilp
 from shardsolve.search.lengths import PAD, fixed_lengths, mixing_op, refuse_ragged
-from shardsolve.search.presets import BY_ROWS, allowed_options, check_strategy
+from shardsolve.search.presets import BY_ROWS, PRESETS, allowed_options, check_strategy
 from shardsolve.search.problem import Picks, build_problem
 from shardsolve.search.pruning import Allowed, Pruning
 from shardsolve.search.sharding import Sharding, boundary_layouts
@@ -38,7 +38,8 @@ class ShardingSearch:
     """The sharding problem of one graph on one mesh, to be solved for any number of goals.
 
     `solve` explains the arguments. `ragged` names symbols whose values may differ between ranks.
-    `preferred` has, for some nodes by name, the choices that they take if they can.
+    `preferred` has, for some nodes by name, the choices that they take if they can. A program
+    is solved whole up to `most_pairs`, and a preset's on several axes up to `most_preset_pairs`.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class ShardingSearch:
         optimizer: OptimizerFactory = torch.optim.AdamW,
         ragged: Collection[str] = (),
         most_pairs: int = MOST_PAIRS,
+        most_preset_pairs: int = MOST_PAIRS,
         preferred: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.mesh: Mesh = check_mesh(mesh)
@@ -70,6 +72,7 @@ class ShardingSearch:
         self.ragged = bool(ragged)
         self._mixing = mixing_op(graph, self.sites, ragged) if ragged else ""
         self.most_pairs, self.preferred = most_pairs, preferred or {}
+        self.most_preset_pairs = min(most_pairs, most_preset_pairs)
         self._allowed: dict[str, Allowed] = {}
         self._solved: dict[tuple[Goal, str, float, float], Sharding] = {}
 
@@ -168,7 +171,8 @@ class ShardingSearch:
             descend(everything)
         whole = pruned(everything)
         bound = whole.bound
-        if not best or (time.monotonic() <= deadline and whole.size() <= self.most_pairs):
+        most = self.most_preset_pairs if strategy in PRESETS and len(axes) > 1 else self.most_pairs
+        if not best or (time.monotonic() <= deadline and whole.size() <= most):
             at_least = PRESET_SECONDS if best is None and strategy != "auto" else 0.0
             bound = max(bound, min(attempt(whole, at_least), score))
         if failures:
