@@ -169,19 +169,28 @@ class Schedules(Generic[T]):
         else:
             # Where links set the pace, more memory saves waits although it saves little time.
             points = _spaced(self._curve.points, spacing, ROTOR_SHARE * self._whole_peak)
-            yield from self._bisect(points, reserve)
+            yield from self._bisect(self._curve.points, set(points), reserve)
         yield Branch(expand=partial(self._pofo, spacing, reserve))
 
-    def _bisect(self, points: list[TradeoffPoint], reserve: int) -> list[Branch[T]]:
-        """The middle one of rotor's points from the smallest to the fastest, and both halves."""
-        middle = len(points) // 2
-        schedule = self._curve.schedule(points[middle])
-        peak = self._simulate(schedule).peak_bytes + reserve
-        branches = [self._scheduled(schedule, reserve)]
-        for half, nbytes in ((points[middle + 1 :], peak), (points[:middle], 0)):
-            if half:
-                least = self._bound(half[-1].seconds)
-                branches.append(Branch(least, nbytes, partial(self._bisect, half, reserve)))
+    def _bisect(
+        self, curve: list[TradeoffPoint], offered: set[TradeoffPoint], reserve: int
+    ) -> list[Branch[T]]:
+        """The middle of a part of rotor's curve and both halves, as far as they are `offered`.
+
+        All reserves halve the same curve, and so share their simulations.
+        """
+        middle = len(curve) // 2
+        smaller, faster = curve[:middle], curve[middle + 1 :]
+        branches, peak = [], 0
+        if curve[middle] in offered or not offered.isdisjoint(faster):
+            schedule = self._curve.schedule(curve[middle])
+            peak = self._simulate(schedule).peak_bytes + reserve
+            branches += [self._scheduled(schedule, reserve)] if curve[middle] in offered else []
+        for half, nbytes in ((faster, peak), (smaller, 0)):
+            if points := [point for point in half if point in offered]:
+                least = self._bound(points[-1].seconds)
+                expand = partial(self._bisect, half, offered, reserve)
+                branches.append(Branch(least, nbytes, expand))
         return branches
 
     def _chen(self, room: int, reserve: int) -> list[Branch[T]]:
