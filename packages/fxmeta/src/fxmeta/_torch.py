@@ -68,10 +68,14 @@ FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 CUDNN_ATTENTION = aten._scaled_dot_product_cudnn_attention
 GROUPED_MM = aten._grouped_mm
-# Views that are the same on every device, each with the op that makes it.
-PLAIN_VIEWS = {
-    op: op for op in (aten.view.default, aten.t.default, aten.transpose.int, aten.detach.default)
-} | {UNSAFE_VIEW: aten.view.default}
+# Ops whose results have the same form on every device, each with the op that makes it.
+PLAIN_OPS = {UNSAFE_VIEW: aten.view.default} | {
+    op: op
+    for op in (
+        aten.view.default, aten.t.default, aten.transpose.int, aten.detach.default,
+        aten.unsqueeze.default, aten.expand.default, aten.permute.default, aten.mm.default,
+    )
+}  # fmt: skip
 FOREACH = "_foreach_"
 FOREACH_MAX, FOREACH_NORM = aten._foreach_max, aten._foreach_norm
 FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
@@ -87,9 +91,9 @@ class FakeTensorMode(fake_tensor.FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Most calls are of these, and with fixed sizes they need none of torch's checks.
-        if func in PLAIN_VIEWS and self.shape_env is None and is_plain_fake(args[0]):
+        if func in PLAIN_OPS and self.shape_env is None and _are_plain(args):
             with fake_tensor.in_kernel_invocation_manager(self):
-                meta = PLAIN_VIEWS[func](*args)
+                meta = PLAIN_OPS[func](*args, **kwargs or {})
             return FakeTensor(self, meta, args[0].fake_device)
         if func is not GROUPED_MM.default:
             return super().dispatch(func, types, args, kwargs or {})
@@ -138,6 +142,11 @@ def is_plain_fake(value: Any) -> bool:
     if type(value) is not FakeTensor or value.constant is not None:
         return False
     return value.layout is torch.strided and not (value.is_conj() or value.is_neg())
+
+
+def _are_plain(args: Any) -> bool:
+    tensors: list[Any] = [arg for arg in args if isinstance(arg, Tensor)]
+    return all(is_plain_fake(x) and x.fake_device == args[0].fake_device for x in tensors)
 
 
 @contextmanager

@@ -44,6 +44,7 @@ class Hints:
         restless: The lines whose answers keep changing.
         switches_masks: Whether an all-ones mask may be guarded and left out.
         is_as_released: Capture as release 9f75222 did, for the sake of its plan files.
+        runs: Whether the graph itself will be called. If not, no code is generated for it.
     """
 
     changing: Collection[str] = ()
@@ -57,6 +58,7 @@ class Hints:
     restless: Collection[str] = ()
     switches_masks: bool = False
     is_as_released: bool = False
+    runs: bool = True
 
 
 _hints: ContextVar[Hints | None] = ContextVar("hints", default=None)

@@ -105,7 +105,7 @@ class Repeats:
             is_view = _torch.storage_id(result) == _torch.storage_id(args[0])
             # The model may go on to change its own result in place.
             like = result.detach() if is_view else result.clone()
-            if _form(like.stride()) == _form(result.stride()):
+            if _settled(like.stride()) == _settled(result.stride()):
                 self._known[key] = is_view, like
         return result
 
@@ -121,4 +121,8 @@ def _form(value: Any) -> Hashable:
         )
     if isinstance(value, list | tuple):
         return tuple(map(_form, value))
-    return _torch.expression(value) if isinstance(value, SYMBOLIC) else value  # type: ignore[no-any-return]
+    return _torch.raw_expression(value) if isinstance(value, SYMBOLIC) else value  # type: ignore[no-any-return]
+
+
+def _settled(sizes: Any) -> list[Any]:
+    return [size if type(size) is int else _torch.expression(size) for size in sizes]

@@ -326,6 +326,6 @@ class _Tracing:
         python.constants = {name: slot for name, slot in sources.items() if slot}
         python.draws = any(node_meta(node).get("random") for node in graph.nodes)
         python.is_reusable = not self.opaque.trials
-        module = graph_module(graph, attributes, {"signature": signature})
+        module = graph_module(graph, attributes, {"signature": signature}, self.hints.runs)
         python.digest = plan_digest(module, python.constants)
         return module

@@ -51,7 +51,7 @@ class PlanningDispatcher(RankDispatcher):
     def capture(self, call: CallArguments) -> fx.GraphModule:
         ranks = self._request.devices if self._request.batch == "local" else 1
         carried = (x for v in self.variants for x in v.signature.surroundings.carried_tensors())
-        with hinting(**hints_for(self._saved)):
+        with hinting(**hints_for(self._saved), runs=False):
             return capture_joined(
                 lambda c: self._request.fused(self._capture(self.model, *c)),
                 call,

@@ -146,7 +146,8 @@ def described_graph(
     def capture(call: CallArguments) -> fx.GraphModule:
         return fxmeta.capture(model, *call, **options)
 
-    with torch.enable_grad(), hinting(tensors=tensors, repeated=repeated, switches_masks=True):
+    hints = hinting(tensors=tensors, repeated=repeated, switches_masks=True, runs=False)
+    with torch.enable_grad(), hints:
         graph = capture_joined(capture, call, finder, ranks if batch == "local" else 1)
     mark_rows(graph, finder, batch, ranks)
     return graph

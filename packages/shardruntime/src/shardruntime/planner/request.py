@@ -14,7 +14,6 @@ from ckptsolve.batching import MicroBatches, check_micro_batches
 from ckptsolve.staging import check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
-from fxmeta.graph import copy_graph
 from fxmeta.tracing import Precision, fuse_activations, parse_precision
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
@@ -84,7 +83,7 @@ class Request:
         if self.devices == 1:
             return graph
         norms, keys = self.fusions
-        return fuse_activations(copy_graph(graph, runs=False), norms=norms, slices=norms, keys=keys)
+        return fuse_activations(graph, norms=norms, slices=norms, keys=keys)
 
     @property
     def host_bytes(self) -> int:
