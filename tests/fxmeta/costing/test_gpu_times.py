@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxmeta
 from fxmeta import OpCall, TensorSpec, _torch, describe_device
 from fxmeta.costing import op_cost, optimizers
-from fxmeta.costing.probing import Input, measure_cost
+from fxmeta.costing.op_calls import Input
+from fxmeta.costing.probing import measure_cost
 from fxmeta.hardware import Stopwatch, stopwatch
 from support.models import on_meta, only_loss
 

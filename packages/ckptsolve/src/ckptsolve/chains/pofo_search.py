@@ -85,17 +85,23 @@ def best_sweeps(
         yield _blocks(labels, count * width + int(index), width, kinds)
 
 
+@compiled
 def _undominated(scores: Seconds, kinds: int) -> NDArray[np.intp]:
     """The cells that beat every cell with no more memory and no more backlog."""
-    cells = scores.reshape(kinds, -1, _BACKLOG_CLASSES, _BACKLOG_CLASSES)
-    best = cells
-    for axis in (1, 2, 3):
-        best = np.minimum.accumulate(best, axis=axis)
-    best = np.pad(best, [(0, 0), (1, 0), (1, 0), (1, 0)], constant_values=np.inf)
-    rivals = np.minimum(
-        np.minimum(best[:, :-1, 1:, 1:], best[:, 1:, :-1, 1:]), best[:, 1:, 1:, :-1]
-    )
-    return np.flatnonzero(cells < rivals)
+    best, found, count = np.empty(len(scores)), np.empty(len(scores), np.intp), 0
+    row, plane, cell = _BACKLOG_CLASSES, _BACKLOG_CLASSES**2, 0
+    for _ in range(kinds):
+        for memory in range(len(scores) // kinds // plane):
+            for leaving in range(row):
+                for coming in range(row):
+                    rival = best[cell - 1] if coming else np.inf
+                    rival = min(rival, best[cell - row]) if leaving else rival
+                    rival = min(rival, best[cell - plane]) if memory else rival
+                    best[cell] = min(rival, scores[cell])
+                    if scores[cell] < rival:
+                        found[count], count = cell, count + 1
+                    cell += 1
+    return found[:count]
 
 
 def _blocks(labels: Labels, index: int, width: int, kinds: int) -> list[SweepBlock]:

@@ -17,6 +17,7 @@ from fxmeta.costing.memory import (
     differentiated,
     last_uses,
 )
+from fxmeta.costing.op_calls import Input, OpCall
 from fxmeta.costing.optimizer_building import (
     OptimizerFactory,
     groups_of,
@@ -30,7 +31,6 @@ from fxmeta.costing.optimizers import (
     optimizer_cost,
     weight_step,
 )
-from fxmeta.costing.probing import Input, OpCall
 from fxmeta.costing.profiling import ModuleProfile, Profile, profile
 from fxmeta.costing.progress import progress_bar
 from fxmeta.costing.room import given_bytes, local_part, measuring_within, spare_bytes, weight_bytes

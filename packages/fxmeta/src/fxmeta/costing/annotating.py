@@ -14,7 +14,7 @@ from torch import fx
 
 from fxmeta.costing.estimator import op_cost
 from fxmeta.costing.leaves import with_untried_gradients
-from fxmeta.costing.probing import OpCall
+from fxmeta.costing.op_calls import OpCall
 from fxmeta.costing.progress import progress_bar
 from fxmeta.costing.room import current_room, measuring_within
 from fxmeta.graph import (

@@ -13,8 +13,9 @@ import torch
 
 from fxmeta import _torch
 from fxmeta.costing.cache import load_cached, store_cached
+from fxmeta.costing.op_calls import OpCall
 from fxmeta.costing.origins import code_version, runs_users_code
-from fxmeta.costing.probing import OpCall, estimate_cost, measure_cost, observe_cost, unlogged
+from fxmeta.costing.probing import estimate_cost, measure_cost, observe_cost, unlogged
 from fxmeta.costing.room import current_room, spare_bytes
 from fxmeta.costing.scaling import Rung, cost_within
 from fxmeta.costing.shrinking import halves

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from fxmeta import _torch
@@ -20,6 +21,7 @@ from fxmeta._torch import storage_id
 from fxmeta.costing.indices import spread_indices
 from fxmeta.costing.kernels import CudaKernels
 from fxmeta.costing.leaves import Scenario, opaque_in, scenarios
+from fxmeta.costing.op_calls import OpCall, real_arguments
 from fxmeta.costing.watching import Watcher
 from fxmeta.graph import (
     Allocation,
@@ -27,7 +29,6 @@ from fxmeta.graph import (
     Cost,
     TensorSpec,
     layers,
-    node_meta,
     op_name,
     preserved_random_state,
     sample,
@@ -43,88 +44,6 @@ MIN_RUNS, MAX_RUNS = 2, 20
 NODE_SHARE = 0.25
 
 
-@dataclass(frozen=True)
-class Input:
-    """Stands for a tensor among the arguments of an `OpCall`.
-
-    Attributes:
-        index: Its position in the call's `inputs`.
-    """
-
-    index: int
-
-
-@dataclass(frozen=True)
-class OpCall:
-    """An op and all that its cost depends on. A `register_cost` function is given one.
-
-    Attributes:
-        op: What the node calls.
-        args: Its positional arguments, with an `Input` for each tensor.
-        kwargs: Its keyword arguments likewise, as pairs of name and value.
-        inputs: The specs of its distinct tensor arguments.
-    """
-
-    op: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
-    inputs: tuple[TensorSpec, ...]
-    number_types: tuple[type, ...] = ()
-
-    @classmethod
-    def of(cls, node: fx.Node) -> OpCall:
-        """A node's call."""
-        inputs: dict[fx.Node, TensorSpec] = {}
-        numbers: list[type] = []
-
-        def frozen(value: Any) -> Any:
-            if isinstance(value, fx.Node):
-                spec = node_meta(value)["spec"]
-                if not isinstance(spec, TensorSpec):
-                    return spec
-                inputs[value] = spec
-                return Input(list(inputs).index(value))
-            if isinstance(value, list | tuple):
-                return tuple(map(frozen, value))
-            if isinstance(value, int | float):
-                numbers.append(type(value))  # 1 and 1.0 are equal, but promote differently.
-            return value
-
-        args = frozen(node.args)
-        kwargs = tuple((name, frozen(value)) for name, value in node.kwargs.items())
-        op: Any = node.target
-        return cls(op, args, kwargs, tuple(inputs.values()), tuple(numbers))
-
-    @property
-    def device(self) -> torch.device:
-        """Where it was captured: on a GPU if any input is."""
-        devices = (spec.device for spec in self.inputs)
-        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether it is one of PyTorch's own ops."""
-        return isinstance(self.op, _torch.OpOverload) and self.op.namespace == "aten"
-
-    def run(self, tensors: list[Tensor], device: torch.device) -> Any:
-        """Call the op with these tensors for its `inputs`."""
-        args, kwargs = self._arguments(tensors, device)
-        return self.op(*args, **kwargs)
-
-    def _arguments(self, tensors: list[Tensor], device: torch.device) -> tuple[Any, dict[str, Any]]:
-        kwargs = {name: _thawed(value, tensors, device) for name, value in self.kwargs}
-        return _thawed(self.args, tensors, device), kwargs
-
-
-def _thawed(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
-    # As a recursive closure this would be a cycle, and hold the tensors until it is collected.
-    if isinstance(value, Input):
-        return tensors[value.index]
-    if isinstance(value, torch.device) and value.type != "cpu":
-        return device
-    return [_thawed(part, tensors, device) for part in value] if isinstance(value, tuple) else value
-
-
 def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
     """The cost on a described device, and the result's spec, from a run on fake tensors."""
     # Autograd aborts on fake CUDA tensors where there is no CUDA, so ops stand on the CPU. Not so
@@ -134,7 +53,7 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
 
     def standing_on(on: torch.device) -> tuple[Cost, Any]:
         fake = partial(sample, device=on, fill=False)
-        with _undone(call), _torch.FakeTensorMode(allow_non_fake_inputs=True), kernels:
+        with _undone(call), _fake_mode(threading.get_ident()), kernels:
             return _probe(call, fake, on, lambda: Watcher(device), device)
 
     if minds_device or call.device.type == "cpu":
@@ -144,6 +63,12 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
     with suppress(RuntimeError), unlogged():
         return standing_on(torch.device("cpu"))
     return standing_on(call.device)  # Some calls only CUDA takes, such as `histc` of integers.
+
+
+@lru_cache(maxsize=1)
+def _fake_mode(thread: int) -> _torch.FakeTensorMode:
+    """Making one takes as long as a small op's probe."""
+    return _torch.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextmanager
@@ -237,10 +162,10 @@ def _inputs(call: OpCall, make: Callable[[TensorSpec], Tensor]) -> list[Tensor]:
     tensors = list(map(make, call.inputs))
     if not any(isinstance(tensor, _torch.FakeTensor) for tensor in tensors):
         with _torch.no_dispatch_modes():
-            spread_indices(call.op, *call._arguments(tensors, call.device))
+            spread_indices(call.op, *real_arguments(call, tensors, call.device))
     if isinstance(call.op, _InScenario):
         with _torch.no_dispatch_modes():
-            call.op.scenario.fill(_thawed(call.args, tensors, call.device))
+            call.op.scenario.fill(real_arguments(call, tensors, call.device)[0])
     return tensors
 
 

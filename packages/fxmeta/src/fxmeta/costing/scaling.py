@@ -15,7 +15,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxmeta.costing.probing import OpCall, probing_bytes
+from fxmeta.costing.op_calls import OpCall
+from fxmeta.costing.probing import probing_bytes
 from fxmeta.graph import Cost
 
 # Workspace is taken to be a constant, and a part that grows with one of these powers of the size.

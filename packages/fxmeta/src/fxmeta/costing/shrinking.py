@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from fxmeta.costing.op_calls import OpCall
 from fxmeta.costing.origins import runs_users_code
-from fxmeta.costing.probing import OpCall
 from fxmeta.graph import TensorSpec, layers
 
 # A size of 1 broadcasts, and gets kernels of its own.

@@ -12,7 +12,7 @@ from torch import fx
 
 from fxmeta.costing.estimator import op_cost
 from fxmeta.costing.leaves import opaque_in
-from fxmeta.costing.probing import OpCall
+from fxmeta.costing.op_calls import OpCall
 from fxmeta.graph import Size, node_meta, reads_of, signature_of
 from fxmeta.hardware import Device
 

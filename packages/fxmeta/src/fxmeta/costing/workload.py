@@ -17,8 +17,8 @@ import torch
 from torch import fx
 
 from fxmeta.costing.estimator import op_cost
+from fxmeta.costing.op_calls import OpCall
 from fxmeta.costing.optimizers import OptimizerCost
-from fxmeta.costing.probing import OpCall
 from fxmeta.costing.text import listed
 from fxmeta.graph import (
     Size,

@@ -31,7 +31,7 @@ class _Norm(NamedTuple):
     eps: float
 
 
-class _Value(NamedTuple):
+class _FormulaValue(NamedTuple):
     """In a formula, its input or the result of one of its ops."""
 
     place: int
@@ -140,7 +140,9 @@ def _weight_after(normed: fx.Node) -> fx.Node | None:
 
 def _epsilon(nodes: list[Any], source: fx.Node, wide: fx.Node) -> float | None:
     """The one with which `rms_norm` equals the formula, on rows of every magnitude."""
-    places = {source: _Value(0), wide: _Value(0)} | {n: _Value(i) for i, n in enumerate(nodes, 1)}
+    places = {source: _FormulaValue(0), wide: _FormulaValue(0)} | {
+        n: _FormulaValue(i) for i, n in enumerate(nodes, 1)
+    }
     formula = []
     for node in nodes:
         args = node.args[:1] if node.target in REDUCTIONS else node.args
@@ -158,7 +160,7 @@ def _matching_epsilon(formula: tuple[tuple[Any, Any], ...], ndim: int, width: in
         x = torch.outer(scales, row).view(*[1] * (ndim - 2), -1, width)
         values = [x]
         for op, given in formula:
-            args = [values[arg.place] if isinstance(arg, _Value) else arg for arg in given]
+            args = [values[arg.place] if isinstance(arg, _FormulaValue) else arg for arg in given]
             values.append(op(*args, [-1], True) if op in REDUCTIONS else op(*args))
         for eps in (0.0, *numbers, *(n / width for n in numbers)):
             fused = aten.rms_norm(x, [width], None, eps)

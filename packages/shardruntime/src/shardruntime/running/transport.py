@@ -125,7 +125,7 @@ class PairwiseTransport(GroupTransport):
 
         def wait() -> None:
             reduced()
-            alias.set_()
+            alias.data = alias.new_empty(0)
 
         return wait
 

@@ -165,9 +165,10 @@ class ShardingSearch:
         # Presets get the time to finish whatever the limit.
         for name in ("fsdp", "data", "tensor") if strategy == "auto" else ():
             attempt(self._thinned(pruned(self.allowed(name)), goal, score), PRESET_SECONDS)
-        if strategy != "auto" and len(axes) > 1:
-            attempt(self._thinned(pruned(everything), goal, score), PRESET_SECONDS)
-        if len(axes) > 1:
+        if strategy == "auto" and len(axes) > 1:
+            descend(everything)
+        elif len(axes) > 1 and (start := pruned(everything)).size() > QUICK_PAIRS:
+            attempt(self._thinned(start, goal, score), PRESET_SECONDS)
             descend(everything)
         whole = pruned(everything)
         bound = whole.bound
