@@ -36,7 +36,7 @@ from fxmeta.graph import (
 )
 from fxmeta.hardware import Device, Rise, Stopwatch
 from fxmeta.state import Rehearsal
-from fxmeta.tracing import Opaque
+from fxmeta.tracing import Opaque, RepeatingMode
 
 MIN_TIMED_SECONDS = 0.004
 MIN_RUNS, MAX_RUNS = 2, 20
@@ -68,7 +68,7 @@ def estimate_cost(call: OpCall, device: Device) -> tuple[Cost, Any]:
 @lru_cache(maxsize=1)
 def _fake_mode(thread: int) -> _torch.FakeTensorMode:
     """Making one takes as long as a small op's probe."""
-    return _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    return RepeatingMode(allow_non_fake_inputs=True)
 
 
 @contextmanager

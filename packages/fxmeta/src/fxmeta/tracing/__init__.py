@@ -15,6 +15,7 @@ from fxmeta.tracing.hints import Scope, hinting
 from fxmeta.tracing.lending import LeafMemory
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
+from fxmeta.tracing.repeats import RepeatingMode
 from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
@@ -24,6 +25,7 @@ __all__ = [
     "Leaves",
     "Opaque",
     "Precision",
+    "RepeatingMode",
     "Scope",
     "capture",
     "fuse_activations",

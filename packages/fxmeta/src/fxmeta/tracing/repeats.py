@@ -1,4 +1,4 @@
-"""Answers a repeated call on symbolic fake tensors without working out its shape again.
+"""Answers a repeated call on fake tensors without working out its shape again.
 
 Layers repeat their ops, and arithmetic on symbolic sizes is most of a capture's time. So a repeated
 block's shapes are worked out once, and only its Python runs again. `RepeatingMode` does that for

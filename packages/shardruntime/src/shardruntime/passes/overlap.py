@@ -173,10 +173,10 @@ class _Merged(NamedTuple):
 
 
 # Bytes from one place in a `_Placer`'s room up to another.
-_Span = tuple[int, int, int]
+_Extent = tuple[int, int, int]
 
 
-def _summed(terms: Iterable[_Span]) -> list[_Span]:
+def _summed(terms: Iterable[_Extent]) -> list[_Extent]:
     """The sum of overlapping spans, where it is positive."""
     changes: dict[int, int] = {}
     for first, stop, nbytes in terms:
@@ -311,7 +311,7 @@ class _Placer:
             packed_at = start if merged.backward else finish
             self._uncharged[packed_at] += self._packing_seconds(merged.messages)
 
-    def _needs(self, merged: _Merged, start: int, finish: int) -> list[_Span]:
+    def _needs(self, merged: _Merged, start: int, finish: int) -> list[_Extent]:
         """The bytes that a bucket takes beyond what the schedule counts, over parts of `room`."""
         if merged.backward:
             return _summed(self._reduction_terms(merged, 2 * start + 2, 2 * finish + 2))
@@ -323,7 +323,7 @@ class _Placer:
         # They are copied out of the buffer.
         return _summed([*terms, (arrival, arrival + 1, sum(member.nbytes for member in members))])
 
-    def _reduction_terms(self, merged: _Merged, start: int, finish: int) -> Iterator[_Span]:
+    def _reduction_terms(self, merged: _Merged, start: int, finish: int) -> Iterator[_Extent]:
         members, reduced, whole = merged.members, 0, 0
         for member in members:
             weight = member.node.all_input_nodes[-1]

@@ -52,16 +52,23 @@ from ckptsolve.staging import (
     smallest_plan,
 )
 from fxmeta import BudgetError, RestingMemory
-from fxmeta.costing import OptimizerFactory, progress_bar, resting_memory
-from fxmeta.graph import rare_full_collections, signature_of
+from fxmeta.costing import (
+    OptimizerFactory,
+    WeightShard,
+    optimizer_cost,
+    progress_bar,
+    resting_memory,
+)
+from fxmeta.graph import node_meta, rare_full_collections, signature_of
 from fxmeta.hardware import format_bytes
 from shardruntime.passes import UNLIMITED, Overlap, apply_sharding, overlap_within, unhidden_seconds
 from shardruntime.planner.request import Request, described_request
+from shardruntime.planner.room import weights_to_train
 from shardruntime.planner.timing import Timing
 from shardruntime.running import MeshLike
 from shardsolve import Cluster, Sharding
 from shardsolve.search import check_strategy
-from shardsolve.spmd import Frame, Mesh, Pins, local_numel
+from shardsolve.spmd import Frame, Mesh, Pins, axes_by_dim, local_numel
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,9 +205,13 @@ def plan_tree(
         expand = partial(forms.branches, options, Bucketing(sharding, progress))
         return [Branch(seconds, resting.optimizer_peak, expand)]
 
+    def stepped(sharding: Sharding) -> list[Branch[Solution]]:
+        nbytes = _stored_bytes(graph, sharding) + _stepping_bytes(graph, sharding, request)
+        return [Branch(nbytes=nbytes, expand=partial(lowered, sharding))]
+
     def sharded(sharding: Sharding) -> Branch[Solution]:
         seconds = ROUNDING * min(1.0, timing.least_ratio) * sharding.least_seconds
-        return Branch(seconds, _stored_bytes(graph, sharding), partial(lowered, sharding))
+        return Branch(seconds, _stored_bytes(graph, sharding), partial(stepped, sharding))
 
     return Branch(expand=partial(map, sharded, shardings))
 
@@ -234,6 +245,20 @@ def _stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:
         local_numel(tuple(parameter.shape), sharding.stored[name], frame) * parameter.element_size()
         for name, parameter in graph.named_parameters()
     )
+
+
+def _stepping_bytes(graph: fx.GraphModule, sharding: Sharding, request: Request) -> int:
+    """What the optimizer's step surely needs beside those. It takes no per-rank graph to know."""
+    if any(node_meta(node).get("opaque") for node in graph.graph.nodes):
+        return 0  # Only its costs tell which weights the user's code trains.
+    trained, mesh = weights_to_train(graph), sharding.mesh
+    shards = [
+        WeightShard.cut(tuple(p.shape), p.dtype, mesh, axes_by_dim(sharding.stored[name], p.ndim))
+        for name, p in graph.named_parameters()
+        if name in trained
+    ]
+    cost = optimizer_cost(request.optimizer, shards, request.cluster.device)
+    return sum(shard.nbytes for shard in shards) + cost.state_bytes + cost.scratch_bytes
 
 
 def refusal(mesh: Mesh, resting: RestingMemory, peak: int, request: Request) -> BudgetError:

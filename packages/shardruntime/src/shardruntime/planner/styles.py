@@ -21,7 +21,7 @@ from shardsolve.spmd import Choice, Slice, Split
 
 def axis_styles(graph: fx.GraphModule, sharding: Sharding) -> list[dict[str, float]]:
     """For each axis, the share of the parameters' bytes that is used in each style."""
-    sites = find_sites(graph)
+    sites = find_sites(graph, batch_only=True)
     lengths = {
         size
         for node, rows in batch_inputs(graph).items()

@@ -71,7 +71,7 @@ def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> Il
     variables = [1, *(variable for variable, _ in program.terms)]
 
     def weighted(weights: Vector, scale: float) -> Any:
-        return _expression(variables, vectors[:, :SUMMED] @ weights[:SUMMED] * scale)
+        return _expression(variables, (vectors[:, :SUMMED] @ weights[:SUMMED] * scale).tolist())
 
     model += exposed + weighted(np.eye(LENGTH)[SLACK], per_second) >= 0
     if goal.limit is not None or goal.price:
@@ -79,7 +79,7 @@ def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> Il
             largest = program.variable()
             for terms in program.groups:
                 if (sizes := np.array([cost[entry] for _, cost in terms]) * per_byte).max() > 1e-6:
-                    model += largest >= _expression([v for v, _ in terms], sizes)
+                    model += largest >= _expression([v for v, _ in terms], sizes.tolist())
             model += peak >= weighted(weights, per_byte) + largest
     if goal.limit is not None:
         model += peak <= goal.limit * per_byte
@@ -114,19 +114,20 @@ def solve_ilp(pruning: Pruning, goal: Goal, time_limit: float, gap: float) -> Il
     return IlpResult(picks, bound)
 
 
-def _expression(variables: Sequence[Any], coefficients: Any) -> Any:
-    merged: dict[Any, float] = {}
+def _expression(variables: Sequence[Any], coefficients: Sequence[float]) -> Any:
+    merged: dict[int, list[Any]] = {}  # By identity, as PuLP hashes in Python.
     constant = 0.0
-    for variable, coefficient in zip(
-        variables, np.asarray(coefficients, float).tolist(), strict=True
-    ):
+    for variable, coefficient in zip(variables, coefficients, strict=True):
         if isinstance(variable, int):
             constant += variable * coefficient
         elif abs(coefficient) > 1e-9:
-            merged[variable] = merged.get(variable, 0.0) + coefficient
+            merged.setdefault(id(variable), [variable, 0.0])[1] += coefficient
+    if not merged:
+        return pulp.lpSum([constant])
     # `lpDot` works in PuLP 3 and 4 alike, and takes several times as long as each one's own way.
     from_pairs = getattr(pulp, "lpSum_vars_coefs", pulp.LpAffineExpression)
-    return from_pairs(list(merged.items())) + constant if merged else pulp.lpSum([constant])
+    found = from_pairs(list(map(tuple, merged.values())))
+    return found + constant if constant else found
 
 
 class _Formulation:

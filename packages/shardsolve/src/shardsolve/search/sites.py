@@ -111,14 +111,16 @@ def describe_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
     return sites
 
 
-def find_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
-    """Every computing node, with its candidate cuts."""
+def find_sites(graph: fx.GraphModule, batch_only: bool = False) -> dict[fx.Node, Site]:
+    """Every computing node, with its candidate cuts, or only those along the batch."""
     sites = describe_sites(graph)
     spread = _Spread(sites, signature_of(graph).device)
     for node, dim in batch_inputs(graph).items():
         if spec_of(node).sizes[dim] != 1:
             spread.add((node, 0), Split(dim))
     spread.run(is_batch=True)
+    if batch_only:
+        return sites
     for site in sites.values():
         for name in site.factors.proposes if site.factors else ():
             if site.factors and _is_atom(site.factors.sizes[name]):
