@@ -14,6 +14,7 @@ import fxmeta
 import shardruntime
 import shardsolve
 from ckptsolve.staging.branching import fastest_plan
+from fxmeta.costing import resting_memory
 from shardruntime.planner import choosing, planning
 from shardruntime.planner.request import described_request
 from shardruntime.planner.search import plan_tree, shardings_for
@@ -55,6 +56,24 @@ def tree_of(example, mesh, cluster):
 
 def all_leaves(branch):
     return [branch] if branch.plan else [x for child in branch.children for x in all_leaves(child)]
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_no_sharding_is_passed_over_whose_optimizer_step_fits(precision):
+    example = BUILDERS["gpt2"](
+        layers=1
+    )  # It has tied weights, and three ranks split them unevenly.
+    example.model.transformer.wpe.requires_grad_(False)
+    example.model.unused = torch.nn.Linear(512, 512)
+    graph = fxmeta.capture(*example, output=only_loss, precision=precision)
+    request = described_request(3, None, "h100", None, pins=None)
+    shardings = list(itertools.chain(*shardings_for(graph, request).values()))
+    for sharding, branch in zip(
+        shardings, plan_tree(graph, request, shardings).children, strict=True
+    ):
+        local = shardruntime.apply_sharding(graph, sharding, request.cluster)
+        resting = resting_memory(shardruntime.annotate_communication(local, request.cluster))
+        assert 0.8 * resting.optimizer_peak < branch.children[0].nbytes <= resting.optimizer_peak
 
 
 @pytest.mark.parametrize("cluster", ["h100", "rtx4090"])
