@@ -75,6 +75,12 @@ def own_rows(m, h, labels):
     return h[torch.arange(h.shape[0]), labels[:, 0].abs() % LENGTH].square().mean()
 
 
+def write_by_row(m, h, labels):
+    h = h.clone()
+    h[:, torch.tensor([2])] = m.table[:ROWS, None]
+    return h
+
+
 # Those in which each micro-batch's backward can follow its forward at once.
 ONE_NUMBER = {
     "ignored labels": lambda m, h, y: entropy(h, y),
@@ -131,6 +137,16 @@ MIXERS = {
     "einsum": lambda m, h, y: torch.einsum("ald,bl->bld", h, h[..., 0]),
     "triangle": lambda m, h, y: h.transpose(0, 1).tril().transpose(0, 1),
     "layer norm": lambda m, h, y: F.layer_norm(h, h.shape),
+    "an index for all rows": lambda m, h, y: h.index_fill(1, y[:, 0].abs() % 5, 0.5),
+}
+# Each has the example's number of rows in it: in a size, or in the shape of a weight.
+FIXED_ROWS = {
+    "index_add": lambda m, h, y: h.index_add(1, torch.tensor([2]), m.table[:ROWS, None]),
+    "slice_scatter": lambda m, h, y: h.slice_scatter(m.table[:ROWS, None], 1, 2, 3),
+    "index_put": write_by_row,
+    "reshape": lambda m, h, y: h.reshape(ROWS * LENGTH, WIDTH).view_as(h),
+    "unflatten": lambda m, h, y: h.flatten(0, 1).unflatten(0, (ROWS * LENGTH, 1)).view_as(h),
+    "expand": lambda m, h, y: h.flatten(0, 1)[:, :1].expand(ROWS * LENGTH, WIDTH).reshape_as(h),
 }
 
 

@@ -22,7 +22,7 @@ from support.parity import (
     pair,
     sliced,
 )
-from support.row_models import MIXERS, ONE_NUMBER, ROWS_MEET, entropy, row_example
+from support.row_models import FIXED_ROWS, MIXERS, ONE_NUMBER, ROWS_MEET, entropy, row_example
 
 ENDINGS = ONE_NUMBER | ROWS_MEET
 
@@ -65,6 +65,12 @@ def test_rows_that_meet_between_layers_are_never_split_there(name):
     with pytest.raises(ValueError, match=r"micro_batches=4 can't .*row_models.py.* all rows"):
         split(example)
     example, plain = row_example(lambda m, h, y: entropy(MIXERS[name](m, h, y), y))
+    assert_same_step(split(example), plain, example)
+
+
+@pytest.mark.parametrize("name", FIXED_ROWS)
+def test_a_model_that_fixes_its_number_of_rows(name):
+    example, plain = row_example(lambda m, h, y: entropy(FIXED_ROWS[name](m, h, y), y))
     assert_same_step(split(example), plain, example)
 
 

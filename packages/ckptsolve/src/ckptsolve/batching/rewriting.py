@@ -3,7 +3,8 @@
 - A mean over rows becomes a sum, divided by a count that the whole batch gives.
 - An op that takes only a shape or a dtype from a tensor no longer reads that tensor.
 - `x[arange(batch), ...]` gets row numbers of its own, which start anew in each micro-batch.
-- `squeeze` names its result's shape, as a micro-batch may have a single row.
+- `squeeze` names its result's shape, as a micro-batch may have a single row. So does a reshape
+  that was given the batch's size as a plain number.
 """
 
 from __future__ import annotations
@@ -88,8 +89,8 @@ def expose_rows(graph: fx.GraphModule, rows: RowTracker) -> None:
         make, spec = NodeMaker(graph, node), node_meta(node)["spec"]
         if not isinstance(spec, TensorSpec):
             continue
-        if name in RESHAPES:
-            node.target, node.kwargs = RESHAPES[name], {}
+        if name in RESHAPES or (name in ("reshape", "unflatten") and _fixes_rows(node, rows)):
+            node.target, node.kwargs = RESHAPES.get(name, aten.reshape.default), {}
             node.args = node.args[0], [make.size(size) for size in spec.sizes]
         elif name in FACTORIES:
             node.target, node.args = FACTORIES[name], node.args[1:]
@@ -107,6 +108,15 @@ def expose_rows(graph: fx.GraphModule, rows: RowTracker) -> None:
             _mean(node, make)
         elif name in LOSSES | CLASS_LOSSES and aten_arguments(node)["reduction"] == MEAN:
             _mean_loss(node, make)
+
+
+def _fixes_rows(node: fx.Node, rows: RowTracker) -> bool:
+    """Whether a size that follows the batch's is given as a plain number."""
+    given, sizes = aten_arguments(node), spec_of(node).sizes
+    numbers = next(value for value in given.values() if isinstance(value, list | tuple))
+    first = given["dim"] % len(spec_of(given["self"]).shape) if "dim" in given else 0
+    pairs = zip(numbers, sizes[first:], strict=False)
+    return any(isinstance(n, int) and n != -1 and rows.varies([size]) for n, size in pairs)
 
 
 def _number_rows(node: fx.Node, make: NodeMaker, rows: RowTracker) -> None:

@@ -52,6 +52,7 @@ BY_SHAPE = _names("""addmm all amax amin any argmax argmin baddbmm bilinear bmm 
 ALONG_DIM = _names("""argsort cummax cummin cumprod cumsum diff flip glu index_add index_copy
     index_fill log_softmax logcumsumexp narrow roll select_scatter slice_scatter softmax sort
     topk""")
+WRITTEN = ("src", "source", "prepend", "append")
 RESHAPES = _names("reshape flatten unflatten unsqueeze")
 FACTORIES = _names("empty full ones zeros")
 JOINS = _names("cat concat concatenate")
@@ -243,7 +244,9 @@ class RowTracker:
             x, along = given["self"], given.get("dims", given.get("dim"))
             along = along if isinstance(along, list | tuple) else [along]
             others = {dims[x] != dim % len(spec_of(x).shape) for dim in along} if x in dims else ()
-            return others == {True}
+            # An index serves all rows, and whatever is written must have rows of its own.
+            written = [given[key] for key in WRITTEN if isinstance(given.get(key), fx.Node)]
+            return others == {True} and dims.keys() == {x, *written}
         if name in BY_INDEX:
             x = given["self"]
             along = None if given["dim"] is None else given["dim"] % len(spec_of(x).shape)
@@ -299,7 +302,9 @@ class RowTracker:
             return name == "index"
         own = indices[dims[x]] if dims[x] < len(indices) else None
         if own is None:
-            return not any(index in dims for index in used)
+            values, rows = given.get("values"), spec_of(x).shape[dims[x]]
+            is_fixed = values and values not in dims and rows > 1 and rows in spec_of(values).shape
+            return not (is_fixed or any(index in dims for index in used))
         return name == "index" and own in self.counters
 
 
