@@ -252,6 +252,34 @@ def test_the_predicted_peak_is_the_real_one(dtype, output, outside):
     assert peak <= 1.005 * module.plan.peak_bytes <= 1.1 * peak
 
 
+@pytest.mark.parametrize("count", [1, 8])
+def test_an_inputs_own_gradient_is_counted_with_those_that_accumulate(count):
+    def smallest(**options):
+        example, _ = row_example(ENDINGS["ignored labels"], rows=64, length=64)
+        example.args[0].requires_grad_()
+        with pytest.raises(fxmeta.BudgetError) as refusal:
+            split(example, count, budget=1, measure=True, **options)
+        least = refusal.value.minimum_bytes
+        return example, split(example, count, budget=least, measure=True, **options)
+
+    example, module = smallest()
+    example.loss(module).backward()
+    module.zero_grad()
+    with pytest.warns(UserWarning, match="the inputs' .grad"):
+        example.loss(module)
+
+    example, module = smallest(accumulate=True)
+    optimizer = torch.optim.AdamW(module.parameters())
+
+    def step():
+        for _ in range(2):
+            example.loss(module).backward()
+        optimizer.step()
+
+    peak = fxmeta.measure_peak(step)
+    assert peak <= 1.005 * module.plan.budget <= 1.1 * peak
+
+
 def test_a_number_that_cant_be_kept_to_is_refused_by_name():
     with pytest.raises(ValueError, match=r"micro_batches=2 .*batch_norm in resnet\.embedder"):
         split(BUILDERS["resnet"](), 2)

@@ -105,11 +105,14 @@ class Ends:
         """`trained` has the stored weights that get a gradient from any part."""
         head, tail = plans
         device = tail.stages.device
+        given = tail.stages.graph.graph.find_nodes(op="placeholder")[1 : 1 + len(split.inputs)]
+        inputs = [spec for node in given for spec in tensor_specs(node)]
         resting = RestingMemory(
             tail.resting.weight_bytes,
             sum(device.allocated(spec.nbytes) for spec in trained),
             tail.resting.input_bytes - sum(_crossing_bytes(split, tail).values()),
             optimizer_cost(optimizer, trained, device, measure_on),
+            sum(device.allocated(spec.nbytes) for spec in inputs if spec.requires_grad),
         )
         return cls(split, head, tail, resting, accumulate)
 
@@ -150,9 +153,10 @@ class Ends:
             )
             phases.append(gradients + self.head.peak_bytes - fixed_bytes(self.head))
         outputs = tail.stages.flow.outputs
-        returned = sum(spec.nbytes for node in outputs for spec in tensor_specs(node))
+        left = sum(spec.nbytes for node in outputs for spec in tensor_specs(node))
+        left += resting.input_gradient_bytes
         running = resting.before_step(self.accumulate) + self.beside_bytes + max(phases)
-        return workspace + max(running, resting.optimizer_peak + returned)
+        return workspace + max(running, resting.optimizer_peak + left)
 
     @cached_property
     def beside_bytes(self) -> int:

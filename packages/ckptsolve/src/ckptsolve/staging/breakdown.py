@@ -23,8 +23,7 @@ def memory_by_kind(plan: Plan) -> list[Counter[str]]:
     stepping = memory.tally()
     stepping["temporaries"] += resting.optimizer.scratch_bytes
     fixed = Counter(resting.parts | {"temporaries": device.workspace_bytes})
-    if not plan.accumulate:
-        del fixed["gradients"]
+    fixed["gradients"] = plan.accumulate * resting.accumulated_bytes
     return [fixed + kinds for kinds in (*memory.tallies, stepping)]
 
 

@@ -32,6 +32,7 @@ from fxmeta.graph import (
     check_model,
     default_generators,
     fetch,
+    flatten,
     is_constant,
     real_call,
     signature_of,
@@ -240,7 +241,7 @@ class Dispatcher(Generic[R]):
         Warns of gradients that the plan has no room for.
         """
         runner, python = variant.runner, variant.signature.surroundings
-        self._watch_gradients(runner)
+        self._watch_gradients(runner, call)
         self._watch_packing(variant, inputs.tensors)
         finish, given = python.begin(inputs.reading, call), inputs.reading.tensors
         python.renew_buffers()
@@ -335,14 +336,16 @@ class Dispatcher(Generic[R]):
         if variant.positions and not self._has_told_of_packing:
             self._has_told_of_packing = warn_if_packed([tensors[i] for i in variant.positions])
 
-    def _watch_gradients(self, runner: R) -> None:
+    def _watch_gradients(self, runner: R, call: CallArguments) -> None:
         plan = runner.plan
         if plan.accumulate or plan.budget is None or not torch.is_grad_enabled():
             return
-        lacks_room = plan.peak_bytes + runner.gradient_bytes > plan.budget
-        if lacks_room and any(p.grad is not None for p in self.model.parameters()):
+        leaves = (x for x in flatten(call)[0] if isinstance(x, Tensor) and x.is_leaf)
+        room = plan.budget - plan.peak_bytes - sum(x.nbytes for x in leaves if x.grad is not None)
+        lacks_room = room < runner.gradient_bytes
+        if room < 0 or (lacks_room and any(p.grad is not None for p in self.model.parameters())):
             warnings.warn(
                 "Gradients are there during forward, so this step may exceed its budget. Pass "
-                "accumulate=True, or call zero_grad() before forward.",
+                "accumulate=True, or call zero_grad() before forward and clear the inputs' .grad.",
                 stacklevel=1,
             )

@@ -59,21 +59,28 @@ class RestingMemory:
         gradient_bytes: The gradients of the parameters that get one.
         input_bytes: The inputs.
         optimizer: The optimizer's state, temporaries and time.
+        input_gradient_bytes: The gradients of the inputs that need one.
     """
 
     weight_bytes: int
     gradient_bytes: int
     input_bytes: int
     optimizer: OptimizerCost
+    input_gradient_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
         """All that is there with no gradients."""
         return self.weight_bytes + self.input_bytes + self.optimizer.state_bytes
 
+    @property
+    def accumulated_bytes(self) -> int:
+        """The gradients that an earlier batch may have left, in weights and in inputs."""
+        return self.gradient_bytes + self.input_gradient_bytes
+
     def before_step(self, accumulate: bool) -> int:
         """All that is there when forward starts: with gradients, if they `accumulate`."""
-        return self.nbytes + self.gradient_bytes if accumulate else self.nbytes
+        return self.nbytes + self.accumulated_bytes if accumulate else self.nbytes
 
     @property
     def optimizer_peak(self) -> int:
@@ -122,6 +129,7 @@ def resting_memory(
     specs |= {str(n.target): spec_of(n) for n in graph.graph.find_nodes(op="get_attr")}
     trained = [reached[name] for name in specs if name in reached]
     inputs = [s for n in graph.graph.find_nodes(op="placeholder") for s in tensor_specs(n)]
+    input_gradients = sum(device.allocated(spec.nbytes) for spec in inputs if spec.requires_grad)
     # What one call leaves in Python objects stays there until the next has ended.
     outputs: Any = graph.graph.output_node().args[0]
     left = [outputs[place] for place in signature_of(graph).surroundings.places]
@@ -132,6 +140,7 @@ def resting_memory(
         sum(device.allocated(spec.nbytes) for spec in trained),
         sum(device.allocated(spec.nbytes) for spec in inputs),
         optimizer_cost(optimizer, trained, device, on),
+        input_gradients,
     )
 
 
@@ -181,6 +190,7 @@ def timeline(
         memory.allocate(max(0, unread), "weight"),
         memory.allocate(resting.optimizer.state_bytes, "optimizer state"),
         memory.allocate(resting.gradient_bytes if accumulate else 0, "weight gradient"),
+        memory.allocate(resting.input_gradient_bytes if accumulate else 0, "input"),
     ]
 
     calls = [n for n in nodes if n.op == "call_function"]

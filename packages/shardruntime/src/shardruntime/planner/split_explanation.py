@@ -91,9 +91,10 @@ def _fullest_stage(found: SplitSolution) -> dict[str, Any]:
     solution, costs, ends = found.stages[index], found.costs.stages[index], found.costs.ends
     timeline, kinds = timeline_of(solution), kinds_of(solution)
     steps, own = len(timeline["memory"]), solution.schedule.resting.parts
+    own["gradients"] = solution.schedule.resting.accumulated_bytes
     # The schedule knows only a micro-batch's own memory, and counts the rest in its own way.
     fixed = ends.resting.parts | {"weight copies": costs.held_bytes}
-    fixed["gradients"] = costs.sums.nbytes + ends.accumulate * ends.resting.gradient_bytes
+    fixed["gradients"] = costs.sums.nbytes + ends.accumulate * ends.resting.accumulated_bytes
     fixed["activations"] = ends.beside_bytes + costs.others_bytes(solution.schedule)
     for kind, nbytes in fixed.items():
         kinds[kind] = [n - own.get(kind, 0) + nbytes for n in kinds.get(kind, [0] * steps)]
