@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import sympy
 import torch
@@ -17,7 +15,6 @@ from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -25,20 +22,55 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._sympy.printers import PythonPrinter
+
+from fxmeta._torch.allocators import (
+    allocator_settings,
+    count_on_every_thread,
+    set_allocator_settings,
+    start_allocation_log,
+    stop_allocation_log,
+)
+from fxmeta._torch.fakes import FakeForm, FakeTensorMode, is_plain_fake
+from fxmeta._torch.symbols import (
+    example_value,
+    expression,
+    is_count,
+    new_count,
+    new_size,
+    python_source,
+    raw_expression,
+    shape_environment,
+    without_guards,
+)
 
 __all__ = [
+    "FakeForm",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "ShapeEnv",
     "TorchDispatchMode",
+    "allocator_settings",
+    "count_on_every_thread",
     "enable_python_dispatcher",
+    "example_value",
+    "expression",
+    "is_count",
+    "is_plain_fake",
+    "new_count",
+    "new_size",
+    "python_source",
     "pytree",
+    "raw_expression",
+    "set_allocator_settings",
+    "shape_environment",
+    "start_allocation_log",
+    "stop_allocation_log",
     "unset_fake_temporarily",
+    "without_guards",
 ]
 
 no_dispatch_modes = _disable_current_modes
@@ -68,85 +100,9 @@ FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
 CUDNN_ATTENTION = aten._scaled_dot_product_cudnn_attention
 GROUPED_MM = aten._grouped_mm
-# Ops whose results have the same form on every device, each with the op that makes it.
-PLAIN_OPS = {UNSAFE_VIEW: aten.view.default} | {
-    op: op
-    for op in (
-        aten.view.default, aten.t.default, aten.transpose.int, aten.detach.default,
-        aten.unsqueeze.default, aten.expand.default, aten.permute.default, aten.mm.default,
-    )
-}  # fmt: skip
 FOREACH = "_foreach_"
 FOREACH_MAX, FOREACH_NORM = aten._foreach_max, aten._foreach_norm
 FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
-
-
-class FakeTensorMode(fake_tensor.FakeTensorMode):
-    """Torch's, made safe for users' kernels, and with a fix for grouped products."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        # Or a Triton or C kernel would be launched on null pointers, and end the process.
-        self._allow_unsafe_data_ptr_access = False
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Most calls are of these, and with fixed sizes they need none of torch's checks.
-        if func in PLAIN_OPS and self.shape_env is None and _are_plain(args):
-            with fake_tensor.in_kernel_invocation_manager(self):
-                meta = PLAIN_OPS[func](*args, **kwargs or {})
-            return FakeTensor(self, meta, args[0].fake_device)
-        if func is not GROUPED_MM.default:
-            return super().dispatch(func, types, args, kwargs or {})
-        # Torch's stand-in for a grouped product refuses dtypes that the kernel takes.
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (
-            kwargs or {}
-        )
-        left, right = args[:2]
-        groups = ()
-        if left.ndim == right.ndim:
-            groups = given["offs"].shape if left.ndim == 2 else left.shape[:1]
-        with self:
-            return left.new_empty(
-                (*groups, left.shape[-2], right.shape[-1]), dtype=given.get("out_dtype")
-            )
-
-    def view_of(self, base: Tensor | None, form: FakeForm) -> Tensor:
-        """A fake tensor on `base`'s storage, or on a new one. It works out no size."""
-        with fake_tensor.in_kernel_invocation_manager(self):
-            if base is None:
-                base = torch.empty((form.elements,), dtype=form.dtype, device="meta")
-            meta = base.as_strided(form.shape, form.stride, form.offset)
-        return FakeTensor(self, meta, form.device)
-
-
-class FakeForm(NamedTuple):
-    """All of a plain fake tensor but its storage, of which it has the number of `elements`."""
-
-    shape: Any
-    stride: Any
-    offset: Any
-    elements: Any
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, fake: Any) -> FakeForm:
-        elements = fake.untyped_storage().nbytes() // fake.dtype.itemsize
-        return cls(
-            fake.shape, fake.stride(), fake.storage_offset(), elements, fake.dtype, fake.fake_device
-        )
-
-
-def is_plain_fake(value: Any) -> bool:
-    """Whether it is a dense fake tensor with no known value, and no flags."""
-    if type(value) is not FakeTensor or value.constant is not None:
-        return False
-    return value.layout is torch.strided and not (value.is_conj() or value.is_neg())
-
-
-def _are_plain(args: Any) -> bool:
-    tensors: list[Any] = [arg for arg in args if isinstance(arg, Tensor)]
-    return all(is_plain_fake(x) and x.fake_device == args[0].fake_device for x in tensors)
 
 
 @contextmanager
@@ -336,51 +292,6 @@ def allows_all_attention(backends: tuple[str, ...]) -> bool:
     return len(backends) == len(nn.attention._backend_names)
 
 
-def new_size(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
-    """A symbolic size that is `example` for now."""
-    from torch._dynamo.source import LocalSource
-
-    source = LocalSource(name)
-    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
-    return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
-
-
-def new_count(env: ShapeEnv, name: str, example: int) -> torch.SymInt:
-    """The same for one that may be 0, so that Python's tests of that aren't simplified away."""
-    from torch._dynamo.source import LocalSource
-
-    source = LocalSource(name)
-    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
-    env.var_to_range[symbol] = env._default_value_range()
-    return env.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
-
-
-def is_count(size: Any) -> bool:
-    """Whether a size has a symbol from `new_count`."""
-    symbols = (
-        expression(size).free_symbols if isinstance(size, torch.SymInt | torch.SymFloat) else ()
-    )
-    return any(not symbol.is_positive for symbol in symbols)
-
-
-def expression(value: Any) -> Any:
-    """The sympy expression of a symbolic number, with what is known by now substituted."""
-    return value.node.expr
-
-
-def raw_expression(value: Any) -> Any:
-    """The same as it was made, which is quicker to get."""
-    return value.node._expr
-
-
-def example_value(value: Any) -> Any:
-    return value.node.hint
-
-
-def python_source(expr: sympy.Basic) -> str:
-    return PythonPrinter().doprint(expr)
-
-
 def traceable_fields(module: nn.RNNBase) -> dict[str, Any]:
     """Recurrent layers cache their weights in a list, and flatten them in place on CUDA."""
     return {
@@ -393,82 +304,6 @@ def traceable_fields(module: nn.RNNBase) -> dict[str, Any]:
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """What runs a module with its hooks, unless its `COMPILED_CALL` is set."""
     return module._call_impl
-
-
-@contextmanager
-def without_guards(mode: FakeTensorMode) -> Iterator[list[Any]]:
-    """Inside, code sees the example's sizes unguarded. Gives those that it makes plain numbers."""
-    env: Any = mode.shape_env
-    evaluate, fixed = env.evaluate_expr, []
-
-    def noting(expression: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(expression, "is_integer", False) and expression.free_symbols:
-            fixed.append(expression)
-        return evaluate(expression, *args, **kwargs)
-
-    # A cached result would later skip its guards too.
-    was_caching, mode.cache_enabled, env.evaluate_expr = mode.cache_enabled, False, noting
-    try:
-        with env.suppress_guards():
-            yield fixed
-    finally:
-        mode.cache_enabled = was_caching
-        del env.evaluate_expr
-
-
-def shape_environment() -> ShapeEnv:
-    """Symbolic sizes, none of which may depend on a tensor's values."""
-    return ShapeEnv(
-        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
-    )
-
-
-def start_allocation_log() -> None:
-    """Start logging the CPU allocator's events, and no ops."""
-    if torch._C._autograd._profiler_enabled():
-        raise RuntimeError("cannot measure CPU memory while torch.profiler is running")
-    profiler: Any = torch._C._profiler
-    state, extras = profiler.ProfilerState.KINETO, profiler._ExperimentalConfig()
-    memory_only = profiler.ProfilerConfig(state, False, True, False, False, False, extras)
-    # No scopes would mean all of them, so name one that never occurs here.
-    activities, scopes = {profiler.ProfilerActivity.CPU}, {profiler.RecordScope.LITE_INTERPRETER}
-    autograd: Any = torch._C._autograd
-    autograd._prepare_profiler(memory_only, activities)
-    autograd._enable_profiler(memory_only, activities, scopes)
-
-
-def stop_allocation_log() -> list[tuple[int, int, int]]:
-    """Stop logging, and give each event's address, change in bytes and new total, in order."""
-    events: list[Any] = torch._C._autograd._disable_profiler().experimental_event_tree()
-    for event in events:
-        events.extend(event.children)
-    kind = torch._C._profiler._EventType.Allocation
-    ordered = sorted((e for e in events if e.tag == kind), key=lambda e: e.start_time_ns)
-    fields = [event.extra_fields for event in ordered]
-    return [(f.ptr, f.alloc_size, f.total_allocated) for f in fields if f.device.type == "cpu"]
-
-
-@contextmanager
-def count_on_every_thread() -> Iterator[None]:
-    """Keep the CPU allocator's total right on threads that the profiler doesn't follow.
-
-    Only a C++ flag does that. It also makes the allocator log, so the log level goes up with it.
-    """
-    flags: list[tuple[Any, int]] = []
-    with suppress(OSError, ValueError, StopIteration):
-        c10 = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("libc10.*"))))
-        flags = [
-            (ctypes.c_int.in_dll(c10, "FLAGS_caffe2_log_level"), 2),
-            (ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage"), True),
-        ]
-    before = [(flag, flag.value) for flag, _ in reversed(flags)]
-    for flag, value in flags:
-        flag.value = value
-    try:
-        yield
-    finally:
-        for flag, value in before:
-            flag.value = value
 
 
 def watch_branches(handler: Callable[[sympy.Basic, bool], None]) -> list[Patch]:
@@ -532,12 +367,3 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
-
-
-def allocator_settings() -> str:
-    """The text that the CUDA allocator was last configured with."""
-    return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
-
-
-def set_allocator_settings(settings: str) -> None:
-    torch._C._accelerator_setAllocatorSettings(settings)
