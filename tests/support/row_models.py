@@ -81,6 +81,29 @@ def write_by_row(m, h, labels):
     return h
 
 
+def write_across_rows(m, h, labels):
+    h = F.pad(h, (0, 0, 0, ROWS - LENGTH))
+    h[:, torch.arange(ROWS), 0] = h[:, 0, 1].clone()
+    return h[:, :LENGTH]
+
+
+def write_own_rows(m, h, labels):
+    at, out = torch.tensor([1, 3]), h.clone()
+    out[:, at] = h[:, :2].tanh()
+    out[:, at, at] = m.table[0, :2]
+    out = out.select_scatter(h[:, 2].sin(), 1, 0).index_add(1, at, h[:, 4:])
+    around = out.transpose(0, 1).clone()
+    around[at, :, at] = h[:, 0, :2].T
+    around[at + 1] = h[:, 5]
+    return entropy(around.select_scatter(h[:, 1], 0, 5).transpose(0, 1), labels)
+
+
+def add_across_rows(m, h, labels):
+    square = h[:, :1, :1] + m.table[:ROWS]
+    source = square[:, :, 0].T[..., None]
+    return h + square.index_add(2, torch.tensor([1]), source)[:, :1]
+
+
 # Those in which each micro-batch's backward can follow its forward at once.
 ONE_NUMBER = {
     "ignored labels": lambda m, h, y: entropy(h, y),
@@ -102,6 +125,7 @@ ONE_NUMBER = {
     "noise": lambda m, h, y: F.mse_loss(h, torch.randn(h.shape, dtype=h.dtype)),
     "a masked mean": masked_mean,
     "own rows": own_rows,
+    "written to own rows": write_own_rows,
     "in pairs": in_pairs,
     "a buffer": with_a_buffer,
     "checks": checked,
@@ -137,6 +161,7 @@ MIXERS = {
     "einsum": lambda m, h, y: torch.einsum("ald,bl->bld", h, h[..., 0]),
     "triangle": lambda m, h, y: h.transpose(0, 1).tril().transpose(0, 1),
     "layer norm": lambda m, h, y: F.layer_norm(h, h.shape),
+    "written to one row": lambda m, h, y: h.slice_scatter(m.table[None, :LENGTH], 0, 0, 1),
     "an index for all rows": lambda m, h, y: h.index_fill(1, y[:, 0].abs() % 5, 0.5),
 }
 # Each has the example's number of rows in it: in a size, or in the shape of a weight.
@@ -144,6 +169,8 @@ FIXED_ROWS = {
     "index_add": lambda m, h, y: h.index_add(1, torch.tensor([2]), m.table[:ROWS, None]),
     "slice_scatter": lambda m, h, y: h.slice_scatter(m.table[:ROWS, None], 1, 2, 3),
     "index_put": write_by_row,
+    "index_put across": write_across_rows,
+    "index_add across": add_across_rows,
     "reshape": lambda m, h, y: h.reshape(ROWS * LENGTH, WIDTH).view_as(h),
     "unflatten": lambda m, h, y: h.flatten(0, 1).unflatten(0, (ROWS * LENGTH, 1)).view_as(h),
     "expand": lambda m, h, y: h.flatten(0, 1)[:, :1].expand(ROWS * LENGTH, WIDTH).reshape_as(h),

@@ -22,7 +22,7 @@ from support.parity import (
     pair,
     sliced,
 )
-from support.row_models import FIXED_ROWS, MIXERS, ONE_NUMBER, ROWS_MEET, entropy, row_example
+from support.row_models import FIXED_ROWS, MIXERS, ONE_NUMBER, ROWS, ROWS_MEET, entropy, row_example
 
 ENDINGS = ONE_NUMBER | ROWS_MEET
 
@@ -68,10 +68,12 @@ def test_rows_that_meet_between_layers_are_never_split_there(name):
     assert_same_step(split(example), plain, example)
 
 
+@pytest.mark.parametrize("count", [4, ROWS])
 @pytest.mark.parametrize("name", FIXED_ROWS)
-def test_a_model_that_fixes_its_number_of_rows(name):
+def test_a_model_that_fixes_its_number_of_rows(name, count):
+    """A micro-batch of one row would broadcast where a larger one raises."""
     example, plain = row_example(lambda m, h, y: entropy(FIXED_ROWS[name](m, h, y), y))
-    assert_same_step(split(example), plain, example)
+    assert_same_step(split(example, count), plain, example)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "vit", "unet"])

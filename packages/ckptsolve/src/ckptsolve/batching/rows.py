@@ -244,9 +244,17 @@ class RowTracker:
             x, along = given["self"], given.get("dims", given.get("dim"))
             along = along if isinstance(along, list | tuple) else [along]
             others = {dims[x] != dim % len(spec_of(x).shape) for dim in along} if x in dims else ()
-            # An index serves all rows, and whatever is written must have rows of its own.
+            # As in `x[:, at] = ...`: a slice that has as many rows as `x` is all of it.
+            is_whole = name == "slice_scatter" and dims.keys() == {x, given["src"]}
+            if others != {True} and not is_whole:
+                return False
+            # An index serves all rows, so only what is written may have rows too.
             written = [given[key] for key in WRITTEN if isinstance(given.get(key), fx.Node)]
-            return others == {True} and dims.keys() == {x, *written}
+            ndim = len(spec_of(x).shape)
+            is_dropped = name == "select_scatter" and along[0] % ndim > dims[x]
+            return dims.keys() <= {x, *written} and all(
+                _lands_on_rows(value, dims[x] - ndim + is_dropped, dims) for value in written
+            )
         if name in BY_INDEX:
             x = given["self"]
             along = None if given["dim"] is None else given["dim"] % len(spec_of(x).shape)
@@ -302,10 +310,33 @@ class RowTracker:
             return name == "index"
         own = indices[dims[x]] if dims[x] < len(indices) else None
         if own is None:
-            values, rows = given.get("values"), spec_of(x).shape[dims[x]]
-            is_fixed = values and values not in dims and rows > 1 and rows in spec_of(values).shape
-            return not (is_fixed or any(index in dims for index in used))
+            if any(index in dims for index in used):
+                return False
+            return name == "index" or _lands_on_rows(
+                given["values"], _indexed_dim(x, indices, dims[x]), dims
+            )
         return name == "index" and own in self.counters
+
+
+def _lands_on_rows(value: fx.Node, dim: int, dims: Mapping[fx.Node, int]) -> bool:
+    """Whether a value that is written has its rows at `dim`, from the end, or is broadcast there.
+
+    Shapes alone don't tell: these ops don't tie the value's sizes to those of their target.
+    """
+    sizes = spec_of(value).sizes
+    if value in dims:
+        return dims[value] - len(sizes) == dim
+    return len(sizes) < -dim or sizes[dim] == 1
+
+
+def _indexed_dim(x: fx.Node, indices: Sequence[fx.Node | None], dim: int) -> int:
+    """Where a dimension of `x` that has no index is in `x[indices]`, from the end."""
+    used = {at: index for at, index in enumerate(indices) if index is not None}
+    following = sum(at not in used for at in range(dim, len(spec_of(x).shape)))
+    # Adjacent indices give their dimensions in place, and others give them first.
+    if dim < min(used) and max(used) - min(used) < len(used):
+        following += max(len(spec_of(index).shape) for index in used.values())
+    return -following
 
 
 def _has_loss_rows(node: fx.Node, operands: Mapping[fx.Node, RowPlace]) -> bool:
