@@ -15,7 +15,7 @@ from torch import nn
 import ckptsolve
 import fxmeta
 import shardruntime
-from ckptsolve.running import open_link
+from ckptsolve.offloading import open_link
 from fxmeta.hardware import Stopwatch
 from shardruntime.running import Peers, open_mesh
 from shardruntime.running.side_group import side_group

@@ -9,7 +9,7 @@ import pytest
 
 import ckptsolve
 import fxmeta
-from ckptsolve.running import default_host_budget, open_link
+from ckptsolve.offloading import default_host_budget, open_link
 from support.models import BUILDERS
 from support.parity import assert_same_step
 

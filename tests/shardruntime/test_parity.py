@@ -14,7 +14,7 @@ import ckptsolve
 import fxmeta
 import shardruntime
 import shardsolve
-from ckptsolve.running.opening import open_link
+from ckptsolve.offloading.opening import open_link
 from shardruntime.running.meshes import open_mesh
 from shardruntime.running.transport import GroupTransport
 from shardsolve.search.goals import Goal

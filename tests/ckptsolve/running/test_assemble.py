@@ -7,7 +7,7 @@ import torch
 
 import ckptsolve
 import fxmeta
-from ckptsolve.running.opening import open_link
+from ckptsolve.offloading.opening import open_link
 from support.models import BUILDERS
 from support.parity import assert_same_step, pair, sliced, train
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import shardruntime
-from ckptsolve.running import open_link
-from ckptsolve.running.link import OffloadLink
+from ckptsolve.offloading import open_link
+from ckptsolve.offloading.link import OffloadLink
 from fxmeta import describe_device
 from shardruntime.planner import limits
 from shardruntime.running import Peers, open_mesh

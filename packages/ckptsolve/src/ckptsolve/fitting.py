@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -14,12 +15,18 @@ from torch import fx, nn
 
 import fxmeta
 from ckptsolve.batching import Batchings, MicroBatches, check_micro_batches
+from ckptsolve.offloading import Residence, default_host_budget, fixed_values, open_link
+from ckptsolve.placing import (
+    Offloading,
+    OffloadingBatchings,
+    check_offload,
+    idle_bytes,
+    with_offloading,
+)
 from ckptsolve.running import (
     DeviceDispatcher,
     DeviceRunner,
-    default_host_budget,
     executor_for,
-    open_link,
 )
 from ckptsolve.staging import (
     Branch,
@@ -28,6 +35,7 @@ from ckptsolve.staging import (
     check_compile,
     check_solver,
     plan_within,
+    smallest_plan,
 )
 from fxmeta import PlannedModule
 from fxmeta.calls import Demand, beside_reserve
@@ -78,6 +86,7 @@ def fit(
     scratch_dir: str | os.PathLike[str] | None = None,
     host_budget: int | str | None = None,
     micro_batches: MicroBatches = "auto",
+    offload: str = "activations",
 ) -> PlannedModule[Plan]:
     """Make a model train on one device within a memory budget, as fast as it can.
 
@@ -113,12 +122,15 @@ def fit(
             is three quarters of what is free there.
         micro_batches: The number of parts to run the batch in, with the whole batch's numbers.
             `"auto"` splits it where that is faster than recomputing, and draws the same numbers.
+        offload: What may leave the device: `"activations"`, `"none"`, or `"all"`, which adds
+            weights, gradients and optimizer state where the budget needs that.
 
     Raises:
         BudgetError: If nothing fits. The model is left as it was.
         CaptureError: If the model does something that a graph can't reproduce.
     """
     check_solver(solver)
+    check_offload(offload)
     check_micro_batches(micro_batches)
     check_compile(compile, measure)
     BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
@@ -136,6 +148,7 @@ def fit(
         host,
         micro_batches,
         batch_dims,
+        offload,
     )
     fitter = _Fitter(model, capture, settings)
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
@@ -157,6 +170,7 @@ class _Settings:
     host_budget: int | None = None
     micro_batches: MicroBatches = "auto"
     batch_dims: BatchDims = None
+    offload: str = "activations"
 
 
 class _Fitter(DeviceDispatcher):
@@ -170,6 +184,17 @@ class _Fitter(DeviceDispatcher):
         super().__init__(model)
         self._capture, self._settings = capture, settings
 
+    def _start(self) -> None:
+        super()._start()
+        self._residence = Residence(self.model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in super().__getstate__().items() if key != "_residence"}
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._residence.settle()
+        return super().call(*args, **kwargs)
+
     def capture(self, call: CallArguments) -> fx.GraphModule:
         return self._capture(self.model, *call)
 
@@ -182,7 +207,9 @@ class _Fitter(DeviceDispatcher):
         """What the budget leaves beside the model and its optimizer."""
         device, optimizer = describe_device(on), self._settings.optimizer
         held = weight_bytes(self.model, on)
-        held += lasting_bytes(optimizer, self._specs(self._trained), device)
+        held += lasting_bytes(
+            optimizer, self._specs(self._trained - self._residence.placement.states), device
+        )
         return budget - device.reserve_bytes(budget) - held
 
     def build(self, graph: fx.GraphModule, ragged: frozenset[str]) -> DeviceRunner:
@@ -203,7 +230,7 @@ class _Fitter(DeviceDispatcher):
             given.accumulate,
             given.measure,
             bandwidth,
-            given.host_budget,
+            0 if given.offload == "none" else given.host_budget,
         )
         device = describe_device(on)
         with (
@@ -214,15 +241,43 @@ class _Fitter(DeviceDispatcher):
             batchings = Batchings(fxmeta.annotate(graph), options, given.compile)
             warn_of_leaves(value_facts(graph, device))
             trained = frozenset(trained_weights(graph))
-            resting = self._specs(self._trained - trained)
-            idle = lasting_bytes(given.optimizer, resting, device, given.accumulate)
-            root = Branch(
-                expand=partial(batchings.branches, given.micro_batches, not self.variants)
-            )
-            plan = plan_within(root, budget, device, given.measure, idle)
+            plan = self._plan(batchings, budget, self._trained - trained)
         release_cached(on)
+        runner = executor_for(plan, given.scratch_dir)
+        if given.offload == "all":
+            self._residence.extend(plan.streaming, on, given.scratch_dir)
+            self._residence.settle()
         self._trained |= trained
-        return executor_for(plan, given.scratch_dir)
+        return runner
+
+    def _plan(self, batchings: Batchings, budget: int, untrained: frozenset[str]) -> Plan:
+        """The `untrained` weights keep what earlier calls have left for them."""
+        given, device, placed = self._settings, batchings.device, self._residence.placement
+        specs = {n: TensorSpec.of(p) for n, p in self.model.named_parameters() if n in untrained}
+        idle = idle_bytes(specs, placed, given.optimizer, device, given.accumulate)
+        host = batchings.options.host_budget
+        limits = Offloading(
+            device.peak_within(budget) - idle, host, placed, fixed_values(self.model)
+        )
+        branches = methodcaller("branches", given.micro_batches, not self.variants)
+        root = Branch(expand=partial(branches, batchings))
+        if given.offload == "all":
+            root = with_offloading(
+                root, lambda: branches(OffloadingBatchings(batchings, limits)), limits
+            )
+
+        def advice(smallest: Plan) -> str:
+            unlimited = replace(limits, limit=0, host_bytes=math.inf)
+            found = OffloadingBatchings(batchings, unlimited)
+            plan, peak = smallest_plan(
+                Branch(expand=partial(found.branches, smallest.micro_batches)), given.measure
+            )
+            has_all = given.offload == "all"
+            return found.placer.advice(
+                peak, plan.host_bytes, smallest.peak_bytes, has_all, host, idle
+            )
+
+        return plan_within(root, budget, device, given.measure, idle, advice)
 
     def _specs(self, names: frozenset[str]) -> list[TensorSpec]:
         return [TensorSpec.of(p) for name, p in self.model.named_parameters() if name in names]

@@ -26,6 +26,7 @@ from ckptsolve.batching.planning import (
     SPLITTING_SOLVERS,
     Batchings,
     MicroBatchPlan,
+    MicroBatchStep,
     forward_seconds,
 )
 from ckptsolve.batching.rows import RowPlace
@@ -39,6 +40,7 @@ __all__ = [
     "GradientSums",
     "GraphPart",
     "MicroBatchPlan",
+    "MicroBatchStep",
     "MicroBatches",
     "RowPlace",
     "UnsplittableError",

@@ -138,13 +138,10 @@ class Ends:
             sums: The sums of the weights' gradients.
             handing: What turning those into stored gradients takes, beside both.
         """
-        resting, tail, split = self.resting, self.tail, self.split
-        workspace, sums = tail.stages.device.workspace_bytes, sums + self.input_gradient_bytes
-        ended = tail.steps[-1].resident_bytes - fixed_bytes(tail)
-        may_repeat = self._trained_outputs != [split.loss]
+        resting, tail, ended = self.resting, self.tail, self._left_by_tail
+        looped, sums = self.looping_bytes(looping, sums), sums + self.input_gradient_bytes
         phases = [
-            sums + looping + (ended if may_repeat else 0),
-            (0 if split.loss is None else sums) + tail.peak_bytes - fixed_bytes(tail),
+            (0 if self.split.loss is None else sums) + tail.peak_bytes - fixed_bytes(tail),
             max(sums, resting.gradient_bytes) + handing + ended,
         ]
         if self.head:
@@ -152,11 +149,37 @@ class Ends:
                 resting.gradient_bytes + ended if self.head.stages.flow.differentiated else 0
             )
             phases.append(gradients + self.head.peak_bytes - fixed_bytes(self.head))
-        outputs = tail.stages.flow.outputs
-        left = sum(spec.nbytes for node in outputs for spec in tensor_specs(node))
-        left += resting.input_gradient_bytes
-        running = resting.before_step(self.accumulate) + self.beside_bytes + max(phases)
-        return workspace + max(running, resting.optimizer_peak + left)
+        stepping = self.ended_bytes + resting.optimizer.scratch_bytes
+        return max(looped, self._throughout + max(phases), stepping)
+
+    def looping_bytes(self, looping: int, sums: int) -> int:
+        """The peak while the micro-batches run."""
+        may_repeat = self._trained_outputs != [self.split.loss]
+        beside = self.input_gradient_bytes + (self._left_by_tail if may_repeat else 0)
+        return self._throughout + sums + looping + beside
+
+    def outside_bytes(self, sums: int, handing: int) -> int:
+        """A bound on the peak before and after that, which has all sums in it."""
+        tail, head, ended = self.tail, self.head, self._left_by_tail
+        phases = [handing + ended, tail.peak_bytes - fixed_bytes(tail)]
+        phases += [ended + head.peak_bytes - fixed_bytes(head)] if head else []
+        return self._throughout + sums + self.input_gradient_bytes + max(phases)
+
+    @cached_property
+    def ended_bytes(self) -> int:
+        """What is there in the optimizer's step, without its temporaries."""
+        stages = self.tail.stages
+        left = sum(spec.nbytes for node in stages.flow.outputs for spec in tensor_specs(node))
+        return stages.device.workspace_bytes + self.resting.before_step(accumulate=True) + left
+
+    @property
+    def _throughout(self) -> int:
+        workspace = self.tail.stages.device.workspace_bytes
+        return workspace + self.resting.before_step(self.accumulate) + self.beside_bytes
+
+    @property
+    def _left_by_tail(self) -> int:
+        return self.tail.steps[-1].resident_bytes - fixed_bytes(self.tail)
 
     @cached_property
     def beside_bytes(self) -> int:

@@ -78,6 +78,57 @@ def forward_seconds(graph: fx.GraphModule) -> float:
     return sum(cost_of(node).forward_seconds for node in graph.graph.nodes)
 
 
+class MicroBatchStep:
+    """The whole step around one micro-batch's schedule.
+
+    Args:
+        graph: The graph of the whole batch.
+        ends: Its head and tail.
+        body: The annotated graph of one micro-batch.
+        count: Their number.
+        least_seconds: A time that the step is not credited with beating.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        ends: Ends,
+        body: fx.GraphModule,
+        count: int,
+        least_seconds: float,
+    ) -> None:
+        self.graph, self.ends, self.count, self.least_seconds = graph, ends, count, least_seconds
+        device = graph_meta(graph)["device"]
+        self.sums = GradientSums.of(trained_weights(body).values(), device)
+        self._fixed = device.workspace_bytes + resting_memory(body, None).before_step(True)
+        self._beside = copied_input_bytes(ends.split, body) + self.sums.scratch_bytes
+        self._each = self.sums.seconds + (forward_seconds(body) if ends.repeats_forward else 0.0)
+
+    def seconds(self, one: float) -> float:
+        """Its time, from that of a micro-batch."""
+        return max(self.least_seconds, self.ends.seconds + self.count * (one + self._each))
+
+    def peak_bytes(self, one: int) -> int:
+        """Its peak, likewise."""
+        return self.ends.peak_bytes(self._own(one), self.sums.nbytes, self.sums.narrowing_bytes)
+
+    def looping_bytes(self, one: int) -> int:
+        """What is on the device while a micro-batch alone would have this much."""
+        return self.ends.looping_bytes(self._own(one), self.sums.nbytes)
+
+    def _own(self, one: int) -> int:
+        return max(0, one - self._fixed) + self._beside
+
+    def plan(self, one: Plan) -> Plan:
+        """Its plan."""
+        ends, kept = self.ends, {each.name: getattr(one, each.name) for each in fields(Plan)}
+        kept |= {"peak_bytes": self.peak_bytes(one.peak_bytes), "micro_batches": self.count}
+        kept |= {"resting": ends.resting, "accumulate": ends.accumulate}
+        kept |= {key: self.seconds(kept[key]) for key in ("seconds", "device_seconds")}
+        kept |= {"host_seconds": self.count * one.host_seconds}
+        return MicroBatchPlan(**kept, ends=ends, body=one, graph=self.graph)
+
+
 class Batchings:
     """All plans of one graph on one device: for the whole batch, and in micro-batches.
 
@@ -105,12 +156,36 @@ class Batchings:
                 if is_strict:
                     refuse_micro_batches(count, reason)
         forms = Forms(self.graph, fxmeta.annotate, self.compile, self.options.measure)
-        whole = list(forms.branches(self.options, OneDevice(self.options)))
+        whole = list(self.whole_batch(forms))
         if self.options.measure and self.device.kind == "cpu":
             self._reference = forms.plain
         if micro_batches == 1 or self.options.solver not in SPLITTING_SOLVERS:
             return whole
         return [*whole, Branch(whole[0].seconds, expand=partial(self._exact, whole[0]))]
+
+    def whole_batch(self, forms: Forms) -> Iterator[Branch[Plan]]:
+        """The plans that run all rows at once."""
+        return forms.branches(self.options, OneDevice(self.options))
+
+    def counts(self, whole: Branch[Plan], rows: int) -> list[int]:
+        """The numbers of micro-batches that `"auto"` weighs against the whole batch."""
+        ideal, fixed = fastest_plan(whole, math.inf), self._ends.peak_bytes(0, 0, 0)
+        assert ideal
+        kept = max(step.peak_bytes for step in ideal.steps) - fixed_bytes(ideal)
+        return halvings(rows, fixed, kept)
+
+    def ideal_seconds(self, whole: Branch[Plan]) -> float:
+        """The whole batch's time with all the memory that it wants."""
+        return whole.seconds
+
+    @property
+    def body_options(self) -> ScheduleOptions:
+        """Those for a micro-batch's schedule."""
+        return replace(self.options, optimizer=None, accumulate=True)
+
+    def with_body(self, step: MicroBatchStep, body: Branch[Plan]) -> Branch[Plan]:
+        """The whole step's plans, from a micro-batch's."""
+        return mapped(body, step.seconds, step.peak_bytes, step.plan)
 
     def _annotate(self, graph: fx.GraphModule, *, measure: bool) -> fx.GraphModule:
         fxmeta.annotate(graph, measure=measure)
@@ -125,10 +200,7 @@ class Batchings:
         except UnsplittableError:
             return
         if not split.draws:
-            ideal, fixed = fastest_plan(whole, math.inf), self._ends.peak_bytes(0, 0, 0)
-            assert ideal
-            kept = max(step.peak_bytes for step in ideal.steps) - fixed_bytes(ideal)
-            yield from self._halved(halvings(split.rows, fixed, kept), whole.seconds)
+            yield from self._halved(self.counts(whole, split.rows), self.ideal_seconds(whole))
 
     @cached_property
     def _split(self) -> BatchSplit:
@@ -150,30 +222,11 @@ class Batchings:
     def _halved(self, counts: Sequence[int], least: float) -> Iterator[Branch[Plan]]:
         if not counts:
             return
-        split, ends, count = self._split, self._ends, counts[0]
+        split, count = self._split, counts[0]
         body = at_sizes(split.body.graph, {split.batch: math.ceil(split.rows / count)})
         forms = Forms(fxmeta.annotate(body), self._annotate, self.compile, self.options.measure)
-        options = replace(self.options, optimizer=None, accumulate=True)
-        found = list(forms.branches(options, OneDevice(options)))
-        sums = GradientSums.of(trained_weights(body).values(), self.device)
-        fixed = self.device.workspace_bytes + resting_memory(body, None).before_step(True)
-        beside = copied_input_bytes(split, body) + sums.scratch_bytes
-        each = sums.seconds + (forward_seconds(body) if ends.repeats_forward else 0.0)
-
-        def seconds(one: float) -> float:
-            return max(least, ends.seconds + count * (one + each))
-
-        def peak(one: int) -> int:
-            return ends.peak_bytes(max(0, one - fixed) + beside, sums.nbytes, sums.narrowing_bytes)
-
-        def whole_step(one: Plan) -> Plan:
-            kept = {each.name: getattr(one, each.name) for each in fields(Plan)}
-            kept |= {"peak_bytes": peak(one.peak_bytes), "seconds": seconds(one.seconds)}
-            kept |= {"resting": ends.resting, "accumulate": ends.accumulate, "micro_batches": count}
-            kept |= {"device_seconds": seconds(one.device_seconds)}
-            kept |= {"host_seconds": count * one.host_seconds}
-            return MicroBatchPlan(**kept, ends=ends, body=one, graph=self.graph)
-
-        yield from (mapped(branch, seconds, peak, whole_step) for branch in found)
-        ideal = seconds(found[0].seconds)
-        yield Branch(ideal, expand=partial(self._halved, counts[1:], ideal))
+        found = list(forms.branches(self.body_options, OneDevice(self.options)))
+        step = MicroBatchStep(self.graph, self._ends, body, count, least)
+        yield from (branches := [self.with_body(step, branch) for branch in found])
+        ideal = step.seconds(found[0].seconds)
+        yield Branch(branches[0].seconds, expand=partial(self._halved, counts[1:], ideal))

@@ -1,4 +1,4 @@
-"""Runs a plan: the executor, and the links that offloaded tensors travel over.
+"""Runs a plan: the executor.
 
 `execution.py` allocates what `staging/stage_memory.py` predicts. Change them together. `sweeps.py`
 runs it once for each micro-batch.
@@ -8,13 +8,11 @@ from ckptsolve.running.assembling import DeviceDispatcher, DeviceRunner, assembl
 from ckptsolve.running.execution import Execution, Take
 from ckptsolve.running.executor import Executor, Owners
 from ckptsolve.running.functions import trained_inputs, watched_functions
-from ckptsolve.running.link import PROBE_TRIPS
 from ckptsolve.running.micro_batching import SplitExecutor, executor_for
-from ckptsolve.running.opening import default_host_budget, open_link
-from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_into, summing
+from ckptsolve.running.prepared import resident_gradient_bytes
+from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_weight_gradient, summing
 
 __all__ = [
-    "PROBE_TRIPS",
     "DeviceDispatcher",
     "DeviceRunner",
     "Execution",
@@ -25,11 +23,10 @@ __all__ = [
     "SplitExecutor",
     "Sweep",
     "Take",
-    "add_into",
+    "add_weight_gradient",
+    "resident_gradient_bytes",
     "assemble",
-    "default_host_budget",
     "executor_for",
-    "open_link",
     "summing",
     "trained_inputs",
     "watched_functions",

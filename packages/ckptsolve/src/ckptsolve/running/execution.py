@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptsolve.chains import Action
+from ckptsolve.running.fetching import WeightStream
 from ckptsolve.running.prepared import PreparedPlan
 from ckptsolve.running.randomness import Draws
 from ckptsolve.running.record import Gradients, Record, add_gradient, discard, enter
@@ -37,10 +38,6 @@ class Hooks(Protocol):
         """A step raised, and no further one will run."""
 
 
-def _held(value: Any) -> Any:
-    return Slot(value) if isinstance(value, Tensor) else value
-
-
 def _value(held: Any) -> Any:
     return held.get() if isinstance(held, Slot) else held
 
@@ -55,6 +52,7 @@ class Execution:
         hooks: Hooks | None,
         trains: bool,
         swaps: Swaps | None,
+        stream: WeightStream | None,
         rehearses: bool = False,
     ) -> None:
         # A rehearsal keeps nothing, but has to draw what a later call that trains will.
@@ -62,17 +60,21 @@ class Execution:
         self.prepared, self.hooks, self.trains = prepared, hooks, trains
         self.stages, self.position, self.swaps = prepared.plan.stages, 0, swaps
         self.draw: Any = Draws(prepared.device) if trains else nullcontext
-        self.visits = current_visits()
+        self.visits, self.stream = current_visits(), stream
+        self._slot_for: Callable[[Tensor], Slot] = stream.slot if stream else Slot
         self.check: Callable[[], None] = lambda: None
         numbers = prepared.numbers
         sizes = self._run(numbers, [given[node] for node in numbers.inputs])
-        self.values = {node: _held(value) for node, value in given.items()}
+        self.values = {node: self._held(value) for node, value in given.items()}
         self.values.update(zip(numbers.outputs, sizes, strict=True))
         self.constants = {*given, *numbers.outputs}
         self.gradients: Gradients = {}
         self.leaves: Gradients = {}
         self.records: dict[int, Record] = {}
         self.offloaded_products: dict[int, OffloadedProduct] = {}
+
+    def _held(self, value: Any) -> Any:
+        return self._slot_for(value) if isinstance(value, Tensor) else value
 
     def _run(self, sequence: NodeSequence, inputs: list[Any], watch: Any = None) -> list[Any]:
         function = self.prepared.function_of(sequence, watch is not None, bool(self.swaps))
@@ -97,15 +99,22 @@ class Execution:
             table.clear()
         self.draw = self.hooks = self.visits = None
         self.leaves = {}
+        stream, self.stream, self._slot_for = self.stream, None, Slot
+        if stream is not None:
+            stream.close()
 
     def advance(self, stop: int) -> None:
         """Run the steps before position `stop`."""
-        hooks, named = self.hooks, self.prepared.named
+        hooks, named, stream = self.hooks, self.prepared.named, self.stream
         with self._stepping():
             while self.position < stop:
+                if stream is not None:
+                    stream.before(self.position, self.trains)
                 if hooks is not None:
                     hooks.before(self.position)
                 self._step()
+                if stream is not None:
+                    stream.after()
                 if hooks is not None and (late := hooks.after(self.position, self._take)):
                     for name in late:
                         add_gradient(self.gradients, named[name], late[name])
@@ -162,7 +171,7 @@ class Execution:
                     enter(sequence, inputs, [])
                 results = self._run(sequence, inputs)
             outputs = dict(zip(sequence.outputs, results, strict=True))
-        self.values.update((node, _held(outputs[node])) for node in forward.stores)
+        self.values.update((node, self._held(outputs[node])) for node in forward.stores)
 
     def _inputs(self, stage: int, forward: Forward) -> list[Any]:
         held = [self.values[node] for node in forward.sequence.inputs]
@@ -191,13 +200,13 @@ class Execution:
         if stage in offloaded:
             record.foreign.update(_storages(inputs))
         saving: AbstractContextManager[Any] = nullcontext()
-        if drops or stage in offloaded or stage - 1 in offloaded:
-            saving = record.saving()
+        if drops or stage in offloaded or stage - 1 in offloaded or self.stream:
+            saving = record.saving(self._slot_for)
         enter(sequence, inputs, record.found, self.leaves)
         with saving:
             results = self._run(sequence, inputs, watch if drops else None)
         outputs = dict(zip(sequence.outputs, results, strict=True))
-        record.held = [_held(outputs[node]) for node in redo.sequence.inputs]
+        record.held = [self._held(outputs[node]) for node in redo.sequence.inputs]
         for node in segment.roots:
             record.add_root(node, outputs[node], self.gradients)
         if stage in offloaded:

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ckptsolve.offloading import OffloadedTensor
 from ckptsolve.running.execution import Execution, Hooks, Swaps
+from ckptsolve.running.fetching import WeightStream
 from ckptsolve.running.prepared import PreparedPlan
 from ckptsolve.running.record import add_gradient
 from ckptsolve.running.rereads import watch_values
@@ -64,7 +66,9 @@ class Executor(PreparedPlan):
         owners = owners or Owners(weights)
         outer = given | {node: owners.tensors[str(node.target)] for node in self.weights}
         trains = torch.is_grad_enabled() and bool(self.deliveries)
-        call, token = Execution(self, given, hooks, trains, {**self.swaps, **(swaps or {})}), None
+        stream = self._stream(weights, lambda name: _earlier_gradient(owners.tensors[name]))
+        swaps, token = {**self.swaps, **(swaps or {})}, None
+        call = Execution(self, given, hooks, trains, swaps, stream)
         call.advance(self.turn)
         for stage in sorted(self.deliveries) if trains else ():
             sources = [outer[node] for node in self.deliveries[stage]]
@@ -93,6 +97,7 @@ class Executor(PreparedPlan):
         records: bool,
         draws: bool,
         leaves: Mapping[str, Tensor],
+        sums: Mapping[str, Tensor],
         hooks: Hooks | None = None,
         swaps: Swaps | None = None,
     ) -> tuple[Execution, list[Any]]:
@@ -100,11 +105,13 @@ class Executor(PreparedPlan):
 
         Every call goes on to `finish`. If it `records`, that runs its backward. A graph that
         `draws` picks the same kernels either way. The weights that have `leaves` add their
-        gradients to those, each as soon as it is made.
+        gradients to those, each as soon as it is made. The others' will be added to the `sums`.
         """
         given, swaps = self._given(sizes, tensors, weights), {**self.swaps, **(swaps or {})}
         trains, rehearses = records and bool(self.deliveries), draws and bool(self.deliveries)
-        call = Execution(self, given, hooks, trains, swaps, rehearses)
+        call = Execution(
+            self, given, hooks, trains, swaps, self._stream(weights, sums.get), rehearses
+        )
         call.leaves = {self.named[name]: leaf for name, leaf in leaves.items()}
         call.advance(self.turn)
         outputs = [call.result(node) for node in self.returned]
@@ -131,11 +138,21 @@ class Executor(PreparedPlan):
                     deliver(node, call.gradients.pop(node))
         call.close()
 
+    def _stream(
+        self, weights: Mapping[str, Tensor], earlier: Callable[[str], Tensor | None]
+    ) -> WeightStream | None:
+        is_needed = self.streaming or OffloadedTensor in map(type, weights.values())
+        return WeightStream(self.timetable, weights, earlier) if is_needed else None
+
     def _given(
         self, sizes: Sizes, tensors: Sequence[Tensor], weights: Mapping[str, Tensor]
     ) -> dict[fx.Node, Any]:
         given: dict[fx.Node, Any] = dict(zip(self.placeholders, (sizes, *tensors), strict=True))
         return given | {node: weights[str(node.target)] for node in self.weights}
+
+
+def _earlier_gradient(owner: Tensor) -> Tensor | None:
+    return owner.grad if owner.is_leaf else None
 
 
 class _StageBackward(torch.autograd.Function):
@@ -161,7 +178,11 @@ class _StageBackward(torch.autograd.Function):
         gradients: list[Tensor | None] = []
         for node in prepared.deliveries[ctx.stage]:
             if node in call.gradients and node in ctx.owners:
-                gradients.append(ctx.owners_gradient(ctx.owners[node], [call.gradients.pop(node)]))
+                gradient = ctx.owners_gradient(ctx.owners[node], [call.gradients.pop(node)])
+                gradients.append(
+                    call.stream.sent(node.target, gradient) if call.stream else gradient
+                )
+                del gradient
             else:
                 gradients.append(call.gradients.pop(node, None))
         if ctx.is_last:

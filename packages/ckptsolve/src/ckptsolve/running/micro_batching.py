@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from ckptsolve.batching import BatchSplit, MicroBatchPlan, count_for, part_bounds
 from ckptsolve.running.executor import Executor
-from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, summing, swept
+from ckptsolve.running.prepared import resident_gradient_bytes
+from ckptsolve.running.sweeps import MicroBatch, Named, Sweep, add_weight_gradient, summing, swept
 from ckptsolve.staging import Plan, merge_stages
 from fxmeta.graph import Sizes
 
@@ -63,13 +64,13 @@ class MicroBatchExecutor(SplitExecutor[Sizes]):
         ends = plan.ends
         head, tail = Executor(ends.head) if ends.head else None, Executor(ends.tail)
         super().__init__(ends.split, head, tail)
-        self.plan, self.body = (
-            plan,
-            Executor(merge_stages(plan.body, ())[0], scratch_dir=scratch_dir),
-        )
+        body = plan.body if plan.streaming else merge_stages(plan.body, ())[0]
+        self.plan, self.streaming = plan, plan.streaming
+        self.body = Executor(body, scratch_dir=scratch_dir, streaming=plan.streaming)
         parts = [part for part in (head, self.body, tail) if part]
         self.graphs = [part.graph for part in parts]
-        self.graph, self.gradient_bytes = tail.graph, plan.resting.gradient_bytes
+        self.graph = tail.graph
+        self.gradient_bytes = resident_gradient_bytes(plan.resting, plan.streaming)
         self.weight_names = tuple(dict.fromkeys(n for part in parts for n in part.weight_names))
         self.trained_names = {name for part in parts for name in part.trained_names}
 
@@ -118,12 +119,17 @@ class _DeviceSweep(Sweep):
             records=bool(seeds),
             draws=bool(self.split.draws),
             leaves=leaves,
+            sums=self.sums,
         )
         for index, name in enumerate(names.outputs if is_first else ()):
             self.collect(self.results, name, part, outputs[index])
         del outputs
 
         def deliver(node: fx.Node, gradient: Tensor) -> None:
+            if node.op == "get_attr":
+                name = str(node.target)
+                add_weight_gradient(self.sums, call, name, gradient, self.weights[name])
+                return
             name = names.inputs[self.body.placeholders.index(node) - 1]
             self.collect(self.input_gradients, name, part, gradient)
 

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
 from ckptsolve.chains import Action
+from ckptsolve.offloading import open_link
 from ckptsolve.running.codegen import StageFunction, stage_function
+from ckptsolve.running.fetching import Timetable
 from ckptsolve.running.functions import watched_functions
-from ckptsolve.running.opening import open_link
 from ckptsolve.running.rereads import reread_nodes
-from ckptsolve.staging import NodeSequence, Plan
+from ckptsolve.staging import NodeSequence, Plan, Streaming
+from fxmeta import RestingMemory
 from fxmeta.costing import trained_weights
 from fxmeta.graph import signature_of
+
+
+def resident_gradient_bytes(resting: RestingMemory, streaming: Streaming | None) -> int:
+    """The room that gradients from an earlier batch take on the device, at most."""
+    if streaming is None:
+        return resting.gradient_bytes
+    return resting.gradient_bytes - streaming.resting["gradients"] + streaming.adding_bytes
 
 
 class PreparedPlan:
@@ -27,6 +37,7 @@ class PreparedPlan:
         late: For a weight, the stage with whose backward its gradient is handed to autograd. By
             default that is the first stage that reads it, and it can't be a later one.
         scratch_dir: On a CPU, the folder that offloaded tensors go to.
+        streaming: When offloaded weights and gradients travel; by default as the plan has it.
     """
 
     def __init__(
@@ -35,11 +46,13 @@ class PreparedPlan:
         *,
         late: Mapping[str, int] | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
+        streaming: Streaming | None = None,
     ) -> None:
         self.plan, stages = plan, plan.stages
         self.graph, graph = stages.graph, stages.graph.graph
         self.graphs = [self.graph]
-        self.gradient_bytes = plan.resting.gradient_bytes
+        self.streaming = streaming or plan.streaming
+        self.gradient_bytes = resident_gradient_bytes(plan.resting, self.streaming)
         self.device: torch.device = signature_of(stages.graph).device
         self.placeholders = graph.find_nodes(op="placeholder")
         self.weights: list[fx.Node] = graph.find_nodes(op="get_attr")
@@ -59,6 +72,11 @@ class PreparedPlan:
         self.turn = plan.turn
         self.ends = {step.stage: i + 1 for i, step in steps if step.action is Action.BACKWARD}
         self._functions: dict[tuple[NodeSequence, bool, bool], StageFunction] = {}
+
+    @cached_property
+    def timetable(self) -> Timetable:
+        """For calls that have offloaded weights, as a later plan may give any."""
+        return Timetable(self.plan, self.streaming)
 
     def _deliveries(self, late: Mapping[str, int]) -> dict[int, list[fx.Node]]:
         stages = self.plan.stages

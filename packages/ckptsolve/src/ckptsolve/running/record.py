@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -97,16 +97,16 @@ class Record:
         self._views: dict[fx.Node, list[tuple[Slot, Any]]] = {}
         self._private: dict[fx.Node, list[tuple[Slot, int]]] = {}
 
-    def saving(self) -> saved_tensors_hooks:
+    def saving(self, slot_for: Callable[[Tensor], Slot]) -> saved_tensors_hooks:
         """The context in which the stage's saved tensors go into slots."""
         saved = self._saved  # Autograd holds the hook, which therefore must not hold the record.
 
         def pack(tensor: Tensor) -> Slot:
-            saved.append(weakref.ref(slot := Slot(tensor)))
+            saved.append(weakref.ref(slot := slot_for(tensor)))
             return slot
 
         self._seen = 0
-        return saved_tensors_hooks(pack, Slot.get)
+        return saved_tensors_hooks(pack, lambda slot: slot.get())
 
     def drop(self, node: fx.Node, arguments: list[Tensor], result: Any, lasting: list[int]) -> None:
         """Empty the slots that a node has just filled, where the redo sequence can refill them.

@@ -12,7 +12,8 @@ from typing import Any
 from torch import fx
 
 from ckptsolve import _torch
-from ckptsolve.running.slots import Slot
+from ckptsolve.offloading import OffloadedTensor
+from ckptsolve.running.slots import Slot, WeightSlot
 from ckptsolve.staging import Plan
 from fxmeta.graph import checksums, input_names, start_checksums
 
@@ -30,7 +31,12 @@ def reread_nodes(plan: Plan) -> dict[fx.Node, str]:
 def watch_values(names: Mapping[Any, str], values: Mapping[Any, Any]) -> Callable[[], None]:
     """Note these slots' values now, and give a function that raises if any has changed since."""
     slots = {node: slot for node in names if isinstance(slot := values.get(node), Slot)}
-    tensors = {node: slot.tensor for node, slot in slots.items() if slot.tensor is not None}
+    held = {n: x.weight if isinstance(x, WeightSlot) else x.tensor for n, x in slots.items()}
+    # An offloaded weight needn't be fetched for this, as every write to it is counted.
+    writes = {
+        n: (x.block, x.block.writes) for n, x in held.items() if isinstance(x, OffloadedTensor)
+    }
+    tensors = {n: x for n, x in held.items() if x is not None and n not in writes}
     versions = {node: _torch.version(tensor) for node, tensor in tensors.items()}
     started = start_checksums(tensors)
 
@@ -38,11 +44,13 @@ def watch_values(names: Mapping[Any, str], values: Mapping[Any, Any]) -> Callabl
         now = checksums({n: t for n, t in tensors.items() if _torch.version(t) == versions[n]})
         tensors.clear()
         before = started()
-        for node, checksum in now.items():
-            if checksum != before[node]:
-                raise RuntimeError(
-                    f"{names[node]} has been modified by an inplace operation since forward, and "
-                    "backward recomputes from it. Change it after backward, or change a clone."
-                )
+        changed = [node for node, checksum in now.items() if checksum != before[node]]
+        changed += [node for node, (block, count) in writes.items() if block.writes != count]
+        writes.clear()
+        if changed:
+            raise RuntimeError(
+                f"{names[changed[0]]} has been modified by an inplace operation since forward, and "
+                "backward recomputes from it. Change it after backward, or change a clone."
+            )
 
     return check

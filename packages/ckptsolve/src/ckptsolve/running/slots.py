@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from ckptsolve import _torch
-from ckptsolve.running.link import OffloadHandle, OffloadLink
+from ckptsolve.offloading import OffloadedTensor, OffloadHandle, OffloadLink
 from fxmeta.graph import storage_of
 
 
@@ -35,19 +35,46 @@ class Slot:
     def get(self) -> Tensor:
         """The tensor, once it is back if it was offloaded."""
         if self.handle is not None:
-            storage, (shape, stride, offset) = self.handle.wait(), self.layout
-            blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-            self.fill(blank.set_(storage, offset, shape, stride))  # type: ignore[call-overload]
+            self.fill(self._in(self.handle.wait()))
             self.handle = None
         if self.tensor is None:
             raise RuntimeError("A tensor that was dropped in forward was not recomputed")
-        if _torch.version(self.tensor) != self.version:
+        self.check(self.tensor)
+        return self.tensor
+
+    def _in(self, storage: torch.UntypedStorage) -> Tensor:
+        shape, stride, offset = self.layout
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return blank.set_(storage, offset, shape, stride)  # type: ignore[call-overload, no-any-return]
+
+    def check(self, tensor: Tensor) -> None:
+        """Raise if the tensor that this stands for has been written to."""
+        if _torch.version(tensor) != self.version:
             raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been "
+                f"A tensor of shape {list(tensor.shape)} that backward needs has been "
                 "modified by an inplace operation since forward. It is a weight, an input or an "
                 "output of the model: change it after backward, or change a clone."
             )
-        return self.tensor
+
+
+class WeightSlot(Slot):
+    """A view of an offloaded weight. It is always empty, and has the weight fetched to be read."""
+
+    __slots__ = ("fetch", "weight")
+
+    def __init__(
+        self,
+        view: Tensor,
+        weight: OffloadedTensor,
+        fetch: Callable[[OffloadedTensor], torch.UntypedStorage],
+    ) -> None:
+        self.weight, self.fetch, self.version = weight, fetch, _torch.version(weight)
+        self.tensor = self.handle = None
+        self.dtype, self.layout = view.dtype, (view.shape, view.stride(), view.storage_offset())
+
+    def get(self) -> Tensor:
+        self.check(self.weight)
+        return self._in(self.fetch(self.weight))
 
 
 class OffloadedProduct:

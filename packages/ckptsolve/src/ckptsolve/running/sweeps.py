@@ -20,6 +20,8 @@ from torch import Tensor
 
 from ckptsolve import _torch
 from ckptsolve.batching import BatchSplit, sum_dtype
+from ckptsolve.offloading import OffloadedTensor, home_of
+from ckptsolve.running.execution import Execution
 from ckptsolve.running.rereads import watch_values
 from ckptsolve.running.slots import Slot
 from fxmeta.graph import Sizes, default_generators, evaluate, signature_of
@@ -43,19 +45,39 @@ class MicroBatch(NamedTuple):
     sizes: Sizes
 
 
-def add_into(sums: dict[Any, Tensor], key: Any, term: Tensor, like: Tensor | None = None) -> None:
-    """Add to a sum of its own memory, which has the strides of `like`."""
+def add_into(sums: Named, key: str, term: Tensor) -> None:
+    """Add to a sum of its own memory."""
     if key in sums:
         sums[key].add_(term)
     else:
-        like = term if like is None else like
-        sums[key] = torch.empty_like(like, dtype=sum_dtype(term.dtype)).copy_(term)
+        sums[key] = term.to(sum_dtype(term.dtype), copy=True)
+
+
+def add_weight_gradient(
+    sums: Named, call: Execution, name: str, term: Tensor, like: Tensor
+) -> None:
+    """`add_into`, for a sum that has the strides of `like` and may rest off the device."""
+    if name in sums:
+        sums[name].add_(term)
+    else:
+        layout = torch.empty_strided(like.shape, like.stride(), device="meta")
+        total = torch.empty_like(layout, dtype=sum_dtype(term.dtype), device=term.device).copy_(
+            term
+        )
+        sums[name] = call.stream.sent(name, total) if call.stream else total
+
+
+def _is_streamed(weight: Tensor) -> bool:
+    return isinstance(weight, OffloadedTensor) or bool((home := home_of(weight)) and home.gradient)
 
 
 @contextmanager
 def summing(weights: Mapping[str, Tensor], sums: Named) -> Iterator[Named]:
-    """Gives a leaf for each weight. What autograd adds to it meanwhile ends up in the sums."""
-    leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+    """Gives a leaf for each weight. What autograd adds to it meanwhile ends up in the sums.
+
+    A leaf would hold on to an offloaded value or gradient, so such a weight gets none.
+    """
+    leaves = {n: x.detach().requires_grad_() for n, x in weights.items() if not _is_streamed(x)}
 
     def move(name: str, leaf: Tensor) -> None:
         assert leaf.grad is not None

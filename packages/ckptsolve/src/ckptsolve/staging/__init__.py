@@ -6,6 +6,7 @@ the result node by node. `chunking.py` and `compiling.py` rewrite a graph before
 
 from ckptsolve.staging.branching import (
     Branch,
+    continued,
     fastest_leaf,
     fastest_plan,
     mapped,
@@ -18,8 +19,9 @@ from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.drift import local_ops, measured_over_described, rescale
 from ckptsolve.staging.forms import Forms, computing_seconds, described_seconds
 from ckptsolve.staging.merging import merge_stages
-from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, saving_phrases
-from ckptsolve.staging.prediction import note_schedule, predict
+from ckptsolve.staging.placement import KINDS, Hold, Placement, Stepping, Streaming
+from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, resting_phrase, saving_phrases
+from ckptsolve.staging.prediction import COPY_INTERFERENCE, note_schedule, predict
 from ckptsolve.staging.restoring import restore
 from ckptsolve.staging.schedules import ROUNDING, Finisher, ScheduleOptions
 from ckptsolve.staging.segments import Forward, NodeSequence, Redo
@@ -27,6 +29,14 @@ from ckptsolve.staging.solving import SOLVERS, OneDevice, check_solver, plan_wit
 from ckptsolve.staging.stages import Stages, linearize
 
 __all__ = [
+    "COPY_INTERFERENCE",
+    "KINDS",
+    "Hold",
+    "Placement",
+    "Stepping",
+    "Streaming",
+    "continued",
+    "resting_phrase",
     "ROUNDING",
     "SOLVERS",
     "Branch",

@@ -65,6 +65,22 @@ def mapped(
     )
 
 
+def continued(
+    branch: Branch[T],
+    seconds: Callable[[float], float],
+    nbytes: Callable[[int], int],
+    finish: Callable[[T], Iterable[Branch[U]]],
+) -> Branch[U]:
+    """The same choices with other bounds, and after each plan the choices that `finish` gives."""
+
+    def expand() -> Iterable[Branch[U]]:
+        if branch.plan is not None:
+            return finish(branch.plan)
+        return (continued(child, seconds, nbytes, finish) for child in branch.children)
+
+    return Branch(seconds(branch.seconds), nbytes(branch.nbytes), expand, None, branch.is_timed)
+
+
 def fastest_leaf(root: Branch[T], limit: float) -> Branch[T] | None:
     """The leaf of the fastest plan whose peak is at most `limit`, if there is one."""
     return _first_leaf(root, lambda branch: branch.seconds, lambda branch: branch.nbytes <= limit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import fx
 
 from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
 from ckptsolve.staging.chunking import has_chunked_loss
+from ckptsolve.staging.placement import Placement, Streaming
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
 from fxmeta import RestingMemory
@@ -47,7 +49,8 @@ class PlannedStep:
         stage: To which stage.
         start: When it starts.
         seconds: How long it takes.
-        peak_bytes: The most that is allocated during it, with weights and optimizer state.
+        peak_bytes: The most that is allocated during it, with all weights and optimizer state,
+            offloaded or not.
         resident_bytes: What is allocated after it.
         ran: The nodes that it runs forward, in order; for a backward, those that it redoes first.
         differentiated: The nodes whose backward it runs, in that order.
@@ -101,10 +104,21 @@ class Plan:
     device_seconds: float = field(default=0.0, repr=False)
     host_seconds: float = field(default=0.0, repr=False)
     micro_batches: int = 1
+    streaming: Streaming | None = field(default=None, repr=False)
+
+    @property
+    def offloaded(self) -> dict[str, list[str]]:
+        """The parameters whose `"weights"`, `"gradients"` and `"optimizer state"` are offloaded."""
+        return (self.streaming.placement if self.streaming else Placement()).to_dict()
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that is off the device at once, which is what `host_budget` limits."""
+        return self.streaming.host_bytes if self.streaming else self.offloaded_bytes
 
     @property
     def offloaded_bytes(self) -> int:
-        """The bytes that leave the device in a step."""
+        """The bytes of activations that leave the device in a step."""
         return sum(copy.bytes for copy in self.transfers if copy.action is Action.OFFLOAD)
 
     @property
@@ -116,7 +130,7 @@ class Plan:
     @property
     def keeps_everything(self) -> bool:
         """Whether the budget cost nothing, so that more memory would give the same plan."""
-        return self.schedule == keep_everything(self.stages.chain)
+        return not self.streaming and self.schedule == keep_everything(self.stages.chain)
 
     @property
     def recomputed_seconds(self) -> float:
@@ -155,14 +169,20 @@ class Plan:
         is_whole = "sharding" not in graph_meta(graph)
         workload = self._workload() if is_whole else Workload()
         savings = saving_phrases(
-            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph), self.micro_batches
-        )
+            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph), self.micro_batches,
+            resting=self.streaming.resting if self.streaming else {},
+        )  # fmt: skip
         budget = "" if self.budget is None else f"; the budget is {format_bytes(self.budget)}"
         speed = workload.speed_text(self.seconds, device)
         rows = [
             *workload.labelled(self.accumulate).items(),
             ("Hardware", f"{device.name} with {format_bytes(device.memory_bytes)}{budget}"),
             ("Stored", parts),
+            *(
+                [("Offloaded", resting_phrase(x.resting, x.moved_bytes))]
+                if (x := self.streaming)
+                else []
+            ),
             ("Predicted", f"{speed}, and a peak of {format_bytes(self.peak_bytes)}"),
         ]
         used = {step.action for step in self.schedule}
@@ -188,12 +208,20 @@ def is_weight_copy(node: fx.Node) -> bool:
     return "weight" in node_meta(node) or is_cast
 
 
+def resting_phrase(resting: Mapping[str, int], moved_bytes: Sequence[int]) -> str:
+    """What rests off the device, and what a step therefore copies to it and from it."""
+    parts = ", ".join(f"{kind} {format_bytes(n)}" for kind, n in resting.items() if n)
+    inward, outward = map(format_bytes, moved_bytes)
+    return f"{parts}; a step fetches {inward} and writes back {outward}"
+
+
 def saving_phrases(
     recomputed_share: float,
     offloaded_bytes: int,
     is_chunked: bool,
     micro_batches: int,
     is_brief: bool = False,
+    resting: Mapping[str, int] | None = None,
 ) -> list[str]:
     """How a plan saves memory on a device, in phrases that follow "with"."""
     forward, activations = ("", "") if is_brief else (" of forward", " of activations")
@@ -204,6 +232,9 @@ def saving_phrases(
         phrases.insert(0, f"{micro_batches:,} micro-batches")
     if offloaded_bytes:
         phrases.append(f"{format_bytes(offloaded_bytes)}{activations} offloaded")
+    if kinds := [kind for kind, nbytes in (resting or {}).items() if nbytes]:
+        what = " stored" if is_brief else f" of {listed(kinds)}"
+        phrases.append(f"{format_bytes(sum((resting or {}).values()))}{what} off the device")
     if is_chunked:
         phrases.append("chunked loss" if is_brief else "the loss in chunks")
     return phrases

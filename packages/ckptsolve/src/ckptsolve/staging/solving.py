@@ -79,11 +79,17 @@ class OneDevice(Finisher[Plan]):
 
 
 def plan_within(
-    root: Branch[Plan], budget: int, device: Device, measured: bool, idle: int = 0
+    root: Branch[Plan],
+    budget: int,
+    device: Device,
+    measured: bool,
+    idle: int = 0,
+    advice: Callable[[Plan], str] = lambda _: "",
 ) -> Plan:
     """The fastest of a tree's plans that fits, noted on its graph; or else a `BudgetError`.
 
-    The `idle` bytes are there too, though the graph has no part in them.
+    The `idle` bytes are there too, though the graph has no part in them. The error ends with
+    the `advice` for the smallest plan.
     """
     if plan := fastest_plan(root, device.peak_within(budget) - idle):
         return note_schedule(replace(plan, budget=budget, peak_bytes=plan.peak_bytes + idle))
@@ -93,6 +99,6 @@ def plan_within(
     raise BudgetError(
         f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
         f"({minimum} bytes); weights, gradients, optimizer state and inputs take "
-        f"{format_bytes(fixed)}.",
+        f"{format_bytes(fixed)}. {advice(smallest)}".rstrip(),
         minimum,
     )

@@ -30,6 +30,7 @@ from fxmeta.costing.optimizers import (
     lasting_bytes,
     optimizer_cost,
     weight_step,
+    weight_steps,
 )
 from fxmeta.costing.profiling import ModuleProfile, Profile, profile
 from fxmeta.costing.progress import progress_bar
@@ -100,4 +101,5 @@ __all__ = [
     "warn_of_leaves",
     "weight_bytes",
     "weight_step",
+    "weight_steps",
 ]

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -162,6 +162,22 @@ def weight_step(
     if factory is None or not _groups(factory, listed)[index]:
         return WeightStep(OptimizerCost())
     return _alone(factory, listed, index, shard or _as_shard(weights[index]), device)
+
+
+def weight_steps(
+    factory: OptimizerFactory, weights: Sequence[TensorSpec], device: Device
+) -> list[OptimizerCost]:
+    """What each of a model's weights or shards costs alone, with the name of its optimizer."""
+    shards = list(map(_as_shard, weights))
+    if factory is None or not shards:
+        return [OptimizerCost()] * len(shards)
+    listed, known = tuple((shard.whole, shard.dtype) for shard in shards), {}
+    kinds = list(zip(shards, _groups(factory, listed), strict=True))
+    for index, (shard, groups) in enumerate(kinds):
+        if groups and (shard, groups) not in known:
+            cost = _alone(factory, listed, index, shard, device).cost
+            known[shard, groups] = replace(cost, name=" and ".join(g.name for g in groups))
+    return [known.get(kind, OptimizerCost()) for kind in kinds]
 
 
 def lasting_bytes(

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx, nn
 
-from fxmeta.graph import TensorSpec, attributes_of, is_constant, signature_of, tensor_specs
+from fxmeta.graph import (
+    TensorSpec,
+    attributes_of,
+    is_constant,
+    is_offloaded,
+    signature_of,
+    tensor_specs,
+)
 from fxmeta.hardware import free_bytes
 
 
@@ -54,7 +61,9 @@ def weight_bytes(model: nn.Module, on: torch.device) -> int:
     """What a model's parameters, their gradients and its buffers take on a device now."""
     gradients = (p.grad for p in model.parameters() if p.grad is not None)
     tensors = map(local_part, (*model.parameters(), *gradients, *model.buffers()))
-    return sum(tensor.nbytes for tensor in tensors if tensor.device == on)
+    return sum(
+        tensor.nbytes for tensor in tensors if tensor.device == on and not is_offloaded(tensor)
+    )
 
 
 def local_part(tensor: Tensor) -> Tensor:

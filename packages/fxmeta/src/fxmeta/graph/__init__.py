@@ -108,7 +108,7 @@ from fxmeta.graph.sizes import (
     size_symbol,
     symbols_in,
 )
-from fxmeta.graph.specs import TensorSpec, storage_of, tensor_arguments, tensors_in
+from fxmeta.graph.specs import TensorSpec, is_offloaded, storage_of, tensor_arguments, tensors_in
 from fxmeta.graph.subgraphs import at_sizes, needed_nodes, subgraph
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
@@ -214,6 +214,7 @@ __all__ = [
     "spec_of",
     "start_checksums",
     "storage_of",
+    "is_offloaded",
     "subgraph",
     "symbols_in",
     "tensor_arguments",

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.graph.specs import is_offloaded
 
 K = TypeVar("K")
 # Numbers of buckets. With a prime that doesn't divide the length, swapped rows and flipped
@@ -76,6 +77,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         for part in inner:
             yield from _pieces(part)
         return
+    tensor = tensor.fetched() if is_offloaded(tensor) else tensor  # type: ignore[attr-defined]
     tensor = tensor.as_subclass(Tensor).squeeze()
     if not tensor.is_contiguous():
         tensor = tensor.permute(tensor.dim_order())

@@ -80,10 +80,15 @@ def tensor_arguments(*values: Any) -> list[Tensor]:
     return found
 
 
+def is_offloaded(tensor: Tensor) -> bool:
+    """Whether it has no memory on its device. Its `fetched()` then gives its values there."""
+    return getattr(tensor, "is_offloaded", False)
+
+
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
     """The storage of a tensor that can be rebuilt from that and its strides, else `None`."""
     is_plain = isinstance(tensor, Tensor) and tensor.layout is torch.strided
     if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_conj():
         return None
-    is_wrapper = hasattr(tensor, "__tensor_flatten__")
+    is_wrapper = hasattr(tensor, "__tensor_flatten__") or is_offloaded(tensor)
     return None if is_wrapper or tensor.is_neg() else tensor.untyped_storage()

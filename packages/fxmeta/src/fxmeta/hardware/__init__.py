@@ -17,7 +17,7 @@ from fxmeta.hardware.descriptions import (
 from fxmeta.hardware.devices import DEVICE_NAMES, Device, describe_device
 from fxmeta.hardware.efficiency import attention_share, product_share, strided_seconds
 from fxmeta.hardware.files import read_json, write_atomically
-from fxmeta.hardware.machine import available_bytes, clock, free_bytes, machine_name
+from fxmeta.hardware.machine import available_bytes, clock, free_bytes, host_bytes, machine_name
 from fxmeta.hardware.peak import Rise, measure_peak
 from fxmeta.hardware.stopwatch import Stopwatch
 from fxmeta.hardware.units import (
@@ -44,6 +44,7 @@ __all__ = [
     "format_flops",
     "format_seconds",
     "free_bytes",
+    "host_bytes",
     "largest_budget",
     "machine_name",
     "measure_peak",

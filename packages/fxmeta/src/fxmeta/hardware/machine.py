@@ -34,7 +34,7 @@ def available_bytes(device: torch.device, model: torch.nn.Module, is_given: bool
     """
     if is_given and device.type == "cuda":
         return free_bytes(device) + torch.cuda.memory_allocated(device)
-    tensors = (*model.parameters(), *model.buffers())
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if not hasattr(t, "is_offloaded"))
     return free_bytes(device) + sum(t.nbytes for t in tensors if t.device == device)
 
 

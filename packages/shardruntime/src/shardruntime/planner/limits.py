@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from torch import nn
 
-from ckptsolve.running import PROBE_TRIPS, default_host_budget, open_link
+from ckptsolve.offloading import PROBE_TRIPS, default_host_budget, open_link
 from fxmeta import Device
 from fxmeta.hardware import available_bytes, budget_within, largest_budget, release_cached
 from shardruntime.running import Peers

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from ckptsolve.running import open_link
+from ckptsolve.offloading import open_link
 from ckptsolve.staging import Forms, computing_seconds, local_ops, measured_over_described, rescale
 from fxmeta.costing import differentiated
 from fxmeta.graph import cost_of, node_meta

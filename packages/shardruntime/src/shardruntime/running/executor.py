@@ -97,6 +97,7 @@ class RankExecutor:
         tensors: list[Tensor],
         pieces: Mapping[str, Tensor],
         leaves: Mapping[str, Tensor],
+        sums: Mapping[str, Tensor],
         records: bool,
         draws: bool,
     ) -> tuple[Execution, list[Any]]:
@@ -109,6 +110,7 @@ class RankExecutor:
             records=records,
             draws=draws,
             leaves=leaves,
+            sums=sums,
             hooks=exchange,
             swaps=swaps,
         )

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from ckptsolve.batching import count_for, part_bounds, sum_dtype
-from ckptsolve.running import Execution, MicroBatch, Named, Sweep, add_into, summing
+from ckptsolve.running import Execution, MicroBatch, Named, Sweep, add_weight_gradient, summing
 from fxmeta.graph import node_meta, spec_of
 from shardruntime import _torch
 from shardruntime.running.dtensors import strided_as
@@ -248,7 +248,7 @@ class _StagePass:
         assert isinstance(frame, StepFrame)
         tensors = [values[key] for key in names.inputs]
         call, outputs = sweep.executor.start(
-            frame, tensors, self.weights, self.leaves, trains, bool(sweep.split.draws)
+            frame, tensors, self.weights, self.leaves, sweep.sums, trains, bool(sweep.split.draws)
         )
         values.update(zip(names.outputs, outputs, strict=True))
         for key in names.outputs if self.is_first else ():
@@ -267,16 +267,19 @@ class _StagePass:
                 _add(gradients, key, sweep.part_of(self.outputs[key], seed, part))
         inputs = dict(zip(sweep.executor.executor.placeholders[1:], names.inputs, strict=True))
 
+        call = self.calls.pop(index)
+
         def deliver(node: fx.Node, gradient: Tensor) -> None:
             if node.op == "get_attr":
-                add_into(sweep.sums, node.target, gradient, self.weights[str(node.target)])
+                name = str(node.target)
+                add_weight_gradient(sweep.sums, call, name, gradient, self.weights[name])
             elif inputs[node] in self.inputs:
                 sweep.collect(sweep.input_gradients, self.inputs[inputs[node]], part, gradient)
             else:
                 _add(gradients, inputs[node], gradient)
 
         seeds = [gradients.pop(key, None) for key in names.outputs]
-        sweep.executor.executor.finish(self.calls.pop(index), seeds, deliver)
+        sweep.executor.executor.finish(call, seeds, deliver)
         part.sizes.exchange = None  # type: ignore[attr-defined]
 
     def hand_over(self, step: Handover) -> None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import abc
 import collections
+import ctypes
 import math
+import mmap
 import os
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -31,17 +33,21 @@ class Copy(Protocol):
     def abandon(self) -> None:
         """Make it safe to drop the device storage. Never blocks: a finalizer may call it."""
 
+    def leave(self) -> None:
+        """The same, and the copy still happens."""
+
 
 class OffloadLink(abc.ABC):
-    """A place to keep a device's storages, with one queue of copies to and from it.
+    """A place to keep a device's storages, with queues of copies to and from it.
 
-    The place is one range of addresses, handed out first-fit. Copies run in the order asked, so a
-    range can be given out again while a copy for its last owner is still queued.
+    The place is one range of addresses, handed out first-fit. Copies out run in the order asked,
+    and after any copy back that has been waited for or abandoned. So a range can be given out again
+    while a copy for its last owner is still queued.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._extents = _Extents()
+        self.extents = _Extents()
         self._bandwidth = 0.0
         self._probed_bytes: float = 0
 
@@ -54,7 +60,7 @@ class OffloadLink(abc.ABC):
     @property
     def reserved_bytes(self) -> int:
         """How much file or pinned memory the link has taken. Later steps reuse it."""
-        return self._extents.high_water
+        return self.extents.high_water
 
     @abc.abstractmethod
     def reserve(self, size: int) -> None:
@@ -83,27 +89,42 @@ class OffloadLink(abc.ABC):
         seconds = []
         for _ in range(PROBE_TRIPS):
             storage = torch.ones(size, dtype=torch.uint8, device=self.device).untyped_storage()
-            self._synchronize()
+            self.synchronize()
             meet()
             start = time.perf_counter()
             handle = self.send(storage)
             del storage
             handle.release()
             handle.wait()
-            self._synchronize()
+            self.synchronize()
             seconds.append(time.perf_counter() - start)
             handle.discard()
         # The first trip also pays for making room on the far side.
         return 2 * size / statistics.median(seconds[1:])
 
-    @abc.abstractmethod
-    def _allocate(self, size: int) -> torch.UntypedStorage: ...
+    def mapped(self, offset: int, size: int, owner: object) -> torch.UntypedStorage:
+        """A CPU storage that is some of the place's own bytes. It keeps their `owner` alive."""
+        window: Any = (ctypes.c_char * size).from_buffer(self._memory(offset + size), offset)
+        window.owner = owner
+        return torch.frombuffer(window, dtype=torch.uint8).untyped_storage()
+
+    def unload(self) -> None:  # noqa: B027
+        """Free whatever reading such storages has brought to the device."""
 
     @abc.abstractmethod
-    def _copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy: ...
+    def _memory(self, size: int) -> mmap.mmap:
+        """At least this much of the place, as the host's memory."""
 
     @abc.abstractmethod
-    def _synchronize(self) -> None:
+    def allocate(self, size: int) -> torch.UntypedStorage:
+        """A storage on the device."""
+
+    @abc.abstractmethod
+    def copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy:
+        """Start a copy, which comes after the computation so far."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
         """Block until every copy that has been waited for is really over."""
 
 
@@ -122,8 +143,8 @@ class OffloadHandle:
         self._process = os.getpid()
         self._storage: torch.UntypedStorage | None = storage
         self._sending = True
-        self._offset = link._extents.take(self.nbytes)
-        self._copy = link._copy(storage, self._offset, outward=True)
+        self._offset = link.extents.take(self.nbytes)
+        self._copy = link.copy(storage, self._offset, outward=True)
 
     def release(self) -> None:
         """Wait for the copy out, then let go of the storage.
@@ -140,8 +161,8 @@ class OffloadHandle:
         """Allocate a new storage and start copying back into it, if the old one was released."""
         self._check_process()
         if self._storage is None and self._offset is not None:
-            storage = self._link._allocate(self.nbytes)
-            self._copy = self._link._copy(storage, self._offset, outward=False)
+            storage = self._link.allocate(self.nbytes)
+            self._copy = self._link.copy(storage, self._offset, outward=False)
             self._storage = storage
 
     def wait(self) -> torch.UntypedStorage:
@@ -173,7 +194,7 @@ class OffloadHandle:
     def _give_back(self) -> None:
         offset, self._offset = self._offset, None
         if offset is not None:
-            self._link._extents.give_back(offset, self.nbytes)
+            self._link.extents.give_back(offset, self.nbytes)
 
 
 class _Extents:
@@ -184,6 +205,12 @@ class _Extents:
         # The garbage collector may return a range in the middle of `take`, so returns only queue.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
         self._lock = threading.Lock()
+
+    @property
+    def used_bytes(self) -> int:
+        with self._lock:
+            self._merge_returned()
+            return self._end - sum(stop - start for start, stop in self._holes)
 
     def give_back(self, offset: int, size: int) -> None:
         self._returned.append((offset, offset + _whole_pages(size)))

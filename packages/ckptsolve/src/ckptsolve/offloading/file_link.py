@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import mmap
 import os
 import re
 import shutil
+import sys
 import tempfile
 import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ckptsolve.running.link import Copy, OffloadLink
+from ckptsolve.offloading.link import Copy, OffloadLink
 
 _MOUNTS = Path("/proc/self/mounts")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -50,25 +53,61 @@ class FileLink(OffloadLink):
         weakref.finalize(self, self._file.close)
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="ckptsolve-link")
         self._process = os.getpid()
+        self._maps: list[mmap.mmap] = []
+        self._claimed_bytes = 0
 
     def reserve(self, size: int) -> None:
-        if size > self.reserved_bytes + shutil.disk_usage(self.folder).free:
+        if size <= self._claimed_bytes:
+            return
+        taken = max(self.reserved_bytes, self._claimed_bytes)
+        if size > taken + shutil.disk_usage(self.folder).free or not self._claim(size):
             raise OSError(
                 errno.ENOSPC,
                 f"the scratch folder {self.folder} is too full for the {size:,} bytes that the "
                 "plan offloads; free some space, set scratch_dir, or lower host_budget",
             )
 
-    def _allocate(self, size: int) -> torch.UntypedStorage:
+    def _claim(self, size: int) -> bool:
+        """Take the disk's blocks now, so that other ranks and programs can't."""
+        try:
+            if sys.platform == "linux" and self._process == os.getpid():
+                os.posix_fallocate(self._file.fileno(), 0, size)
+                self._claimed_bytes = size
+        except OSError as error:
+            return error.errno not in _NO_ROOM
+        return True
+
+    def mapped(self, offset: int, size: int, owner: object) -> torch.UntypedStorage:
+        storage: Any = super().mapped(offset, size, owner)
+
+        def nbytes() -> int:
+            self.unload()
+            return size
+
+        # `torch.save` asks before it reads each storage, so only one at a time is in memory.
+        storage.nbytes = nbytes
+        return storage  # type: ignore[no-any-return]
+
+    def unload(self) -> None:
+        for memory in self._maps:
+            memory.madvise(mmap.MADV_DONTNEED)
+
+    def _memory(self, size: int) -> mmap.mmap:
+        if not self._maps or len(self._maps[-1]) < size:
+            self._maps.append(mmap.mmap(self._file.fileno(), 0))
+        return self._maps[-1]
+
+    def allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device="cpu")
 
-    def _copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy:
+    def copy(self, storage: torch.UntypedStorage, offset: int, *, outward: bool) -> Copy:
         # A forked child has no thread, and must not write to its parent's file.
         if self._process != os.getpid():
             self._open()
+        self.unload()
         return _FileCopy(self._worker, storage, lambda view: self._move(view, offset, outward))
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         """Waiting for a copy already blocks."""
 
     def _move(self, view: memoryview, offset: int, outward: bool) -> None:
@@ -120,6 +159,9 @@ class _FileCopy:
     def abandon(self) -> None:
         if self._future.cancel():
             self._held.clear()
+
+    def leave(self) -> None:
+        """The worker holds the storage."""
 
 
 def held_in_memory(folder: Path) -> bool:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ckptsolve.running.cuda_link import CudaLink, CudaRuntime
-from ckptsolve.running.file_link import FileLink, default_folder
-from ckptsolve.running.link import OffloadLink
+from ckptsolve.offloading.cuda_link import CudaLink, CudaRuntime
+from ckptsolve.offloading.file_link import FileLink, default_folder
+from ckptsolve.offloading.link import OffloadLink
 from fxmeta.hardware import free_bytes
 
 # The rest is left to data loaders, checkpoints and other programs.

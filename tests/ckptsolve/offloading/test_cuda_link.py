@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ckptsolve.running.cuda_link import CudaLink, _window
-from ckptsolve.running.opening import open_link
+from ckptsolve.offloading.cuda_link import CudaLink, _window
+from ckptsolve.offloading.opening import open_link
 from support.streams import Stream
 
 
