@@ -37,7 +37,7 @@ def without_saving_hooks() -> AbstractContextManager[Any]:
 
 def wrapper_tensor(cls: type, like: Tensor, offset: Any, device: torch.device) -> Any:
     """A tensor with no memory. Code that reaches for its memory in C++ raises."""
-    tensor = Tensor._make_wrapper_subclass(
+    tensor: Tensor = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)

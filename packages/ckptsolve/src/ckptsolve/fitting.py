@@ -245,7 +245,8 @@ class _Fitter(DeviceDispatcher):
         release_cached(on)
         runner = executor_for(plan, given.scratch_dir)
         if given.offload == "all":
-            self._residence.extend(plan.streaming, on, given.scratch_dir)
+            self._residence.reserve(plan.streaming, on, given.scratch_dir)
+            self._residence.extend(plan.streaming)
             self._residence.settle()
         self._trained |= trained
         return runner

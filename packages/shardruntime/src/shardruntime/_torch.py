@@ -15,10 +15,13 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
+from ckptsolve.offloading import OffloadedTensor
+
 CHECK_AND_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 LOAD_OWN_STATE = "_load_from_state_dict"
 # DDP reads this of the module that it wraps, before it touches a weight.
 READ_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+_PIECES = (Tensor, nn.Parameter, OffloadedTensor)
 ITEM = torch.ops.aten._local_scalar_dense.default
 
 
@@ -116,10 +119,10 @@ def like(parameter: DTensor, local: Tensor) -> DTensor:
 
 
 def are_split_alike(weight: DTensor, others: Sequence[Any]) -> bool:
-    """Whether all are `DTensor`s, whose pieces are plain and hold the same elements of a whole."""
+    """Whether all are `DTensor`s, whose pieces are ours and hold the same elements of a whole."""
     ours = weight._spec
     for tensor in (weight, *others):
-        if type(tensor) is not DTensor or type(tensor._local_tensor) not in (Tensor, nn.Parameter):
+        if type(tensor) is not DTensor or type(tensor._local_tensor) not in _PIECES:
             return False
         spec = tensor._spec
         if spec is not ours and (spec.placements, spec.mesh) != (ours.placements, ours.mesh):
@@ -165,21 +168,6 @@ def shares_storage(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """How often a tensor has been changed in place, where that is counted."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def wrap_steps(optimizer: type, wrap: Callable[[Any], Any]) -> None:
-    """Wrap a class's `step` inside the function that runs its hooks, once.
-
-    That function is changed in place, as a scheduler holds on to it and it may be running.
-    """
-    for cls in optimizer.__mro__:
-        step: Any = vars(cls).get("step")
-        while hasattr(step, "__wrapped__") and hasattr(step, "__code__"):
-            runs_hooks = "_optimizer_step_pre_hooks" in step.__code__.co_names
-            for cell in step.__closure__ if runs_hooks else ():
-                if cell.cell_contents is step.__wrapped__:
-                    cell.cell_contents = wrap(step.__wrapped__)
-            step = step.__wrapped__
 
 
 without_last_mode = _pop_mode_temporarily

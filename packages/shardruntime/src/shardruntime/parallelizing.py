@@ -46,7 +46,7 @@ from shardruntime.running import (
     shape_of,
     sharding_of,
 )
-from shardruntime.weights import Init, check_preparable, prepare
+from shardruntime.weights import Init, check_preparable, prepare_shards
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import mesh_shapes
 from shardsolve.spmd import Pins
@@ -78,6 +78,7 @@ def parallelize(
     scratch_dir: str | os.PathLike[str] | None = None,
     host_budget: int | str | None = None,
     micro_batches: MicroBatches = "auto",
+    offload: str = "activations",
 ) -> PlannedModule[Plan]:
     """Make a model train across ranks within a memory budget, as fast as it can.
 
@@ -131,6 +132,8 @@ def parallelize(
             a node's ranks share three quarters of what is free there.
         micro_batches: The number of parts to run the batch in, with the whole batch's numbers.
             `"auto"` splits it where that is faster than recomputing or offloading.
+        offload: What may leave the devices: `"activations"`, `"none"`, or `"all"`, which adds
+            weights, gradients and optimizer state where the budget needs that.
 
     Raises:
         BudgetError: If nothing fits. The same call succeeds with its `minimum_bytes`.
@@ -142,7 +145,7 @@ def parallelize(
     peers = Peers(world)
 
     def checked() -> tuple[int | None, int | None, Cluster | None]:
-        check_options(strategy, batch, solver, time_limit, micro_batches)
+        check_options(strategy, batch, solver, time_limit, micro_batches, offload)
         BatchFinder(batch_dims, model).check(normalize_call(args, kwargs))
         check_preparable(model, init)
         check_compile(compile, measure)
@@ -152,7 +155,7 @@ def parallelize(
     nbytes, host, links = peers.together(checked)
     saved = peers.lead(lambda: plan if isinstance(plan, Plan | None) else Plan.load(plan))
     options = {"batch": batch, "batch_dims": batch_dims, "measure": measure}
-    options |= {"cluster": links is not None, "solver": solver}
+    options |= {"cluster": links is not None, "solver": solver, "offload": offload}
     peers.agree(
         options | {"init": init and callable(init)}, "Pass the same arguments on all ranks."
     )
@@ -164,7 +167,8 @@ def parallelize(
         links = retried_cluster(peers, min(given))
     with measuring_within(calibration_room(model, peers, min(given, default=None))):
         described = _cluster(world, mesh is None, links, measure)
-        is_shared = measure and world.size() > 1 and solver in ("auto", "pofo")
+        may_copy = offload == "all" or (offload != "none" and solver in ("auto", "pofo"))
+        is_shared = measure and world.size() > 1 and may_copy
         host_bandwidth = shared_host_bandwidth(peers, scratch_dir) if is_shared else None
     shape = shape_of(mesh) or (saved.mesh if saved else None)
     shapes = mesh_shapes(shape, world.size(), described, pins)
@@ -178,6 +182,7 @@ def parallelize(
         solver=solver, measure=measure, compile=compile, precision=precision_name(precision),
         time_limit=time_limit, scratch_dir=scratch_dir, micro_batches=micro_batches,
         host_budget=shared_host_budget(peers, host, scratch_dir), host_bandwidth=host_bandwidth,
+        offload=offload,
     )  # fmt: skip
     if saved:
         request = _request_for(saved, request)
@@ -191,7 +196,7 @@ def parallelize(
     sharding = sharding_of(first.runner.graph)
     if mesh is None:
         peers = Peers(open_mesh(world.device_type, sharding.mesh))
-    prepare(model, sharding, peers.mesh, init=init)
+    prepare_shards(model, sharding, peers.mesh, init, dispatcher.residence.stored)
     dispatcher.settle(peers)
     return PlannedModule(dispatcher)
 
@@ -224,6 +229,7 @@ def _request_for(saved: Plan, request: Request) -> Request:
         ),
         "accumulate=False": request.accumulate and not saved.accumulate,
         "compile=False": request.compile and not saved.compile,
+        "offload='all'": request.offload == "none" and "offloaded" in saved.decisions,
         "its own layouts, so pins= can't apply": bool(request.pins),
     }
     for what, differs in conflicts.items():
@@ -232,6 +238,7 @@ def _request_for(saved: Plan, request: Request) -> Request:
     kept = {
         name: getattr(saved, name) for name in ("strategy", "accumulate", "precision", "compile")
     }
+    kept |= {"offload": "all"} if "offloaded" in saved.decisions else {}
     check_compile(saved.compile, request.measure)
     fusions = Fusions(*(saved.decisions.get(key, False) for key in Fusions._fields))
     return replace(request, saved_fusions=fusions, **kept)

@@ -163,7 +163,8 @@ class Ends:
         tail, head, ended = self.tail, self.head, self._left_by_tail
         phases = [handing + ended, tail.peak_bytes - fixed_bytes(tail)]
         phases += [ended + head.peak_bytes - fixed_bytes(head)] if head else []
-        return self._throughout + sums + self.input_gradient_bytes + max(phases)
+        gradients = max(sums, self.resting.gradient_bytes) + self.input_gradient_bytes
+        return self._throughout + gradients + max(phases)
 
     @cached_property
     def ended_bytes(self) -> int:

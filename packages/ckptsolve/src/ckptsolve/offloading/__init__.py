@@ -5,7 +5,7 @@ them, and `residence.py` puts those in a model. `stepping.py` allocates what `pl
 the optimizer's step.
 """
 
-from ckptsolve.offloading.homes import home_of, moved_out
+from ckptsolve.offloading.homes import home_of, memory_of, moved_out, placement_of
 from ckptsolve.offloading.link import PROBE_TRIPS, OffloadHandle, OffloadLink
 from ckptsolve.offloading.opening import default_host_budget, open_link
 from ckptsolve.offloading.patches import wrap_steps
@@ -33,8 +33,10 @@ __all__ = [
     "fetched",
     "fixed_values",
     "home_of",
+    "memory_of",
     "moved_out",
     "open_link",
+    "placement_of",
     "showing",
     "start_writing",
     "wrap_steps",

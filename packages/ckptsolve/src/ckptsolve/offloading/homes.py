@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckptsolve import _torch
+from ckptsolve.offloading.blocks import HostBlock
 from ckptsolve.offloading.link import OffloadLink
 from ckptsolve.offloading.tensors import OffloadedTensor, can_offload, offloaded
-from ckptsolve.staging import Stepping
+from ckptsolve.staging import Placement, Stepping
 from fxmeta.graph import storage_of
 
 
@@ -38,17 +39,28 @@ _homes: weakref.WeakKeyDictionary[Any, Home] = weakref.WeakKeyDictionary()
 
 def home_of(weight: Tensor) -> Home | None:
     """A weight's `Home`, if it has one."""
-    memory = _memory_of(weight) if _homes else None
+    memory = memory_of(weight) if _homes else None
     return None if memory is None else _homes.get(memory)
+
+
+def placement_of(weights: Mapping[str, Tensor]) -> Placement:
+    """What is offloaded of these weights."""
+    homes = {name: home for name, weight in weights.items() if (home := home_of(weight))}
+    return Placement(
+        frozenset(n for n, x in weights.items() if isinstance(memory_of(x), HostBlock)),
+        frozenset(name for name, home in homes.items() if home.gradient),
+        frozenset(name for name, home in homes.items() if home.state),
+    )
 
 
 def set_home(weight: Tensor, home: Home) -> None:
     """Give a weight a `Home`, for as long as it keeps its memory."""
-    if (memory := _memory_of(weight)) is not None:
+    if (memory := memory_of(weight)) is not None:
         _homes[memory] = home
 
 
-def _memory_of(weight: Tensor) -> Any:
+def memory_of(weight: Tensor) -> Any:
+    """What a tensor shares with its aliases: its storage, or its bytes beyond a link."""
     piece = _torch.local_tensor(weight)
     return piece.block if isinstance(piece, OffloadedTensor) else storage_of(piece)
 

@@ -1,4 +1,4 @@
-"""Keeps each of a model's weights, its gradient and its optimizer state where the plans put them."""
+"""Keeps a model's weights, gradients and optimizer state where the plans put them."""
 
 from __future__ import annotations
 
@@ -58,22 +58,26 @@ class Residence:
         self._stepping: Stepping | None = None
         self._others_bytes, self._has_grown = 0, False
 
-    def extend(
+    def reserve(
         self,
         streaming: Streaming | None,
         device: torch.device,
         scratch_dir: str | os.PathLike[str] | None,
     ) -> None:
-        """Take up a plan's placement, or raise if the link has no room. Nothing moves yet."""
+        """Make room for a plan's placement beyond the link, or raise."""
         patch_optimizers()
+        if streaming is not None:
+            link = open_link(device, scratch_dir)
+            if not self.placement:
+                self._others_bytes = link.extents.used_bytes
+            link.reserve(self._others_bytes + streaming.host_bytes)
+            self._link = link
+
+    def extend(self, streaming: Streaming | None) -> None:
+        """Take up a placement that has room. Nothing moves yet."""
         if streaming is None:
             return
-        link = open_link(device, scratch_dir)
-        if self._link is None:
-            self._others_bytes = link.extents.used_bytes
-        link.reserve(self._others_bytes + streaming.host_bytes)
-        self._link, self.placement = link, self.placement | streaming.placement
-        self._has_grown = True
+        self.placement, self._has_grown = self.placement | streaming.placement, True
         # An optimizer's step follows calls of any plan, so it keeps to the tightest.
         if known := [x for x in (self._stepping, streaming.stepping) if x]:
             self._stepping = Stepping(

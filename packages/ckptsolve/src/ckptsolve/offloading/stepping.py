@@ -176,6 +176,7 @@ class _Stepped:
         layouts = {
             x.layout is torch.strided and (x.shape, x.is_contiguous() or x.stride())
             for x in (self.weight, *others)
+            if x is not None
         }
         return len(layouts) == 1 and self.weight.ndim > 0 and is_dense(self.weight)
 

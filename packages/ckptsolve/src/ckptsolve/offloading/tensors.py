@@ -234,7 +234,7 @@ def _viewed(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _by_item(op: Any, args: Any, kwargs: Any) -> Any:
-    count, results = len(args[0]), []
+    count, results = len(args[0]), list[Any]()
 
     def item(value: Any, index: int) -> Any:
         return value[index : index + 1] if isinstance(value, list | tuple) else value

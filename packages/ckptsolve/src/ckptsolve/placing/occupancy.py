@@ -30,7 +30,7 @@ class Occupancy:
         ends: With micro-batches, what runs around them.
         micro_batches: Their number.
         outside_bytes: The peak before and after them.
-        staying: The weights whose values and gradients are on the device until the optimizer's step.
+        staying: The weights whose values and gradients stay until the optimizer's step.
         gathers: The steps in which collectives read weights ahead of their readers.
         late: The stage that completes a gradient, where collectives do.
         activation_bytes: The activations that are offloaded at once.

@@ -30,7 +30,7 @@ from ckptsolve.staging import COPY_INTERFERENCE, Hold, Placement, Stepping, Stre
 
 # A copy gets this multiple of its own time, as others share the link.
 LEEWAY = 2.0
-# A larger part gains nothing: on a CPU it leaves the cache, and on a GPU the first one waits longer.
+# A larger part gains nothing: on a CPU it leaves the cache, and on a GPU the first waits longer.
 MOST_PART_BYTES = {"cpu": 2**22, "cuda": 2**27}
 # The host's time to set up and step one part, and to start one copy.
 PART_SECONDS, COPY_SECONDS = 5e-4, 5e-5
@@ -100,13 +100,14 @@ class Traffic:
             passes * sum(c.nbytes for c in crossings if c.outward == outward) + handed + nbytes
             for outward, nbytes in zip((False, True), stepped, strict=True)
         ]
+        adding = (sum(map(self._gradient_bytes, x)) for x in self._by_delivery(made).values())
         return Streaming(
             placement, values, gradients, stepping,
             max(limit - int(room.min()), int(usage[-2]), ended + window),
             seconds + optimizer_seconds, optimizer_seconds, resting,
             int(freed.host_bytes[0]) + occupancy.activation_bytes, (moved[0], moved[1]),
-            max((sum(map(self._gradient_bytes, x)) for x in self._by_delivery(made).values()), default=0),
-            {kind: change.tolist() for kind, change in changes.items()},
+            max(adding, default=0), {kind: change.tolist() for kind, change in changes.items()},
+            self.bandwidth,
         )  # fmt: skip
 
     def _gradient_bytes(self, name: str) -> int:

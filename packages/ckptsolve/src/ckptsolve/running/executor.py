@@ -180,7 +180,7 @@ class _StageBackward(torch.autograd.Function):
             if node in call.gradients and node in ctx.owners:
                 gradient = ctx.owners_gradient(ctx.owners[node], [call.gradients.pop(node)])
                 gradients.append(
-                    call.stream.sent(node.target, gradient) if call.stream else gradient
+                    call.stream.sent(str(node.target), gradient) if call.stream else gradient
                 )
                 del gradient
             else:

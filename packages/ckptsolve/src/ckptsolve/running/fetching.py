@@ -136,6 +136,8 @@ class WeightStream:
             return gradient
         if piece.stride() != (weight := self.weights[name]).stride():
             piece = piece.new_empty_strided(weight.shape, weight.stride()).copy_(piece)
-        loan = start_writing(away := blank_like(home.link, piece), piece)
+        away = blank_like(home.link, piece)
+        # Autograd copies a gradient that anything else holds, so the loan gets an alias.
+        loan = start_writing(away.detach(), piece)  # type: ignore[arg-type]
         self._loans.append((self.timetable.leaving.get(name, 0), loan))
         return _torch.with_local_tensor(gradient, away)

@@ -76,6 +76,7 @@ class Streaming:
         moved_bytes: What comes to the device in a step, and what leaves it, without activations.
         adding_bytes: The most that adding a step's gradients to earlier ones fetches at once.
         changes: For each kind of memory, the change in each step, and last in the optimizer's.
+        bandwidth: The link's bytes a second that the copies are timed for.
     """
 
     placement: Placement
@@ -90,3 +91,4 @@ class Streaming:
     moved_bytes: tuple[int, int]
     adding_bytes: int
     changes: Mapping[str, Sequence[int]]
+    bandwidth: float

@@ -169,8 +169,8 @@ class Plan:
         is_whole = "sharding" not in graph_meta(graph)
         workload = self._workload() if is_whole else Workload()
         savings = saving_phrases(
-            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph), self.micro_batches,
-            resting=self.streaming.resting if self.streaming else {},
+            self.recomputed_share, self.offloaded_bytes, has_chunked_loss(graph),
+            self.micro_batches, resting=self.streaming.resting if self.streaming else {},
         )  # fmt: skip
         budget = "" if self.budget is None else f"; the budget is {format_bytes(self.budget)}"
         speed = workload.speed_text(self.seconds, device)

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ckptsolve.batching import check_micro_batches
+from ckptsolve.placing import OFFLOADS
 from ckptsolve.staging import SOLVERS
 from fxmeta import parse_bytes
 from fxmeta.cli import (
@@ -107,6 +108,12 @@ def _add_planning_options(parser: argparse.ArgumentParser, has_mesh: bool = True
     add_model_options(parser)
     add = parser.add_argument_group("the plan").add_argument
     add("--budget", type=option_type(parse_bytes), help="for each device, such as 70GiB")
+    add(
+        "--offload",
+        choices=OFFLOADS,
+        default="activations",
+        help="what may leave a device; all adds weights, gradients and optimizer state",
+    )
     add("--host-budget", type=option_type(parse_bytes), help="what each device may offload")
     add("--compile", action="store_true", help="run light ops through torch.compile")
     add("--strategy", choices=STRATEGIES, default="auto", help="default: auto")
@@ -173,6 +180,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     keep = options.keep or ("all" if is_script(options.model) else "loss")
     return {
         "budget": options.budget,
+        "offload": options.offload,
         "host_budget": options.host_budget,
         "compile": options.compile,
         "strategy": options.strategy,

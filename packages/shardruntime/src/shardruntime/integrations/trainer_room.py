@@ -16,9 +16,11 @@ import torch
 from torch import fx, nn
 from transformers import Trainer
 
+from ckptsolve.offloading import OffloadedTensor, placement_of
+from ckptsolve.placing import idle_bytes
 from fxmeta import PlannedModule, TensorSpec, parse_bytes
 from fxmeta.calls import PEAK_TOLERANCE, last_plan, plan_again
-from fxmeta.costing import lasting_bytes, local_part, weight_bytes
+from fxmeta.costing import local_part, weight_bytes
 from fxmeta.graph import tensor_specs
 from fxmeta.hardware import Rise, describe_device, format_bytes
 from shardruntime.integrations.trainer_batches import batch_bytes
@@ -140,13 +142,16 @@ class TrainerRoom:
 
     def _gradient_bytes(self) -> int:
         gradients = (p.grad for p in self._model.parameters() if p.grad is not None)
-        return sum(local_part(gradient).nbytes for gradient in gradients)
+        pieces = (local_part(gradient) for gradient in gradients)
+        return sum(piece.nbytes for piece in pieces if not isinstance(piece, OffloadedTensor))
 
     def _lasting_bytes(self, accumulate: bool = False) -> int:
-        shards = (local_part(p) for p in self._model.parameters() if p.requires_grad)
-        trained = [replace(TensorSpec.of(shard), requires_grad=True) for shard in shards]
-        device = describe_device(self._device)
-        return lasting_bytes(self._options["optimizer"], trained, device, accumulate)
+        weights = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        specs = {
+            n: replace(TensorSpec.of(local_part(p)), requires_grad=True) for n, p in weights.items()
+        }
+        device, placed = describe_device(self._device), placement_of(weights)
+        return idle_bytes(specs, placed, self._options["optimizer"], device, accumulate)
 
 
 def _loss_bytes(graph: fx.GraphModule) -> int:

@@ -47,6 +47,7 @@ SHARED_WITH_REFERENCE = (
     "cluster",
     "scratch_dir",
     "host_budget",
+    "offload",
 )
 
 

@@ -1,17 +1,20 @@
-"""Puts the plans for the whole batch and those with micro-batches into one search."""
+"""Puts the plans for the whole batch, with micro-batches and with placements into one search."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx
 
 from ckptsolve.batching import UnsplittableError, refuse_micro_batches
+from ckptsolve.placing import with_offloading
 from ckptsolve.staging import Branch, fastest_leaf, smallest_leaf
 from fxmeta.costing import progress_bar
 from fxmeta.graph import rare_full_collections
+from shardruntime.planner.placing import advice, offloading_options
 from shardruntime.planner.request import PIPELINE, Request
 from shardruntime.planner.search import (
     Solution,
@@ -24,6 +27,7 @@ from shardruntime.planner.search import (
 from shardruntime.planner.split_costs import SplitSolution
 from shardruntime.planner.split_search import SplitSearch
 from shardsolve import Sharding
+from shardsolve.spmd import Mesh
 
 
 @rare_full_collections()
@@ -57,24 +61,35 @@ def choose(
 def _fastest(
     graph: fx.GraphModule, request: Request, shardings: list[Sharding]
 ) -> Solution | SplitSolution:
-    limit = request.cluster.device.peak_within(request.budget)
+    limits, whole = request.limits, None
     with progress_bar("Scheduling") as bar:
-        search = SplitSearch(graph, request, limit, bar.update)
+        search = SplitSearch(graph, request, limits.limit, bar.update)
         options: list[Branch[Any]] = [] if shardings else list(search.demanded())
         if shardings:
-            timing = timing_for(graph, request, shardings)
+            search.timing = timing = timing_for(graph, request, shardings)
             options.append(whole := plan_tree(graph, request, shardings, bar.update, timing))
             if request.micro_batches == "auto":
                 options += search.offered(whole, shardings, timing)
         root = Branch(expand=options.copy)
-        if (leaf := fastest_leaf(root, limit)) is None:
+        if request.offload == "all":
+            placed = partial(offloading_options, search, shardings, whole)
+            root = with_offloading(root, placed, limits)
+        if (leaf := fastest_leaf(root, limits.limit)) is None:
             if (leaf := smallest_leaf(root, request.measure)) is None or leaf.plan is None:
                 raise UnsplittableError("the model has fewer ops than there are stages")
-            smallest, peak = leaf.plan, leaf.nbytes
-            if isinstance(smallest, Solution):
-                raise refusal(smallest.sharding.mesh, smallest.schedule.resting, peak, request)
-            raise refusal(smallest.body.mesh, smallest.costs.ends.resting, peak, request)
+            hint = advice(search, shardings, leaf.plan, leaf.nbytes)
+            raise refusal(*_resting(leaf.plan), leaf.nbytes, request, hint)
     if isinstance(leaf.plan, Solution):
         return within_budget(leaf.plan, request)
     assert isinstance(leaf.plan, SplitSolution)
     return replace(leaf.plan, least_seconds=leaf.seconds)
+
+
+def _resting(found: Solution | SplitSolution) -> tuple[Mesh, dict[str, int]]:
+    """A plan's mesh, and what rests on each device."""
+    if isinstance(found, Solution):
+        mesh, resting, away = found.sharding.mesh, found.schedule.resting, found.schedule.streaming
+    else:
+        mesh, resting, away = found.body.mesh, found.costs.ends.resting, found.streaming
+    parts = resting.parts.items()
+    return mesh, {kind: n - (away.resting.get(kind, 0) if away else 0) for kind, n in parts}

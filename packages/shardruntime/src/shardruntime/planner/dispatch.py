@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torch import fx, nn
 
+from ckptsolve.offloading import Residence, fixed_values
+from ckptsolve.placing import idle_bytes
+from ckptsolve.staging import Streaming
 from fxmeta import Cost, TensorSpec
 from fxmeta.calls import beside_reserve
-from fxmeta.costing import lasting_bytes, warn_of_leaves
+from fxmeta.costing import warn_of_leaves
 from fxmeta.graph import BatchDims, CallArguments, cost_of
 from fxmeta.hardware import format_bytes, release_cached
 from fxmeta.tracing import hinting
@@ -31,6 +35,9 @@ class PlanningDispatcher(RankDispatcher):
         capture: Gives the graph for `(model, args, kwargs)`.
         saved: A plan for the first variant, if there is one.
         batch_dims: The batch dimension of each input.
+
+    Attributes:
+        residence: Where the plans have put this rank's shards, gradients and state.
     """
 
     def __init__(
@@ -47,6 +54,11 @@ class PlanningDispatcher(RankDispatcher):
         self._first: Plan | None = None
         # The largest shard of each weight that any plan has trained.
         self._trained: dict[str, TensorSpec] = {}
+        self.residence = Residence(model)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.residence.settle()
+        return super().call(*args, **kwargs)
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         ranks = self._request.devices if self._request.batch == "local" else 1
@@ -79,12 +91,18 @@ class PlanningDispatcher(RankDispatcher):
         made, costs = self.peers.lead(planned)
         release_cached(self.peers.device)
 
-        def built() -> tuple[RankRunner, dict[str, TensorSpec]]:
+        def built() -> tuple[RankRunner, dict[str, TensorSpec], Streaming | None]:
             device = request.cluster.device
             found = restore_plan(graph, made, device, request.optimizer, costs=costs)
-            return found.executor(request.scratch_dir), found.trained
+            executor = found.executor(request.scratch_dir)
+            if request.offload == "all":
+                self.residence.reserve(found.streaming, self.peers.device, request.scratch_dir)
+            return executor, found.trained, found.streaming
 
-        executor, trained = self.peers.together(built)
+        executor, trained, streaming = self.peers.together(built)
+        self.residence.extend(streaming)
+        if streaming and self._first is not None:  # The first plan's shards are yet to be made.
+            self.peers.together(self.residence.settle)
         warn_of_leaves(made.explanation.get("values", {}))
         self._first, self._saved = self._first or made, None
         self._trained |= trained
@@ -93,17 +111,21 @@ class PlanningDispatcher(RankDispatcher):
     def settle(self, peers: Peers) -> None:
         """Take up the mesh that the planner chose, once the model's weights are on it."""
         self.peers = peers
+        self.residence.settle()
         self.accept_weights()
 
     def _later_request(self, request: Request, first: Plan, graph: fx.GraphModule) -> Request:
         """The weights are stored already. Those that this graph doesn't train keep their state."""
         trained = weights_to_train(graph)
-        shards = [spec for name, spec in self._trained.items() if name not in trained]
-        idle = lasting_bytes(request.optimizer, shards, request.cluster.device, first.accumulate)
+        shards = {name: spec for name, spec in self._trained.items() if name not in trained}
+        placed, device = self.residence.placement, request.cluster.device
+        idle = idle_bytes(shards, placed, request.optimizer, device, first.accumulate)
         why = "for this call, which is larger than the example or in another mode,"
         return replace(
             request,
             is_later=True,
+            placed=placed,
+            fixed=fixed_values(self.model) if request.offload == "all" else frozenset(),
             mesh=first.mesh,
             pins=first.layouts,
             budget=request.budget - idle,

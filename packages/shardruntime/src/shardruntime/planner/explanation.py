@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from ckptsolve import Action, Plan, tradeoff
-from ckptsolve.staging import computing_seconds, is_weight_copy, memory_by_kind
+from ckptsolve.staging import Streaming, computing_seconds, is_weight_copy, memory_by_kind
 from fxmeta.costing import Workload, value_facts
 from fxmeta.graph import cost_of, node_meta
 from shardruntime.planner.request import Request
@@ -53,6 +53,26 @@ def explain(
         "timeline": timeline_of(solution),
         "tradeoff": tradeoff_of(solution),
     }
+
+
+def with_streaming(facts: dict[str, Any], streaming: Streaming) -> dict[str, Any]:
+    """Those of a plan that offloads weights, from the ones with all on the device."""
+    kinds, timeline = facts["memory_by_kind"], facts["timeline"]
+    for kind, changes in streaming.changes.items():
+        sizes = kinds.setdefault(kind, [0] * len(changes))
+        for index, (row, change) in enumerate(zip(timeline["memory"], changes, strict=True)):
+            change = max(change, -sizes[index])
+            sizes[index] += change
+            row[1] += change
+    step = timeline["compute"][-1]
+    step[1] = rounded(step[1] + streaming.optimizer_seconds)
+    offloaded = {
+        "resting": streaming.resting,
+        "moved_bytes": streaming.moved_bytes,
+        "host_bytes": streaming.host_bytes,
+    }
+    # The presets' estimates, and the curve, have no offloaded weights.
+    return facts | {"offloaded": offloaded, "presets": [], "tradeoff": []}
 
 
 def _preset(shardings: Sequence[Sharding], best: Solution, request: Request) -> dict[str, Any]:

@@ -8,83 +8,77 @@ for.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from torch import fx
 
-from ckptsolve.placing import Offloading, Placer, StoredWeights
-from ckptsolve.staging import ROUNDING, Branch, Forms, ScheduleOptions, smallest_leaf
+from ckptsolve.placing import Placer, StoredWeights
+from ckptsolve.staging import ROUNDING, Branch, Forms, smallest_plan
+from fxmeta import TensorSpec
 from fxmeta.costing import resting_memory, trained_weights
-from fxmeta.graph import signature_of
 from shardruntime.passes import apply_sharding, restore_overlap
 from shardruntime.planner.occupying import occupancy_of, split_occupancy, streamed
 from shardruntime.planner.request import PIPELINE, Request
-from shardruntime.planner.search import Bucketing, Solution, schedule_options
-from shardruntime.planner.split_costs import SplitSolution, StageCosts
+from shardruntime.planner.search import Bucketing, Solution, stored_bytes
+from shardruntime.planner.split_costs import SplitSolution
 from shardruntime.planner.split_lowering import SplitLowering
 from shardruntime.planner.split_search import SplitBranch, SplitSearch
-from shardruntime.planner.timing import Timing
-from shardruntime.running import sharding_of
 from shardsolve import Sharding
 
 
-def offloading_tree(
-    graph: fx.GraphModule,
-    request: Request,
+def offloading_options(
+    search: SplitSearch, shardings: Sequence[Sharding], whole: Branch[Solution] | None
+) -> list[Branch[Any]]:
+    """Beside a search's usual plans, those with placements. `whole` has the whole batch's."""
+    placing = _PlacingSearch(search, search.request)
+    if whole is None:
+        return [*placing.demanded()]
+    assert search.timing
+    options: list[Branch[Any]] = [placing.whole_batch(shardings)]
+    if search.request.micro_batches == "auto":
+        options += placing.offered(whole, shardings, search.timing)
+    return options
+
+
+def advice(
+    search: SplitSearch,
     shardings: Sequence[Sharding],
-    progress: Callable[[], object],
-    timing: Timing,
-    limits: Offloading,
-) -> Branch[Solution]:
-    """Every plan for the whole batch with one of these shardings, each with its placement."""
-    options = schedule_options(graph, request, timing)
-
-    def lowered(sharding: Sharding) -> list[Branch[Solution]]:
-        progress()
-        local = timing.annotate(apply_sharding(graph, sharding, request.cluster), measure=False)
-        resting = resting_memory(local, request.optimizer, request.measure)
-        placer = _placer(local, trained_weights(local), limits, options, request)
-        forms = Forms(local, timing.annotate, request.compile, request.measure)
-        expand = partial(forms.branches, placer.bare_options, Bucketing(sharding, progress))
-        bare = Branch(ROUNDING * timing.least_seconds(local), expand=expand)
-        return [placer.of_whole_batch(bare, resting, partial(placed, placer))]
-
-    def placed(placer: Placer, bare: Solution) -> Iterator[Branch[Solution]]:
-        resting = resting_memory(bare.schedule.stages.graph, request.optimizer, request.measure)
-        schedule = placer.whole_again(bare.schedule, resting)
-        overlap = restore_overlap(schedule, bare.overlap.buckets)
-        found = Solution(bare.sharding, schedule, overlap)
-        found = streamed(found, placer.streaming(occupancy_of(found)))
-        yield Branch(found.overlap.seconds, found.overlap.peak_bytes, plan=found)
-
-    def sharded(sharding: Sharding) -> Branch[Solution]:
-        seconds = ROUNDING * min(1.0, timing.least_ratio) * sharding.least_seconds
-        return Branch(seconds, expand=partial(lowered, sharding))
-
-    return Branch(expand=partial(map, sharded, shardings))
+    smallest: Solution | SplitSolution,
+    peak: int,
+) -> str:
+    """What offloading all would need, with one sharding. Trying them all would take long."""
+    request = search.request
+    unlimited = replace(request, offload="all", budget=0, host_budget=sys.maxsize)
+    placing = _PlacingSearch(search, unlimited)
+    root: Branch[Any]
+    if isinstance(smallest, Solution):
+        root = placing.whole_batch([smallest.sharding])
+    elif not (smallest.body.is_pipeline or smallest.body.stages[0].held):
+        root = placing.scheduled(replace(smallest, stages=(), streaming=None))
+    elif shardings:
+        root = placing.whole_batch([min(shardings, key=partial(stored_bytes, search.graph))])
+    else:
+        root = Branch(expand=placing.demanded)
+    found: Solution | SplitSolution
+    found, least = smallest_plan(root, request.measure)
+    if isinstance(found, Solution):
+        graph = found.schedule.stages.graph
+        placer, host = placing.placer(graph, trained_weights(graph)), found.schedule.host_bytes
+    else:
+        placer, host = placing.split_placer(found), found.host_bytes
+    return placer.advice(least, host, peak, request.offload == "all", request.host_bytes)
 
 
-def _placer(
-    graph: fx.GraphModule,
-    trained: Any,
-    limits: Offloading,
-    options: ScheduleOptions,
-    request: Request,
-) -> Placer:
-    weights = StoredWeights(graph, trained, request.optimizer, request.cluster.device)
-    return Placer(weights, limits, options)
+class _PlacingSearch(SplitSearch):
+    """The same choices as another search, whose work it reuses, each with its placement."""
 
-
-class OffloadingSplitSearch(SplitSearch):
-    """The plans with micro-batches, each with its placement. It reuses another search's work."""
-
-    def __init__(self, usual: SplitSearch, limits: Offloading) -> None:
-        super().__init__(usual.graph, usual.request, limits.limit, usual.progress)
-        self.usual, self.limits, self.timing = usual, limits, usual.timing
+    def __init__(self, usual: SplitSearch, request: Request) -> None:
+        super().__init__(usual.graph, request, request.limits.limit, usual.progress)
+        self.usual, self.timing = usual, usual.timing
         self._end_shardings, self._body_shardings = usual._end_shardings, usual._body_shardings
         self._sure_share = 0.0
 
@@ -92,57 +86,59 @@ class OffloadingSplitSearch(SplitSearch):
     def lowering(self) -> SplitLowering:
         return self.usual.lowering
 
-    def placer(self, bare: SplitSolution) -> Placer:
-        """For the weights as a plan stores them."""
+    def placer(self, graph: fx.GraphModule, trained: Mapping[str, TensorSpec]) -> Placer:
+        """For the weights as a per-rank graph stores them."""
+        weights = StoredWeights(graph, trained, self.request.optimizer, self.request.cluster.device)
+        return Placer(weights, self.request.limits, self._options)
+
+    def split_placer(self, found: SplitSolution) -> Placer:
+        return self.placer(found.costs.ends.tail.stages.graph, found.trained)
+
+    def whole_batch(self, shardings: Sequence[Sharding]) -> Branch[Solution]:
+        """Every plan for the whole batch with one of these shardings."""
         assert self.timing
-        options = schedule_options(self.graph, self.request, self.timing)
-        graph = bare.costs.ends.tail.stages.graph
-        return _placer(graph, bare.trained, self.limits, options, self.request)
+        ratio = ROUNDING * min(1.0, self.timing.least_ratio)
+        branches = [Branch(ratio * x.least_seconds, 0, partial(self._whole, x)) for x in shardings]
+        return Branch(expand=branches.copy)
+
+    def _whole(self, sharding: Sharding) -> Iterator[Branch[Solution]]:
+        request, timing = self.request, self.timing
+        assert timing
+        self.progress()
+        local = timing.annotate(
+            apply_sharding(self.graph, sharding, request.cluster), measure=False
+        )
+        placer = self.placer(local, trained_weights(local))
+        forms = Forms(local, timing.annotate, request.compile, request.measure)
+        resting = partial(resting_memory, optimizer=request.optimizer, measure=request.measure)
+
+        def placed(bare: Solution) -> Iterator[Branch[Solution]]:
+            schedule = placer.whole_again(bare.schedule, resting(bare.schedule.stages.graph))
+            found = Solution(sharding, schedule, restore_overlap(schedule, bare.overlap.buckets))
+            found = streamed(found, placer.streaming(occupancy_of(found)))
+            yield Branch(found.overlap.seconds, found.overlap.peak_bytes, plan=found)
+
+        expand = partial(forms.branches, placer.bare_options, Bucketing(sharding, self.progress))
+        bare = Branch(ROUNDING * timing.least_seconds(local), expand=expand)
+        yield placer.of_whole_batch(bare, resting(local), placed)
 
     def _pipelines(self, margin: float) -> Iterator[SplitBranch]:
         return super()._pipelines(margin) if self.request.strategy == PIPELINE else iter(())
 
-    def scheduled(self, bare: SplitSolution, seconds: float, nbytes: int) -> SplitBranch:
-        placer, ends = self.placer(bare), bare.costs.ends
+    def scheduled(self, bare: SplitSolution, seconds: float = 0.0, nbytes: int = 0) -> SplitBranch:
+        placer, resting = self.split_placer(bare), bare.costs.ends.resting
 
         def placed(found: SplitSolution) -> Iterator[SplitBranch]:
             if (streaming := placer.streaming(split_occupancy(found))).placement:
                 found = replace(found, streaming=streaming)
             yield Branch(found.seconds, found.peak_bytes, plan=found)
 
-        def options(costs: StageCosts) -> ScheduleOptions:
-            found = placer.bare_options
-            return replace(found, host_budget=found.host_budget // costs.in_flight)
-
-        if not bare.body.is_pipeline:
-            whole = Branch(seconds, nbytes, partial(self._scheduled, bare, options))
-            return placer.of_micro_batches(whole, ends.resting, bare.body.count, placed)
-
-        def stages() -> Iterable[SplitBranch]:
+        def stages() -> Iterator[SplitBranch]:
             # The second choice is the smallest schedules.
             for limit in (self.limit + placer.weights.total("state_bytes"), -1):
-                yield from self._scheduled_stages(bare, options, limit)
+                yield from self._scheduled_stages(bare, placer.bare_options, limit)
 
-        return placer.of_micro_batches(Branch(seconds, nbytes, stages), ends.resting, 0, placed)
-
-
-def advice(
-    smallest: Solution | SplitSolution,
-    peak: int,
-    search: SplitSearch,
-    shardings: Sequence[Sharding],
-    limits: Offloading,
-) -> str:
-    """What the smallest plan's sharding needs with all offloaded. Other ones may need less."""
-    graph, request, timing = search.graph, search.request, search.timing
-    unlimited = replace(limits, limit=0, host_bytes=math.inf)
-    options = ScheduleOptions(request.solver, request.optimizer, request.accumulate, False, 0, 0)
-    assert timing
-    root: Branch[Any]
-    if isinstance(smallest, Solution):
-        shardings = [smallest.sharding]
-    elif shardings and (smallest.body.is_pipeline or smallest.holds_gathered):
-        shardings = [min(shardings, key=partial(_stored, graph))]
-    else:
-        shardings = []
-    raise NotImplementedError
+        if bare.body.is_pipeline:
+            return placer.of_micro_batches(Branch(seconds, nbytes, stages), resting, 0, placed)
+        whole = Branch(seconds, nbytes, partial(self._scheduled, bare, placer.bare_options))
+        return placer.of_micro_batches(whole, resting, bare.body.count, placed)

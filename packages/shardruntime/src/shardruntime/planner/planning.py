@@ -44,7 +44,7 @@ from fxmeta.tracing import Leaves, Precision, hinting
 from shardruntime.passes import Overlap
 from shardruntime.planner.capturing import capture_joined, mark_rows
 from shardruntime.planner.choosing import choose
-from shardruntime.planner.explanation import explain
+from shardruntime.planner.explanation import explain, with_streaming
 from shardruntime.planner.request import Request, described_request, precision_name
 from shardruntime.planner.search import Solution
 from shardruntime.planner.split_costs import SplitSolution
@@ -85,6 +85,7 @@ def plan(
     time_limit: float = 60.0,
     host_budget: int | str | None = None,
     micro_batches: MicroBatches = "auto",
+    offload: str = "activations",
 ) -> Plan:
     """Plan for a cluster from its description, with no device and no process group.
 
@@ -113,7 +114,7 @@ def plan(
         mesh, devices, cluster, budget, strategy=strategy, batch=batch, optimizer=optimizer,
         accumulate=accumulate, pins=pins, solver=solver, precision=precision_name(precision),
         compile=compile, time_limit=time_limit, host_budget=host_budget,
-        micro_batches=micro_batches,
+        micro_batches=micro_batches, offload=offload,
     )  # fmt: skip
     graph = described_graph(
         model, args, kwargs, request.devices, batch, batch_dims, output=output, leaves=leaves,
@@ -178,14 +179,19 @@ def as_plan(
     if isinstance(best, Solution):
         decisions = write_decisions(graph, best.sharding, best.schedule, best.overlap.buckets)
         mesh, predicted = best.sharding.mesh, best.overlap
-        facts = explain(graph, best, request, shardings)
+        facts, streaming = explain(graph, best, request, shardings), best.schedule.streaming
     else:
         stages = [(found.schedule, found.overlap.buckets) for found in best.stages]
         decisions = write_split_decisions(
             best.body, best.end_shardings, best.holds_gathered, best.cuts, stages
         )
         mesh, predicted, facts = best.body.mesh, best, explain_split(graph, best, request)
+        streaming = best.streaming
     decisions |= request.fusions._asdict()
+    if streaming:
+        decisions["offloaded"] = streaming.placement.to_dict()
+        decisions["host_bandwidth"] = streaming.bandwidth
+        facts = with_streaming(facts, streaming)
     # Through JSON, so that a plan equals what its file gives back.
     data = json.loads(json.dumps([identity, decisions, facts]))
     return Plan(
@@ -206,7 +212,10 @@ def _cache_key(identity: Mapping[str, Any], graph: fx.GraphModule, request: Requ
     ordered = (weights[name] for name in attributes_of(graph) if name in weights)
     trained = [spec for spec in ordered if spec.requires_grad]
     stepping = optimizer_cost(request.optimizer, trained, request.cluster.device)
-    settings = replace(request, optimizer=None, ragged=frozenset()), sorted(request.ragged)
+    # Sets have no order that another process shares.
+    sets = sorted(request.ragged), sorted(request.fixed), request.placed.to_dict()
+    empty: dict[str, Any] = {"ragged": None, "fixed": None, "placed": None}
+    settings = replace(request, optimizer=None, **empty), sets
     machine = machine_name(signature_of(graph).device if request.measure else torch.device("cpu"))
     # The plan tells where values are read, and what was assumed of them.
     values = value_facts(graph, request.cluster.device)

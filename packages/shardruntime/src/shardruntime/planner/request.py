@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from ckptsolve.batching import MicroBatches, check_micro_batches
-from ckptsolve.staging import check_solver
+from ckptsolve.placing import Offloading, check_offload
+from ckptsolve.staging import Placement, check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
 from fxmeta.tracing import Precision, fuse_activations, parse_precision
@@ -42,6 +43,8 @@ class Request:
         saved_fusions: The rewrites that a saved plan used, so that its graph is made again alike.
         host_bandwidth: The offload link's rate, if all ranks have measured it together.
         is_later: It is for a further way of calling a model that has a plan already.
+        placed: What its earlier plans have offloaded.
+        fixed: Its parameters whose values can't be.
     """
 
     mesh: Mesh | None
@@ -66,7 +69,10 @@ class Request:
     host_budget: int | None = None
     host_bandwidth: float | None = field(default=None, repr=False)
     micro_batches: MicroBatches = "auto"
+    offload: str = "activations"
     is_later: bool = False
+    placed: Placement = Placement()  # noqa: RUF009
+    fixed: frozenset[str] = frozenset()
 
     @property
     def sharding_strategy(self) -> str:
@@ -88,18 +94,32 @@ class Request:
     @property
     def host_bytes(self) -> int:
         """The most that a rank may offload."""
+        if self.offload == "none":
+            return 0
         described = self.cluster.device.host_memory_bytes
         return described if self.host_budget is None else self.host_budget
 
+    @property
+    def limits(self) -> Offloading:
+        """What a plan keeps to, on the device and off it."""
+        peak = self.cluster.device.peak_within(self.budget)
+        return Offloading(peak, self.host_bytes, self.placed, self.fixed)
+
 
 def check_options(
-    strategy: str, batch: str, solver: str, time_limit: float, micro_batches: MicroBatches
+    strategy: str,
+    batch: str,
+    solver: str,
+    time_limit: float,
+    micro_batches: MicroBatches,
+    offload: str,
 ) -> None:
     """Refuse wrong choices before any work is done."""
     if strategy not in STRATEGIES:
         raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
     check_micro_batches(micro_batches)
     check_solver(solver)
+    check_offload(offload)
     check_batch(batch)
     if not (isinstance(time_limit, int | float) and time_limit > 0):
         raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
@@ -126,6 +146,7 @@ def described_request(
     host = None if host_budget is None else parse_bytes(host_budget)
     request = Request(shape, math.prod(shapes[0]), cluster, nbytes, host_budget=host, **options)
     check_options(
-        request.strategy, request.batch, request.solver, request.time_limit, request.micro_batches
-    )
+        request.strategy, request.batch, request.solver, request.time_limit, request.micro_batches,
+        request.offload,
+    )  # fmt: skip
     return request

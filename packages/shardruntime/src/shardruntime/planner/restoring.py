@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 import ckptsolve
-from ckptsolve.staging import Forms, restore
+from ckptsolve.placing import Freeing, Occupancy, StoredWeights, Traffic, unsteppable
+from ckptsolve.staging import Forms, Placement, Streaming, restore
 from fxmeta import BudgetError, Cost, Device, TensorSpec
 from fxmeta.costing import OptimizerFactory, measuring_within, trained_weights
 from fxmeta.graph import copy_graph, node_meta
 from fxmeta.hardware import format_bytes
 from shardruntime.passes import annotate_communication, apply_sharding, restore_overlap
 from shardruntime.planner.limits import ScratchDir
+from shardruntime.planner.occupying import occupancy_of, split_occupancy
 from shardruntime.planner.planning import as_plan, make_plan
 from shardruntime.planner.request import Request
 from shardruntime.planner.room import planning_room
@@ -69,11 +71,15 @@ class Restored(NamedTuple):
         """The largest shard of each weight that gets a gradient."""
         return trained_weights(self.schedule.stages.graph)
 
+    @property
+    def streaming(self) -> Streaming | None:
+        """The weights, gradients and state that it offloads, if any."""
+        return self.schedule.streaming
+
     def needs(self) -> tuple[int, int]:
         """A rank's peak, and the most that it has offloaded."""
-        return restore_overlap(
-            self.schedule, self.buckets
-        ).peak_bytes, self.schedule.offloaded_bytes
+        predicted = self.streaming or restore_overlap(self.schedule, self.buckets)
+        return predicted.peak_bytes, self.schedule.host_bytes
 
     def executor(self, scratch_dir: ScratchDir) -> RankRunner:
         """What runs it."""
@@ -95,13 +101,19 @@ class RestoredSplit(NamedTuple):
     def trained(self) -> dict[str, TensorSpec]:
         return self.found.trained
 
+    @property
+    def streaming(self) -> Streaming | None:
+        return self.found.streaming
+
     def needs(self) -> tuple[int, int]:
-        return self.found.peak_bytes, self.found.offloaded_bytes
+        return self.found.peak_bytes, self.found.host_bytes
 
     def executor(self, scratch_dir: ScratchDir) -> RankRunner:
         found = self.found
         schedules = [(each.schedule, each.overlap.buckets) for each in found.stages]
-        return RankSplitExecutor(found.body, found.costs.ends, schedules, self.plan, scratch_dir)
+        return RankSplitExecutor(
+            found.body, found.costs.ends, schedules, self.plan, scratch_dir, found.streaming
+        )
 
 
 def restore_plan(
@@ -123,11 +135,30 @@ def restore_plan(
     """
     restorer = _Restorer(saved, device, measure, costs)
     if "stages" in saved.decisions:
-        return RestoredSplit(saved, restorer.split(graph, optimizer))
-    lowered = apply_sharding(graph, read_sharding(saved, graph), saved.cluster)
-    return Restored(
-        saved, *restorer.schedule(lowered, saved.decisions, optimizer, saved.accumulate)
-    )
+        found = restorer.split(graph, optimizer)
+        if "offloaded" in saved.decisions:
+            weights = StoredWeights(
+                found.costs.ends.tail.stages.graph, found.trained, optimizer, device
+            )
+            found = replace(found, streaming=_streaming(saved, split_occupancy(found), weights))
+        return RestoredSplit(saved, found)
+    lowered = apply_sharding(graph, sharding := read_sharding(saved, graph), saved.cluster)
+    schedule, buckets = restorer.schedule(lowered, saved.decisions, optimizer, saved.accumulate)
+    if "offloaded" in saved.decisions:
+        local, overlap = schedule.stages.graph, restore_overlap(schedule, buckets)
+        weights = StoredWeights(local, trained_weights(local), optimizer, device)
+        occupancy = occupancy_of(Solution(sharding, schedule, overlap))
+        schedule = replace(schedule, streaming=_streaming(saved, occupancy, weights))
+    return Restored(saved, schedule, buckets)
+
+
+def _streaming(saved: Plan, occupancy: Occupancy, weights: StoredWeights) -> Streaming:
+    """A plan's placement, with its copies timed again within its peak."""
+    placement = Placement.from_dict(saved.offloaded)
+    if weights.unsteppable and (placement.gradients or placement.states):
+        raise ValueError(unsteppable(weights.unsteppable))
+    traffic = Traffic(Freeing(occupancy, weights), saved.decisions["host_bandwidth"])
+    return traffic.streaming(placement, saved.peak_bytes)
 
 
 class _Restorer:
@@ -218,7 +249,7 @@ def _suited_plan(
         return as_plan(identity, graph, request, best_solution(graph, request, [sharding]), {})
 
     def mended(saved: Plan) -> Plan:
-        if strategies := surviving_strategies(saved, graph):
+        if request.offload != "all" and (strategies := surviving_strategies(saved, graph)):
             with suppress(BudgetError):
                 return rescheduled(_closest_sharding(graph, request, saved, strategies))
         return with_layouts_of(saved)
@@ -249,7 +280,7 @@ def _suited_plan(
     fits = peak <= device.peak_within(request.budget)
     if fits and offloaded <= request.host_bytes:
         return found
-    if isinstance(found, Restored):
+    if isinstance(found, Restored) and request.offload != "all":
         smaller = rescheduled(sharding_of(found.schedule.stages.graph))
         change = "sharding, and recomputes more"
     else:

@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 from torch.distributed.tensor import DTensor
 
+from ckptsolve.offloading import home_of
 from fxmeta import Device, TensorSpec, describe_device
 from fxmeta.costing import WeightShard, given_bytes, lasting_bytes, weight_bytes
 from fxmeta.graph import signature_of, tensor_specs
@@ -48,7 +49,7 @@ def _state_bytes(weights: Iterable[DTensor], request: Request) -> int:
     shards: list[TensorSpec] = [
         WeightShard.cut(tuple(w.shape), w.dtype, tuple(w.device_mesh.shape), axes)
         for w in weights
-        if (axes := split_axes_of(w)) is not None
+        if (axes := split_axes_of(w)) is not None and not ((home := home_of(w)) and home.state)
     ]
     return lasting_bytes(request.optimizer, shards, request.cluster.device)
 

@@ -22,7 +22,8 @@ Within one sharding, the plan that keeps everything and has all the room it want
 that recomputes, offloads or chunks is never credited with less time, which could only come from
 luck in the greedy placing of buckets. So where the ideal fits, no more is tried for that sharding.
 
-`split_search.py` adds micro-batches and pipelines, and `choosing.py` searches both.
+`split_search.py` adds micro-batches and pipelines, `placing.py` offloaded weights, and
+`choosing.py` searches them all.
 To search over one more thing, add a level of `Branch`es: here if it concerns ranks, and in
 `ckptsolve/staging/forms.py` if `fit` needs it too. `timing.py` is where costs come from.
 """
@@ -51,7 +52,7 @@ from ckptsolve.staging import (
     note_schedule,
     smallest_plan,
 )
-from fxmeta import BudgetError, RestingMemory
+from fxmeta import BudgetError
 from fxmeta.costing import (
     OptimizerFactory,
     WeightShard,
@@ -107,7 +108,8 @@ def solve(
     It plans from the description, so every rank that calls it gets the same result, unless the
     time limit stops it. A larger budget never gives a slower plan. The arguments are `plan`'s,
     but the graph is always of the whole batch: with `batch="local"`, of all ranks' rows together.
-    It runs that batch at once: only `plan` and `parallelize` have micro-batches and pipelines.
+    It runs that batch at once: only `plan` and `parallelize` have micro-batches, pipelines and
+    offloaded weights.
 
     Example:
         ```python
@@ -165,7 +167,7 @@ def best_solution(
         found = fastest_plan(root, request.cluster.device.peak_within(request.budget))
         if found is None:
             smallest, peak = smallest_plan(root, request.measure)
-            raise refusal(smallest.sharding.mesh, smallest.schedule.resting, peak, request)
+            raise refusal(smallest.sharding.mesh, smallest.schedule.resting.parts, peak, request)
     return within_budget(found, request)
 
 
@@ -181,6 +183,14 @@ def timing_for(graph: fx.GraphModule, request: Request, shardings: Sequence[Shar
     return Timing(request, partial(apply_sharding, graph, likeliest, request.cluster))
 
 
+def schedule_options(graph: fx.GraphModule, request: Request, timing: Timing) -> ScheduleOptions:
+    """Those for the whole batch."""
+    return ScheduleOptions(
+        request.solver, request.optimizer, request.accumulate, request.measure,
+        partial(timing.bandwidth, signature_of(graph).device), request.host_bytes,
+    )  # fmt: skip
+
+
 def plan_tree(
     graph: fx.GraphModule,
     request: Request,
@@ -189,12 +199,8 @@ def plan_tree(
     timing: Timing | None = None,
 ) -> Branch[Solution]:
     """Every plan with one of these shardings. It never looks at the budget."""
-    cluster, on = request.cluster, signature_of(graph).device
     timing = timing or timing_for(graph, request, shardings)
-    options = ScheduleOptions(
-        request.solver, request.optimizer, request.accumulate, request.measure,
-        partial(timing.bandwidth, on), request.host_bytes,
-    )  # fmt: skip
+    cluster, options = request.cluster, schedule_options(graph, request, timing)
 
     def lowered(sharding: Sharding) -> list[Branch[Solution]]:
         progress()
@@ -206,12 +212,12 @@ def plan_tree(
         return [Branch(seconds, resting.optimizer_peak, expand)]
 
     def stepped(sharding: Sharding) -> list[Branch[Solution]]:
-        nbytes = _stored_bytes(graph, sharding) + _stepping_bytes(graph, sharding, request)
+        nbytes = stored_bytes(graph, sharding) + _stepping_bytes(graph, sharding, request)
         return [Branch(nbytes=nbytes, expand=partial(lowered, sharding))]
 
     def sharded(sharding: Sharding) -> Branch[Solution]:
         seconds = ROUNDING * min(1.0, timing.least_ratio) * sharding.least_seconds
-        return Branch(seconds, _stored_bytes(graph, sharding), partial(stepped, sharding))
+        return Branch(seconds, stored_bytes(graph, sharding), partial(stepped, sharding))
 
     return Branch(expand=partial(map, sharded, shardings))
 
@@ -238,7 +244,7 @@ class Bucketing(Finisher[Solution]):
         )
 
 
-def _stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:
+def stored_bytes(graph: fx.GraphModule, sharding: Sharding) -> int:
     """The bytes of the largest shards of the parameters."""
     frame = Frame({}, sharding.mesh)
     return sum(
@@ -261,10 +267,12 @@ def _stepping_bytes(graph: fx.GraphModule, sharding: Sharding, request: Request)
     return sum(shard.nbytes for shard in shards) + cost.state_bytes + cost.scratch_bytes
 
 
-def refusal(mesh: Mesh, resting: RestingMemory, peak: int, request: Request) -> BudgetError:
-    """The error for a budget below the smallest plan, which has this mesh, memory and peak."""
+def refusal(
+    mesh: Mesh, parts: dict[str, int], peak: int, request: Request, advice: str = ""
+) -> BudgetError:
+    """The error for a budget below the smallest plan, with its mesh, resting memory and peak."""
     device = request.cluster.device
-    minimum, parts = device.budget_for(peak - device.workspace_bytes), resting.parts
+    minimum = device.budget_for(peak - device.workspace_bytes)
     parts["activations, temporaries and buffers"] = max(0, minimum - sum(parts.values()))
     room = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
     pinned = f" with the pins {list(request.pins)}" if request.pins else ""
@@ -273,6 +281,6 @@ def refusal(mesh: Mesh, resting: RestingMemory, peak: int, request: Request) -> 
     return BudgetError(
         f"No {request.strategy!r} plan{pinned} fits in {format_bytes(request.budget)} a device. "
         f"The smallest, on the mesh {mesh}, needs {format_bytes(minimum)} "
-        f"({minimum} bytes): {room}.",
+        f"({minimum} bytes): {room}. {advice}".rstrip(),
         minimum,
     )

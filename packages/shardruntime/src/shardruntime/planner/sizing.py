@@ -115,9 +115,10 @@ def _likely_meshes(cluster: Cluster, devices: int) -> list[Mesh | None]:
 
 
 def _floor_bytes(graph: fx.GraphModule, request: Request) -> int:
-    """A device's share of the weights, gradients and optimizer state, which every plan holds."""
+    """A device's share of the weights, gradients and optimizer state, less what may leave it."""
     trained, device = weights_to_train(graph), request.cluster.device
     weights: dict[str, torch.Tensor] = dict(graph.named_parameters())
     specs = [TensorSpec.of(weight) for name, weight in weights.items() if name in trained]
     held = lasting_bytes(request.optimizer, specs, device, accumulate=True)
-    return (held + sum(weight.nbytes for weight in weights.values())) // request.devices
+    share = (held + sum(weight.nbytes for weight in weights.values())) // request.devices
+    return share - request.host_bytes if request.offload == "all" else share

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import ckptsolve
 from ckptsolve.batching import Ends, GradientSums, copied_input_bytes, waiting_bytes
+from ckptsolve.staging import Streaming
 from fxmeta import TensorSpec
 from fxmeta.costing import resting_memory, trained_weights
 from fxmeta.graph import spec_of
@@ -45,7 +46,11 @@ class StageCosts:
     def __init__(self, body: RankBody, ends: Ends, index: int, cluster: Cluster) -> None:
         stage, self.ends = body.stages[index], ends
         graph, device = stage.part.graph, cluster.device
-        self.sums = GradientSums.of(trained_weights(graph).values(), device)
+        trained = trained_weights(graph)
+        self.sums = GradientSums.of(trained.values(), device)
+        self._held_sums = GradientSums.of(
+            (spec for name, spec in trained.items() if name in stage.held), device
+        ).nbytes
         self.fixed_bytes = device.workspace_bytes + resting_memory(graph, None).before_step(True)
         self.trains = any(body.split.specs[name].requires_grad for name in body.outputs)
         self.in_flight = most_in_flight(index, len(body.stages), body.count) if self.trains else 1
@@ -89,12 +94,31 @@ class StageCosts:
 
     def peak_bytes(self, one: int, waiting: int = 0) -> int:
         """The step's peak, if a micro-batch alone peaks at `one` and holds `waiting` meanwhile."""
-        running = max(0, one - self.fixed_bytes) + self.beside_bytes + self.received_bytes
-        running += (self.in_flight - 1) * (waiting + self.received_bytes)
-        looping = self.held_bytes + max(running, self.gathering_bytes - self.sums.nbytes)
+        looping = max(self._running_bytes(one, waiting), self._bringing_bytes)
         return self.spread_bytes + self.ends.peak_bytes(
             looping, self.sums.nbytes, self.handing_bytes
         )
+
+    def looping_bytes(self, one: int, waiting: int) -> int:
+        """The peak while the micro-batches run."""
+        running = self._running_bytes(one, waiting)
+        return self.spread_bytes + self.ends.looping_bytes(running, self.sums.nbytes)
+
+    @property
+    def outside_bytes(self) -> int:
+        """A bound on the peak before and after that, which has all sums in it."""
+        around = self.ends.outside_bytes(self.sums.nbytes, self.handing_bytes)
+        bringing = self._bringing_bytes + self.sums.nbytes - self._held_sums
+        return self.spread_bytes + max(around, self.ends.looping_bytes(bringing, self.sums.nbytes))
+
+    def _running_bytes(self, one: int, waiting: int) -> int:
+        running = max(0, one - self.fixed_bytes) + self.beside_bytes + self.received_bytes
+        return self.held_bytes + running + (self.in_flight - 1) * (waiting + self.received_bytes)
+
+    @property
+    def _bringing_bytes(self) -> int:
+        """The held weights arrive before there are any sums."""
+        return self.held_bytes + self.gathering_bytes - self.sums.nbytes
 
     def others_bytes(self, schedule: ckptsolve.Plan) -> int:
         """What the other micro-batches in flight hold."""
@@ -172,6 +196,7 @@ class SplitSolution:
         trained: The largest shard of each weight that gets a gradient.
         stages: Each stage's schedule and buckets.
         least_seconds: A time that it is not credited with beating.
+        streaming: The weights, gradients and state that it offloads, if any.
     """
 
     costs: StepCosts
@@ -181,6 +206,7 @@ class SplitSolution:
     trained: dict[str, TensorSpec]
     stages: Sequence[Solution] = ()
     least_seconds: float = 0.0
+    streaming: Streaming | None = None
 
     @property
     def body(self) -> RankBody:
@@ -196,22 +222,33 @@ class SplitSolution:
 
     @cached_property
     def peaks(self) -> list[int]:
-        """Each stage's peak."""
+        """Each stage's peak, with all weights, gradients and state on the device."""
         pairs = zip(self.costs.stages, self.stages, strict=True)
         return [costs.peak_of(found.schedule, found.overlap) for costs, found in pairs]
 
     @property
+    def fullest(self) -> int:
+        """The stage with the highest of them."""
+        return self.peaks.index(max(self.peaks))
+
+    @property
     def peak_bytes(self) -> int:
-        """The highest of them."""
-        return max(self.peaks)
+        """The step's peak."""
+        return self.streaming.peak_bytes if self.streaming else max(self.peaks)
 
     @cached_property
     def seconds(self) -> float:
         """The step's time."""
-        return max(self.least_seconds, self.costs.seconds(self.times))
+        copying = self.streaming.seconds if self.streaming else 0.0
+        return max(self.least_seconds, self.costs.seconds(self.times) + copying)
+
+    @property
+    def host_bytes(self) -> int:
+        """All that a rank has offloaded at once."""
+        return self.streaming.host_bytes if self.streaming else self.offloaded_bytes
 
     @property
     def offloaded_bytes(self) -> int:
-        """The most that a rank has offloaded at once."""
+        """The most activations that a rank has offloaded at once."""
         pairs = zip(self.costs.stages, self.stages, strict=True)
         return max(costs.in_flight * found.schedule.offloaded_bytes for costs, found in pairs)

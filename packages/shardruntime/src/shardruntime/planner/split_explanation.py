@@ -78,7 +78,8 @@ def _pipeline(found: SplitSolution) -> dict[str, Any]:
         heavy = [node for node in calls if cost_of(node).flops or "weight" in node_meta(node)]
         names = [block_name(node_meta(node).get("module") or "") for node in heavy or calls]
         stages.append({
-            "first": names[0], "last": names[-1], "seconds": sum(times), "peak_bytes": peak,
+            "first": names[0], "last": names[-1], "seconds": sum(times),
+            "peak_bytes": peak + found.peak_bytes - max(found.peaks),
             "in_flight": costs.in_flight, "recomputed_share": solution.schedule.recomputed_share,
         })  # fmt: skip
     drawn = sorted(spans, key=lambda span: span.start)[:MOST_DRAWN_TURNS]
@@ -87,7 +88,7 @@ def _pipeline(found: SplitSolution) -> dict[str, Any]:
 
 
 def _fullest_stage(found: SplitSolution) -> dict[str, Any]:
-    index = found.peaks.index(found.peak_bytes)
+    index = found.fullest
     solution, costs, ends = found.stages[index], found.costs.stages[index], found.costs.ends
     timeline, kinds = timeline_of(solution), kinds_of(solution)
     steps, own = len(timeline["memory"]), solution.schedule.resting.parts

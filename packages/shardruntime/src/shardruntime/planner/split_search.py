@@ -44,11 +44,11 @@ from ckptsolve.staging import (
     mapped,
     smallest_plan,
 )
-from fxmeta.graph import batch_inputs, signature_of, spec_of
+from fxmeta.graph import batch_inputs, spec_of
 from shardruntime.passes import StageCutter, gathers_weights
 from shardruntime.planner.request import PIPELINE, Request
 from shardruntime.planner.room import weights_to_train
-from shardruntime.planner.search import Bucketing, Solution, shardings_for
+from shardruntime.planner.search import Bucketing, Solution, schedule_options, shardings_for
 from shardruntime.planner.split_costs import SplitSolution, StageCosts, StepCosts
 from shardruntime.planner.split_lowering import SplitLowering
 from shardruntime.planner.timing import Timing
@@ -103,6 +103,7 @@ class SplitSearch:
         needy = {name for name, p in graph.named_parameters() if p.requires_grad}
         self._sure_share = SURE_SHARE if needy == weights_to_train(graph) else 0.0
         self._end_shardings = cache(self._solve_ends)
+        self._body_shardings = cache(self._solve_body)
 
     @cached_property
     def lowering(self) -> SplitLowering:
@@ -197,11 +198,13 @@ class SplitSearch:
         ratio = self.timing.least_ratio if self.timing else 0.0 if self.request.measure else 1.0
         return ratio * seconds / self.request.devices
 
-    def _halved(self, counts: Sequence[int], least: float) -> Iterator[SplitBranch]:
+    def _solve_body(self, count: int) -> list[Sharding]:
         request = replace(self.request, strategy=self.request.sharding_strategy)
-        found = shardings_for(self.lowering.body_graph(counts[0], 1), request)
-        shardings = list(itertools.chain(*found.values()))
-        branches = self._sharded(counts[0], shardings, None)
+        found = shardings_for(self.lowering.body_graph(count, 1), request)
+        return list(itertools.chain(*found.values()))
+
+    def _halved(self, counts: Sequence[int], least: float) -> Iterator[SplitBranch]:
+        branches = self._sharded(counts[0], self._body_shardings(counts[0]), None)
         yield from (branch.at_least(least) for branch in branches)
         if counts[1:]:
             yield Branch(least, expand=partial(self._after, branches, counts[1:], least))
@@ -210,7 +213,10 @@ class SplitSearch:
         self, branches: list[SplitBranch], counts: Sequence[int], least: float
     ) -> Iterator[SplitBranch]:
         ideal = fastest_leaf(Branch(expand=branches.copy), math.inf)
-        least = max(least, ideal.seconds if ideal else 0.0)
+        if ideal and ideal.plan:
+            # Smaller micro-batches leave more room for weights, and so may copy less.
+            copying = ideal.plan.streaming.seconds if ideal.plan.streaming else 0.0
+            least = max(least, ideal.seconds - copying)
         yield Branch(least, expand=partial(self._halved, counts, least))
 
     def _pipelines(self, margin: float) -> Iterator[SplitBranch]:
@@ -355,27 +361,38 @@ class SplitSearch:
         shares = [forward_share(stage.part.graph) for stage in body.stages]
         times = [(x * share, x * (1 - share)) for x, share in zip(least, shares, strict=True)]
         nbytes = max(stage.peak_bytes(0) for stage in costs.stages)
-        expand = self._scheduled_stages if body.is_pipeline else self._scheduled
-        yield Branch(ROUNDING * costs.seconds(times), nbytes, partial(expand, bare))
+        yield self.scheduled(bare, ROUNDING * costs.seconds(times), nbytes)
 
-    def _schedules(self, costs: StageCosts, graph: fx.GraphModule) -> list[Branch[Solution]]:
+    def scheduled(self, bare: SplitSolution, seconds: float = 0.0, nbytes: int = 0) -> SplitBranch:
+        """The plans that complete one without schedules, with these bounds."""
+        options = replace(self._options, optimizer=None, accumulate=True)
+        if bare.body.is_pipeline:
+            return Branch(
+                seconds, nbytes, partial(self._scheduled_stages, bare, options, self.limit)
+            )
+        return Branch(seconds, nbytes, partial(self._scheduled, bare, options))
+
+    @property
+    def _options(self) -> ScheduleOptions:
+        assert self.timing
+        return schedule_options(self.graph, self.request, self.timing)
+
+    def _schedules(
+        self, costs: StageCosts, graph: fx.GraphModule, options: ScheduleOptions
+    ) -> list[Branch[Solution]]:
         """Those of one stage, by the time of one micro-batch and the peak of the whole step."""
         request, timing = self.request, self.timing
         assert timing
-        options = ScheduleOptions(
-            request.solver, None, True, request.measure,
-            partial(timing.bandwidth, signature_of(graph).device),
-            request.host_bytes // costs.in_flight,
-        )  # fmt: skip
+        options = replace(options, host_budget=options.host_budget // costs.in_flight)
         forms = Forms(
             timing.annotate(graph, measure=False), timing.annotate, request.compile, request.measure
         )
         finisher = Bucketing(sharding_of(graph), self.progress)
         return [_with_step_peak(branch, costs) for branch in forms.branches(options, finisher)]
 
-    def _scheduled(self, bare: SplitSolution) -> Iterator[SplitBranch]:
+    def _scheduled(self, bare: SplitSolution, options: ScheduleOptions) -> Iterator[SplitBranch]:
         step, graph = bare.costs, bare.body.graph
-        branches = self._schedules(costs := step.stages[0], graph)
+        branches = self._schedules(costs := step.stages[0], graph, options)
         each = costs.sums.seconds + step.ends.repeats_forward * ROUNDING * forward_seconds(graph)
         beside = step.seconds([(0.0, 0.0)])
 
@@ -385,9 +402,14 @@ class SplitSearch:
         for branch in branches:
             yield mapped(branch, seconds, int, lambda found: replace(bare, stages=[found]))
 
-    def _scheduled_stages(self, bare: SplitSolution) -> Iterator[SplitBranch]:
+    def _scheduled_stages(
+        self, bare: SplitSolution, options: ScheduleOptions, limit: int
+    ) -> Iterator[SplitBranch]:
         pairs = zip(bare.costs.stages, bare.body.stages, strict=True)
-        roots = [Branch(expand=partial(self._schedules, x, stage.part.graph)) for x, stage in pairs]
+        roots = [
+            Branch(expand=partial(self._schedules, x, stage.part.graph, options))
+            for x, stage in pairs
+        ]
 
         def complete(leaves: Sequence[tuple[Solution, int]]) -> SplitBranch:
             found = replace(bare, stages=[solution for solution, _ in leaves])
@@ -398,8 +420,8 @@ class SplitSearch:
 
         leaves = []
         for root in roots:
-            if (leaf := fastest_leaf(root, self.limit)) is None or leaf.plan is None:
-                yield Branch(nbytes=self.limit + 1, expand=smallest)
+            if (leaf := fastest_leaf(root, limit)) is None or leaf.plan is None:
+                yield Branch(nbytes=limit + 1, expand=smallest)
                 return
             leaves.append((leaf.plan, leaf.nbytes))
         yield complete(leaves)

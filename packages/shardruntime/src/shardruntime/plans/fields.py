@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptsolve.staging import Placement
 from shardsolve import Cluster
 
-VERSION = 5
+VERSION = 6
 # Follows an input's shape in `model["inputs"]`, where its rows aren't where they would be guessed.
 BATCH_DIM = " with the batch dimension "
 
@@ -36,6 +37,17 @@ class PlanFields:
     def micro_batches(self) -> int:
         """The number of parts that the batch runs in."""
         return int(self.decisions.get("micro_batches", 1))
+
+    @property
+    def offloaded(self) -> dict[str, list[str]]:
+        """The parameters whose `"weights"`, `"gradients"` and `"optimizer state"` are offloaded."""
+        return Placement.from_dict(self.decisions.get("offloaded", {})).to_dict()
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that a rank has off its device at once, which is what `host_budget` limits."""
+        facts = self.explanation
+        return int(facts.get("offloaded", {}).get("host_bytes", facts["offloaded_bytes"]))
 
     @property
     def pipeline_stages(self) -> int:

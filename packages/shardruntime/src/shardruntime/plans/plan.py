@@ -37,6 +37,9 @@ class Plan(PlanFields):
         cluster: The devices and links that the predictions are for.
         micro_batches: The number of parts that the batch runs in.
         pipeline_stages: The number of stages along the first mesh axis; 1 without a pipeline.
+        offloaded: The parameters whose `"weights"`, `"gradients"` and `"optimizer state"` rest
+            off the devices, under those keys.
+        host_bytes: The most that a rank has off its device at once, which `host_budget` limits.
         version: The format of its file. A plan that was loaded keeps its file's.
     """
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckptsolve.staging import resting_phrase
 from fxmeta.costing import format_share, printable, text_table, value_lines
 from fxmeta.hardware import format_bytes, format_seconds
 from shardruntime.plans.fields import BATCH_DIM, PlanFields
@@ -67,6 +68,7 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
     speed = workload.speed_text(plan.seconds, device, count)
     excess = ", which is more than that" if plan.budget > device.memory_bytes else ""
     held = ", ".join(f"{name} {format_bytes(n)}" for name, n in plan.explanation["memory"].items())
+    away = plan.explanation.get("offloaded")
     return [
         ("Model", f"{plan.model['name']}, {plan.model['parameters']:,} parameters"),
         *given.items(),
@@ -78,6 +80,7 @@ def figure_rows(plan: PlanFields) -> list[tuple[str, str]]:
         *(("" if index else "Sharding", mix) for index, mix in enumerate(mixes(plan))),
         *_split_rows(plan),
         ("Stored", f"{held}, on each device" if count > 1 else held),
+        *([("Offloaded", resting_phrase(away["resting"], away["moved_bytes"]))] if away else []),
         ("Predicted", f"{speed}, and a peak of {format_bytes(plan.peak_bytes)}{a_device}"),
     ]
 

@@ -94,6 +94,13 @@ def plan_page(plan: PlanFields) -> str:
         _legend(
             {"Columns": _definitions(COLUMNS.items()), "Symbols": _definitions(SYMBOLS.items())}
         ),
+        *(_comparison(plan) if plan.explanation["tradeoff"] else ()),
+    ]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _comparison(plan: PlanFields) -> list[str]:
+    return [
         "<h2>Time against budget, as predicted</h2>",
         _tradeoff(plan),
         '<p class="note">The line is this sharding with more or less recomputation. A plan for '
@@ -101,7 +108,6 @@ def plan_page(plan: PlanFields) -> str:
         _table(comparison_rows(plan)),
         *(f'<p class="note">{escape(line)}</p>' for line in comparison_notes(plan)),
     ]
-    return "\n".join([*parts, "</html>\n"])
 
 
 def _definitions(rows: Iterable[tuple[str, str]], colours: Mapping[str, str] | None = None) -> str:

@@ -76,6 +76,7 @@ def _savings(plan: PlanFields, is_brief: bool = False) -> list[str]:
         is_chunked,
         plan.micro_batches,
         is_brief,
+        facts.get("offloaded", {}).get("resting", {}),
     )
 
 

@@ -11,7 +11,7 @@ from shardruntime.running.dispatch import RankDispatcher
 from shardruntime.running.dtensors import repair_dtensors
 from shardruntime.running.eager import allow_eager_use, eager_use
 from shardruntime.running.exchange import Bucket
-from shardruntime.running.executor import RankExecutor
+from shardruntime.running.executor import RankExecutor, late_deliveries
 from shardruntime.running.gathering import (
     Errand,
     averaged,
@@ -64,6 +64,7 @@ __all__ = [
     "example_frame",
     "held_buckets",
     "join_world",
+    "late_deliveries",
     "meet",
     "messages_of",
     "most_in_flight",

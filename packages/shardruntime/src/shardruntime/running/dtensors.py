@@ -21,13 +21,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from ckptsolve.offloading import OffloadedTensor, can_offload, memory_of, moved_out
 from shardruntime import _torch
 from shardruntime.running.optimizer_steps import repair_optimizer_steps
 from shardruntime.running.peers import Peers
 
 _DATA: Any = Tensor.data
 # The storages of values that `.data =` had to copy. Only one that lives on can show that it did.
-_copied: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_copied: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def repair_dtensors() -> None:
@@ -82,9 +83,13 @@ def _assign_data(tensor: DTensor, value: Tensor) -> None:
             ".data of a sharded tensor can't come from another mesh. Assign its full_tensor()."
         )
     piece = strided_as(_local(tensor), _local(value.redistribute(mesh, tensor.placements)).detach())
-    if piece.untyped_storage() is not given.untyped_storage():
-        _copied.add(given.untyped_storage())
-        if piece.nbytes < piece.untyped_storage().nbytes():  # It would keep the whole alive.
+    if isinstance(old := _local(tensor), OffloadedTensor) and can_offload(piece):
+        piece = moved_out(old.block.link, piece)
+    if memory_of(piece) is not memory_of(given):
+        _copied.add(memory_of(given))
+        if (
+            can_offload(piece) and piece.nbytes < piece.untyped_storage().nbytes()
+        ):  # It would keep the whole alive.
             piece = piece.clone()
     new = _torch.laid_out(piece, mesh, tensor.placements, tensor.shape, tensor.stride())
     _DATA.__set__(tensor, new)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import ckptsolve
 from ckptsolve.running import Execution, Executor, Owners, trained_inputs
-from ckptsolve.staging import merge_stages
+from ckptsolve.staging import Streaming, merge_stages
 from fxmeta import StepPlan
 from fxmeta.costing import opaque_in, trained_weights
 from fxmeta.graph import node_meta, read_symbols_in, tensor_specs
@@ -45,11 +45,13 @@ class RankExecutor:
         plan: StepPlan,
         scratch_dir: str | os.PathLike[str] | None = None,
         is_body: bool = False,
+        streaming: Streaming | None = None,
     ) -> None:
         self.plan, self.graph = plan, schedule.stages.graph
         self.graphs = [self.graph]
         self.summed = _read_as_they_are(self.graph) if is_body else []
-        schedule, buckets = _with_fewer_stages(schedule, buckets, self.summed)
+        if not (streaming or schedule.streaming):  # Its copies are due at any step.
+            schedule, buckets = _with_fewer_stages(schedule, buckets, self.summed)
         self.bucket_schedule = BucketSchedule(self.graph, buckets)
         seeded = [node.target for node in self.graph.graph.nodes if isinstance(node.target, Seeded)]
         self.draws = bool(seeded)
@@ -65,8 +67,8 @@ class RankExecutor:
         known = (cut for s in cuts.keys() - self.undecided for cut in cuts[s])
         self.cuts = {cut for cut in known if not isinstance(cut[0], int)}
         self.user_code = watched_user_code(self.graph)
-        late = _late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
-        self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir)
+        late = late_deliveries(schedule, buckets, self.bucket_schedule.weight_of)
+        self.executor = Executor(schedule, late=late, scratch_dir=scratch_dir, streaming=streaming)
         self.weight_names = self.executor.weight_names
         self.trained_names = self.executor.trained_names
         self.gradient_bytes = self.executor.gradient_bytes
@@ -162,7 +164,7 @@ def _with_fewer_stages(
     return merged, [b._replace(start=moved[b.start], finish=moved[b.finish]) for b in buckets]
 
 
-def _late_deliveries(
+def late_deliveries(
     schedule: ckptsolve.Plan, buckets: Sequence[Bucket], weight_of: Mapping[str, str]
 ) -> dict[str, int]:
     """For each weight that buckets reduce, the stage after whose backward its gradient is whole."""

@@ -16,13 +16,10 @@ import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor, Replicate
 
+from ckptsolve.offloading import showing
+from ckptsolve.placing import ELEMENTWISE_OPTIMIZERS
 from shardruntime import _torch
 
-# By exact type: a subclass may do anything.
-ELEMENTWISE_OPTIMIZERS = (
-    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop,
-    optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
-)  # fmt: skip
 # Their state that is one number for a whole weight.
 SCALAR_STATE = frozenset({"step", "eta", "mu", "mu_product"})
 
@@ -68,21 +65,17 @@ def can_step_locally(optimizer: optim.Optimizer) -> bool:
 @contextmanager
 def on_pieces(optimizer: optim.Optimizer) -> Iterator[None]:
     """Have the optimizer hold this rank's pieces of its weights, gradients and state."""
-    state, lists = optimizer.state, [group["params"] for group in optimizer.param_groups]
-    pieces = {w: _piece(w) for weights in lists for w in weights if w.grad is not None}
+    state, groups = optimizer.state, enumerate(optimizer.param_groups)
+    stepped = [(i, w) for i, group in groups for w in group["params"] if w.grad is not None]
+    pieces = {weight: _piece(weight) for _, weight in stepped}
     local: defaultdict[Tensor, Any] = defaultdict(dict)
     for weight, piece in pieces.items():
         if weight in state:
             local[piece] = {key: _local(value) for key, value in state[weight].items()}
     try:
-        optimizer.state = local
-        for group, weights in zip(optimizer.param_groups, lists, strict=True):
-            group["params"] = [pieces[weight] for weight in weights if weight in pieces]
-        yield
+        with showing(optimizer, [(group, pieces[weight]) for group, weight in stepped], local):
+            yield
     finally:
-        optimizer.state = state
-        for group, weights in zip(optimizer.param_groups, lists, strict=True):
-            group["params"] = weights
         for weight, piece in pieces.items():
             if piece in local:
                 _store(weight, local[piece], state[weight])

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ckptsolve.offloading import fetched
 from fxmeta.graph import op_name
 from shardruntime.running.redistributing import (
     PendingRedistribution,
@@ -78,7 +79,7 @@ def redistribute_values(
     converts: Sequence[Convert], tensors: list[Tensor], frame: Frame
 ) -> PendingRedistribution:
     """The forward of conversions that share their collectives and dtypes."""
-    tensors[:] = [_as(x.detach(), converts[0].dtypes[1]) for x in tensors]
+    tensors[:] = [_as(fetched(x).detach(), converts[0].dtypes[1]) for x in tensors]
     view = converts[0].view and len(set(converts[0].dtypes)) == 1
     return redistribute(tensors, [convert.forward for convert in converts], frame, view)
 

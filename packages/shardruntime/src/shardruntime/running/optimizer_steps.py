@@ -21,11 +21,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ckptsolve.offloading import wrap_steps
+from ckptsolve.placing import ELEMENTWISE_OPTIMIZERS
 from fxmeta.costing import LocalPart, ShardwiseOps, SplitAxes
 from shardruntime import _torch
 from shardruntime.running.deferring import settle
 from shardruntime.running.local_steps import (
-    ELEMENTWISE_OPTIMIZERS,
     align_state,
     can_step_locally,
     on_pieces,
@@ -101,7 +102,7 @@ class RankOps(ShardwiseOps):
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _mesh_of(optimizer) is not None:
         settle(p for group in optimizer.param_groups for p in group["params"])
-        _torch.wrap_steps(type(optimizer), _shardwise)
+        wrap_steps(optimizer, _shardwise)
 
 
 def _mesh_of(optimizer: Optimizer) -> DeviceMesh | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import ckptsolve
 from ckptsolve.batching import Ends
-from ckptsolve.running import SplitExecutor, Sweep
+from ckptsolve.running import SplitExecutor, Sweep, resident_gradient_bytes
+from ckptsolve.staging import Streaming
 from fxmeta import StepPlan
 from fxmeta.graph import attributes_of
 from shardruntime import _torch
@@ -32,6 +33,7 @@ class RankSplitExecutor(SplitExecutor[StepFrame]):
         schedules: Each stage's schedule and buckets.
         plan: What the module shows as its plan.
         scratch_dir: On a CPU, the folder that offloaded tensors go to.
+        streaming: The weights, gradients and state that are offloaded, if any.
     """
 
     def __init__(
@@ -41,13 +43,17 @@ class RankSplitExecutor(SplitExecutor[StepFrame]):
         schedules: Sequence[tuple[ckptsolve.Plan, Sequence[Bucket]]],
         plan: StepPlan,
         scratch_dir: str | os.PathLike[str] | None,
+        streaming: Streaming | None = None,
     ) -> None:
         head = RankExecutor(ends.head, (), plan) if ends.head else None
         tail = RankExecutor(ends.tail, (), plan)
         super().__init__(body.split, head, tail)
-        self.plan, self.body, self.gradient_bytes = plan, body, ends.resting.gradient_bytes
+        self.plan, self.body = plan, body
+        self.gradient_bytes = resident_gradient_bytes(ends.resting, streaming)
         # A rank learns its place only with its first call.
-        self.stages = [RankExecutor(*each, plan, scratch_dir, is_body=True) for each in schedules]
+        self.stages = [
+            RankExecutor(*each, plan, scratch_dir, True, streaming) for each in schedules
+        ]
         for index, stage in enumerate(self.stages):
             if link := stage.executor.offload_link:
                 waiting = most_in_flight(index, len(schedules), body.count)

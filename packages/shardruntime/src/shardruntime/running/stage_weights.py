@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ckptsolve.offloading import fetched
 from ckptsolve.running import Named
 from shardruntime.running.ops import redistribute_gradients, redistribute_values
 from shardruntime.running.rank_body import RankBody, held_buckets
@@ -56,7 +57,7 @@ class StageWeights:
         for names in held_buckets(held, backward=True):
             converts, tensors = [held[n].convert for n in names], []
             for name in names:
-                tensors.append(sums.pop(name).to(held[name].spec.dtype))
+                tensors.append(fetched(sums.pop(name)).to(held[name].spec.dtype))
             arrived = finish(redistribute_gradients(converts, tensors, self.frame))
             for name in reversed(names):
                 weight = held[name].weight
@@ -72,9 +73,9 @@ class StageWeights:
             for stage, name in moves:
                 dtype, is_split = self._dtype(stage, name), self.body.stage_dim(name) is not None
                 if stage != self.position:
-                    sends += [(stage, self.shards[name].to(dtype))] if is_split else []
+                    sends += [(stage, fetched(self.shards[name]).to(dtype))] if is_split else []
                 elif not is_split:
-                    found[name] = self.shards[name].to(dtype)
+                    found[name] = fetched(self.shards[name]).to(dtype)
                 else:
                     found[name] = self.shards[name].new_empty(self._shape(name), dtype=dtype)
                     parts = list(enumerate(self._parts(name, found[name])))
@@ -94,7 +95,7 @@ class StageWeights:
                     continue
                 if name not in sums:  # The others can't know that, and wait.
                     sums[name] = shard.new_zeros(self._shape(name))
-                parts = list(enumerate(self._parts(name, sums.pop(name).to(dtype))))
+                parts = list(enumerate(self._parts(name, fetched(sums.pop(name)).to(dtype))))
                 terms[stage, name] = parts.pop(stage)[1]
                 sends += parts
             receives = [(stage, x) for (stage, _), x in terms.items() if stage != self.position]

@@ -3,7 +3,7 @@
 `whole_weights.py` makes them whole again for a while, and `saving.py` in files.
 """
 
-from shardruntime.weights.preparation import Init, check_preparable, prepare
+from shardruntime.weights.preparation import Init, check_preparable, prepare, prepare_shards
 from shardruntime.weights.saving import (
     load_whole_state,
     on_the_host,
@@ -21,6 +21,7 @@ __all__ = [
     "on_the_host",
     "peers_of",
     "prepare",
+    "prepare_shards",
     "whole_state_dicts",
     "with_ties_only",
 ]

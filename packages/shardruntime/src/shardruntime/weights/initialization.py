@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ckptsolve.offloading import fetched
 from fxmeta.graph import flatten, preserved_random_state
 from shardruntime import _torch
 from shardruntime.weights.shards import LocalShards
@@ -55,7 +56,7 @@ def initialized_shards(
 def blank(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy of a tensor; for one on `meta`, values that show whether anything was written."""
     if not tensor.is_meta:
-        return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        return fetched(tensor.detach()).to(device, copy=True, memory_format=torch.contiguous_format)
     if tensor.dtype in BYTE_DTYPES:
         filled = torch.full(tensor.shape, UNSET_BYTE, dtype=torch.uint8, device=device)
         return filled.view(tensor.dtype)
@@ -66,7 +67,7 @@ def blank(tensor: Tensor, device: torch.device) -> Tensor:
 def refuse_unset(model: nn.Module, made: Mapping[Tensor, Tensor], source: str) -> None:
     """Raise if anything that was on `meta` still has the values that `blank` gave it."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta and _is_unset(made[tensor]):
+        if tensor.is_meta and _is_unset(fetched(made[tensor])):
             raise ValueError(f"{name} is on the meta device, and {source} gave it no values.")
 
 

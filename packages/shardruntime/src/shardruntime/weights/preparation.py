@@ -16,7 +16,7 @@ from shardruntime.weights.initialization import TensorPlaces, initialized_shards
 from shardruntime.weights.safetensors_files import saved_tensors
 from shardruntime.weights.safetensors_source import loaded_shards
 from shardruntime.weights.saving import allow_whole_files
-from shardruntime.weights.shards import LocalShards
+from shardruntime.weights.shards import LocalShards, Store
 from shardsolve import Sharding
 
 Init = Callable[[nn.Module], object] | str | os.PathLike[str] | None
@@ -37,6 +37,13 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
             every submodule, as by `Module.apply`, or a safetensors file or folder that has
             every parameter and persistent buffer.
     """
+    prepare_shards(model, sharding, mesh, init, lambda name, piece: piece)
+
+
+def prepare_shards(
+    model: nn.Module, sharding: Sharding, mesh: DeviceMesh, init: Init, store: Store
+) -> None:
+    """`prepare`, with each shard put in its resting place as soon as it is made."""
     peers = Peers(mesh)
     peers.together(lambda: check_preparable(model, init))
     if tuple(mesh.shape) != sharding.mesh:
@@ -44,7 +51,7 @@ def prepare(model: nn.Module, sharding: Sharding, mesh: DeviceMesh, *, init: Ini
     if odd := sharding.stored.keys() ^ dict(model.named_parameters()).keys():
         raise ValueError(f"only one of the model and the sharding has the parameter {min(odd)!r}")
     repair_dtensors()
-    shards = LocalShards(model, sharding, peers)
+    shards = LocalShards(model, sharding, peers, store)
     if init is None:
         made = _from_leader(model, shards)
     elif callable(init):

@@ -39,10 +39,9 @@ class SavedTensor(NamedTuple):
         return [self]
 
     def read(self, index: tuple[slice, ...]) -> Tensor:
-        """A part of it, which is valid while the file is open."""
-        if not index:
-            return self.opened.get_tensor(self.key)  # type: ignore[no-any-return]
-        return self.opened.get_slice(self.key)[index]  # type: ignore[no-any-return]
+        """A part of it. The file is mapped anew, or all that was read would stay resident."""
+        with type(self.opened)(self.file, "pt") as file:
+            return file.get_slice(self.key)[index] if index else file.get_tensor(self.key)  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)

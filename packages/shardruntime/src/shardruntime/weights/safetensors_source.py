@@ -50,7 +50,8 @@ def _piece(tensor: Tensor, entries: list[TensorSource], shards: LocalShards) -> 
                 f"{other.file}. Build the model without that tie."
             )
     device = shards.peers.device
-    return piece.to(device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+    piece = piece.to(device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+    return shards.stored(tensor, piece)
 
 
 def _fill_new_adapters(model: nn.Module, unsaved: dict[Tensor, Tensor]) -> None:

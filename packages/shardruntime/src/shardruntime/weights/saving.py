@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ckptsolve.offloading import home_of, memory_of, moved_out
 from shardruntime import _torch
 from shardruntime.running import (
     Errand,
@@ -86,7 +87,8 @@ def load_whole_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) ->
         if not isinstance(weight, DTensor) or not _is_plain(value):
             return value
         if value.shape == weight.shape and name != "step":
-            return sharded_like(value, weight)
+            piece, home = sharded_like(value, weight), home_of(weight)
+            return moved_out(home.link, piece) if home and home.state else piece
         return replicated_like(value.clone(), weight) if value.ndim else value.clone()
 
     entries = {
@@ -225,7 +227,7 @@ def _append(file: Any, tensor: Tensor) -> tuple[int, int]:
 def _identity(tensor: DTensor) -> Any:
     """The same for tied weights, also on a rank whose piece is empty."""
     local = _torch.local_tensor(tensor)
-    return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.stride()
+    return memory_of(local), local.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _mapped(value: Any, change: Callable[[DTensor], Any]) -> Any:

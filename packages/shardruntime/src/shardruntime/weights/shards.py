@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -10,11 +12,15 @@ from shardruntime.running import Peers
 from shardsolve import Sharding, Split
 from shardsolve.spmd import Frame, split_axes
 
+# Gives a parameter's piece, or its offloaded copy.
+Store = Callable[[str, Tensor], Tensor]
+
 
 class LocalShards:
     """Parameters are cut as a sharding stores them, and buffers stay whole."""
 
-    def __init__(self, model: nn.Module, sharding: Sharding, peers: Peers) -> None:
+    def __init__(self, model: nn.Module, sharding: Sharding, peers: Peers, store: Store) -> None:
+        self._names, self._store = {id(p): name for name, p in model.named_parameters()}, store
         self.peers, self.frame = peers, Frame({}, sharding.mesh, peers.coordinate)
         self.layouts = {id(p): sharding.stored[name] for name, p in model.named_parameters()}
 
@@ -30,7 +36,13 @@ class LocalShards:
         """This rank's piece of `whole`, which has the values for `tensor`, in memory of its own."""
         piece = whole.detach()[self.index(tensor)]
         is_all = piece.nbytes == whole.untyped_storage().nbytes() and piece.is_contiguous()
-        return piece if is_all else piece.clone(memory_format=torch.contiguous_format)
+        return self.stored(
+            tensor, piece if is_all else piece.clone(memory_format=torch.contiguous_format)
+        )
+
+    def stored(self, tensor: Tensor, piece: Tensor) -> Tensor:
+        """A finished piece in its resting place, so that a device never has them all."""
+        return self._store(self._names[id(tensor)], piece) if id(tensor) in self._names else piece
 
     def distributed(self, parameter: Tensor, local: Tensor) -> DTensor:
         """The `DTensor` of a parameter's piece."""
