@@ -165,7 +165,7 @@ class Batchings:
 
     def whole_batch(self, forms: Forms) -> Iterator[Branch[Plan]]:
         """The plans that run all rows at once."""
-        return forms.branches(self.options, OneDevice(self.options))
+        return forms.branches(self.options, self.finisher(self.options))
 
     def counts(self, whole: Branch[Plan], rows: int) -> list[int]:
         """The numbers of micro-batches that `"auto"` weighs against the whole batch."""
@@ -182,6 +182,10 @@ class Batchings:
     def body_options(self) -> ScheduleOptions:
         """Those for a micro-batch's schedule."""
         return replace(self.options, optimizer=None, accumulate=True)
+
+    def finisher(self, options: ScheduleOptions) -> OneDevice:
+        """What completes a schedule."""
+        return OneDevice(options)
 
     def with_body(self, step: MicroBatchStep, body: Branch[Plan]) -> Branch[Plan]:
         """The whole step's plans, from a micro-batch's."""
@@ -225,7 +229,7 @@ class Batchings:
         split, count = self._split, counts[0]
         body = at_sizes(split.body.graph, {split.batch: math.ceil(split.rows / count)})
         forms = Forms(fxmeta.annotate(body), self._annotate, self.compile, self.options.measure)
-        found = list(forms.branches(self.body_options, OneDevice(self.options)))
+        found = list(forms.branches(self.body_options, self.finisher(self.options)))
         step = MicroBatchStep(self.graph, self._ends, body, count, least)
         yield from (branches := [self.with_body(step, branch) for branch in found])
         ideal = step.seconds(found[0].seconds)

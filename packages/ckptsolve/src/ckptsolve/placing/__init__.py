@@ -7,6 +7,7 @@ picks the moves. `traffic.py` times their copies, and `planning.py` joins all th
 from ckptsolve.placing.freeing import Freeing
 from ckptsolve.placing.occupancy import Occupancy
 from ckptsolve.placing.planning import (
+    RESOLUTION,
     OffloadingBatchings,
     Placer,
     with_offloading,
@@ -26,6 +27,7 @@ from ckptsolve.placing.weights import (
 __all__ = [
     "ELEMENTWISE_OPTIMIZERS",
     "OFFLOADS",
+    "RESOLUTION",
     "WEIGHTWISE_OPTIMIZERS",
     "Freeing",
     "Occupancy",

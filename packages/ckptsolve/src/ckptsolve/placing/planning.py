@@ -28,6 +28,7 @@ from ckptsolve.staging import (
     Streaming,
     continued,
     fastest_leaf,
+    mapped,
     predict,
 )
 from fxmeta import RestingMemory
@@ -35,6 +36,8 @@ from fxmeta.costing import resting_memory, trained_weights
 from fxmeta.hardware import format_bytes
 
 T = TypeVar("T")
+# As `Finisher.resolution`. Each schedule takes a placement, whose time varies by about as much.
+RESOLUTION = 0.015
 
 
 def with_offloading(
@@ -112,12 +115,10 @@ class Placer:
         count: int,
         finish: Callable[[T], Iterable[Branch[T]]],
     ) -> Branch[T]:
-        """`whole` has complete plans with so many micro-batches."""
+        """`whole` has complete plans with so many micro-batches, by the peaks in their loops."""
         added, fetching = self.least_seconds(resting), count * self.least_pass_seconds()
         movable = sum(map(self.weights.total, ("nbytes", "sum_bytes", "state_bytes")))
-        movable += (
-            self.options.accumulate * resting.gradient_bytes + resting.optimizer.scratch_bytes
-        )
+        movable += self.options.accumulate * resting.gradient_bytes
         return continued(whole, lambda x: max(x, fetching) + added, lambda n: n - movable, finish)
 
     def streaming(self, occupancy: Occupancy) -> Streaming:
@@ -177,8 +178,13 @@ class OffloadingBatchings(Batchings):
             plan = placer.whole_again(bare, resting)
             yield self._leaf(plan, Occupancy.of(plan))
 
-        for bare in forms.branches(placer.bare_options, OneDevice(options)):
+        for bare in forms.branches(placer.bare_options, self.finisher(options)):
             yield placer.of_whole_batch(bare, self._resting, finish)
+
+    def finisher(self, options: ScheduleOptions) -> OneDevice:
+        found = OneDevice(options)
+        found.resolution = RESOLUTION
+        return found
 
     def counts(self, whole: Branch[Plan], rows: int) -> list[int]:
         return halvings(rows)
@@ -201,7 +207,7 @@ class OffloadingBatchings(Batchings):
                 outside_bytes=ends.outside_bytes(step.sums.nbytes, step.sums.narrowing_bytes),
             ))  # fmt: skip
 
-        whole = super().with_body(step, body)
+        whole = mapped(body, step.seconds, step.looping_bytes, step.plan)
         return self.placer.of_micro_batches(whole, step.ends.resting, step.count, finish)
 
     def _leaf(self, plan: Plan, occupancy: Occupancy) -> Branch[Plan]:

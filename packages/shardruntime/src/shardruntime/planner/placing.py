@@ -16,15 +16,15 @@ from typing import Any
 
 from torch import fx
 
-from ckptsolve.placing import Placer, StoredWeights
+from ckptsolve.placing import RESOLUTION, Placer, StoredWeights
 from ckptsolve.staging import ROUNDING, Branch, Forms, smallest_plan
 from fxmeta import TensorSpec
 from fxmeta.costing import resting_memory, trained_weights
 from shardruntime.passes import apply_sharding, restore_overlap
 from shardruntime.planner.occupying import occupancy_of, split_occupancy, streamed
 from shardruntime.planner.request import PIPELINE, Request
-from shardruntime.planner.search import Bucketing, Solution, stored_bytes
-from shardruntime.planner.split_costs import SplitSolution
+from shardruntime.planner.search import Bucketing, Solution, distinct, stored_bytes
+from shardruntime.planner.split_costs import SplitSolution, StageCosts
 from shardruntime.planner.split_lowering import SplitLowering
 from shardruntime.planner.split_search import SplitBranch, SplitSearch
 from shardsolve import Sharding
@@ -79,8 +79,7 @@ class _PlacingSearch(SplitSearch):
     def __init__(self, usual: SplitSearch, request: Request) -> None:
         super().__init__(usual.graph, request, request.limits.limit, usual.progress)
         self.usual, self.timing = usual, usual.timing
-        self._end_shardings, self._body_shardings = usual._end_shardings, usual._body_shardings
-        self._sure_share = 0.0
+        self._end_shardings, self._sure_share = usual._end_shardings, 0.0
 
     @cached_property
     def lowering(self) -> SplitLowering:
@@ -98,7 +97,9 @@ class _PlacingSearch(SplitSearch):
         """Every plan for the whole batch with one of these shardings."""
         assert self.timing
         ratio = ROUNDING * min(1.0, self.timing.least_ratio)
-        branches = [Branch(ratio * x.least_seconds, 0, partial(self._whole, x)) for x in shardings]
+        branches = [
+            Branch(ratio * x.least_seconds, 0, partial(self._whole, x)) for x in distinct(shardings)
+        ]
         return Branch(expand=branches.copy)
 
     def _whole(self, sharding: Sharding) -> Iterator[Branch[Solution]]:
@@ -118,9 +119,27 @@ class _PlacingSearch(SplitSearch):
             found = streamed(found, placer.streaming(occupancy_of(found)))
             yield Branch(found.overlap.seconds, found.overlap.peak_bytes, plan=found)
 
-        expand = partial(forms.branches, placer.bare_options, Bucketing(sharding, self.progress))
+        expand = partial(forms.branches, placer.bare_options, self._finisher(sharding))
         bare = Branch(ROUNDING * timing.least_seconds(local), expand=expand)
         yield placer.of_whole_batch(bare, resting(local), placed)
+
+    def _solve_body(self, count: int) -> list[Sharding]:
+        return distinct(self.usual._body_shardings(count))
+
+    def _after(
+        self, branches: list[SplitBranch], counts: Sequence[int], least: float
+    ) -> Iterator[SplitBranch]:
+        # Smaller micro-batches leave more room for weights, so the ideal is one that copies none.
+        usual = self.usual._sharded(counts[0], self._body_shardings(counts[0]), None)
+        return super()._after(usual, counts, least)
+
+    def _finisher(self, sharding: Sharding) -> Bucketing:
+        found = super()._finisher(sharding)
+        found.resolution = RESOLUTION
+        return found
+
+    def _peak_bytes(self, costs: StageCosts, one: int, waiting: int) -> int:
+        return costs.looping_bytes(one, waiting)
 
     def _pipelines(self, margin: float) -> Iterator[SplitBranch]:
         return super()._pipelines(margin) if self.request.strategy == PIPELINE else iter(())
@@ -139,6 +158,6 @@ class _PlacingSearch(SplitSearch):
                 yield from self._scheduled_stages(bare, placer.bare_options, limit)
 
         if bare.body.is_pipeline:
-            return placer.of_micro_batches(Branch(seconds, nbytes, stages), resting, 0, placed)
-        whole = Branch(seconds, nbytes, partial(self._scheduled, bare, placer.bare_options))
+            return placer.of_micro_batches(Branch(seconds, 0, stages), resting, 0, placed)
+        whole = Branch(seconds, 0, partial(self._scheduled, bare, placer.bare_options))
         return placer.of_micro_batches(whole, resting, bare.body.count, placed)

@@ -152,6 +152,15 @@ def shardings_for(graph: fx.GraphModule, request: Request) -> dict[str, list[Sha
     return kept
 
 
+def distinct(shardings: Iterable[Sharding]) -> list[Sharding]:
+    """Without those that another strategy has given too."""
+    kept: list[Sharding] = []
+    for new in shardings:
+        if not any(x.regathered == new.regathered and _splits(x) == _splits(new) for x in kept):
+            kept.append(new)
+    return kept
+
+
 def _splits(sharding: Sharding) -> Any:
     choices = [strategy.choices for strategy in sharding.strategies.values()]
     return sharding.mesh, sharding.stored, choices

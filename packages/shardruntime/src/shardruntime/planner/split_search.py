@@ -207,17 +207,15 @@ class SplitSearch:
         branches = self._sharded(counts[0], self._body_shardings(counts[0]), None)
         yield from (branch.at_least(least) for branch in branches)
         if counts[1:]:
-            yield Branch(least, expand=partial(self._after, branches, counts[1:], least))
+            yield Branch(least, expand=partial(self._after, branches, counts, least))
 
     def _after(
         self, branches: list[SplitBranch], counts: Sequence[int], least: float
     ) -> Iterator[SplitBranch]:
+        """Later counts are no faster than the ideal of the first, which has these `branches`."""
         ideal = fastest_leaf(Branch(expand=branches.copy), math.inf)
-        if ideal and ideal.plan:
-            # Smaller micro-batches leave more room for weights, and so may copy less.
-            copying = ideal.plan.streaming.seconds if ideal.plan.streaming else 0.0
-            least = max(least, ideal.seconds - copying)
-        yield Branch(least, expand=partial(self._halved, counts, least))
+        least = max(least, ideal.seconds if ideal else 0.0)
+        yield Branch(least, expand=partial(self._halved, counts[1:], least))
 
     def _pipelines(self, margin: float) -> Iterator[SplitBranch]:
         request, given = self.request, self.request.micro_batches
@@ -387,8 +385,14 @@ class SplitSearch:
         forms = Forms(
             timing.annotate(graph, measure=False), timing.annotate, request.compile, request.measure
         )
-        finisher = Bucketing(sharding_of(graph), self.progress)
-        return [_with_step_peak(branch, costs) for branch in forms.branches(options, finisher)]
+        branches = forms.branches(options, self._finisher(sharding_of(graph)))
+        return [_with_step_peak(branch, partial(self._peak_bytes, costs)) for branch in branches]
+
+    def _finisher(self, sharding: Sharding) -> Bucketing:
+        return Bucketing(sharding, self.progress)
+
+    def _peak_bytes(self, costs: StageCosts, one: int, waiting: int) -> int:
+        return costs.peak_bytes(one, waiting)
 
     def _scheduled(self, bare: SplitSolution, options: ScheduleOptions) -> Iterator[SplitBranch]:
         step, graph = bare.costs, bare.body.graph
@@ -432,12 +436,12 @@ def forward_share(graph: fx.GraphModule) -> float:
     return min(1.0, forward_seconds(graph) / (computing_seconds(graph) or 1))
 
 
-def _with_step_peak(branch: Branch[Solution], costs: StageCosts) -> Branch[Solution]:
+def _with_step_peak(branch: Branch[Solution], peak: Callable[[int, int], int]) -> Branch[Solution]:
     """Only a complete schedule tells what each micro-batch in flight holds."""
     found = branch.plan
     waiting = 0 if found is None else waiting_bytes(found.schedule)
     return replace(
         branch,
-        nbytes=costs.peak_bytes(branch.nbytes, waiting),
-        expand=lambda: (_with_step_peak(child, costs) for child in branch.children),
+        nbytes=peak(branch.nbytes, waiting),
+        expand=lambda: (_with_step_peak(child, peak) for child in branch.children),
     )
