@@ -19,6 +19,7 @@ from ckptsolve.offloading import open_link
 from fxmeta.hardware import Stopwatch
 from shardruntime.running import Peers, open_mesh
 from shardruntime.running.side_group import side_group
+from support import offloading
 from support.allocator import CachingAllocator
 from support.looking import BOUNDED, Tagger, assert_same_steps, tagged, twins
 from support.models import BUILDERS, Example, only_loss
@@ -271,6 +272,29 @@ def test_offloading_keeps_the_host_budget_and_pins_while_planning():
     assert limit > 0 and module.plan.offloaded_bytes <= limit
     slabs = list(open_link("cuda")._slabs)
     assert peak_of(module, example) <= budget and open_link("cuda")._slabs == slabs
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_offloaded_weights_keep_the_numbers_and_the_budget(micro_batches):
+    example, plain = offloading.wide(width=2048, hidden=4096)
+    example, options = on_gpu(example), {"accumulate": True, "measure": True}
+    module = offloading.tightest(
+        offloading.fit, example, 1.5, micro_batches=micro_batches, **options
+    )
+    offloading.assert_all_kinds_are_offloaded(module)
+    assert peak_of(module, example) <= module.plan.budget
+    plain.cuda().load_state_dict(module.state_dict())
+    offloading.assert_runs_the_usual_script(module, plain, example)
+
+
+@on_ranks(2, "cuda")
+def test_offloaded_weights_on_two_gpus():
+    example, plain = offloading.wide(width=2048, hidden=4096)
+    module = offloading.tightest(
+        offloading.parallelize, example := on_gpu(example), 1.5, accumulate=True
+    )
+    offloading.assert_all_kinds_are_offloaded(module)
+    offloading.assert_runs_the_usual_script(module, plain.cuda(), example)
 
 
 def measured_and_real_seconds(op, *tensors):

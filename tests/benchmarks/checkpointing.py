@@ -4,7 +4,7 @@ import sys
 from functools import partial
 
 import torch
-from measuring import MIB, build, side_by_side, trainer, with_peak
+from measuring import MIB, build, plot, side_by_side, trainer, with_peak
 
 import ckptsolve
 import fxmeta
@@ -38,18 +38,6 @@ def memory_budget(share):
     return trainer(example, torch.compile(example.model, backend="aot_eager"))
 
 
-def plot(points, path):
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    for name in dict.fromkeys(name for name, _, _ in points):
-        axes.plot(*zip(*((p, r) for n, p, r in points if n == name), strict=True), "o-", label=name)
-    axes.set(xlabel="measured peak, MiB", ylabel="step time over plain PyTorch's", xlim=0)
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None})
-
-
 def main():
     steps, peaks = {}, {}
     steps["plain", 0], peaks["plain", 0] = with_peak(lambda: trainer(build(CASE)))
@@ -74,7 +62,7 @@ def main():
         )
         points.append((key[0], peaks[key] / MIB, ratio))
     if len(sys.argv) > 1:
-        plot(points, sys.argv[1])
+        plot(points, "measured peak, MiB", sys.argv[1])
 
 
 if __name__ == "__main__":

@@ -98,3 +98,16 @@ def side_by_side(steps, rounds=7):
         )
         for name, times in samples.items()
     }
+
+
+def plot(points, label, path):
+    """Each point has its line's name, its memory, and its time over plain PyTorch's."""
+    import matplotlib.pyplot as plt
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for name in dict.fromkeys(name for name, _, _ in points):
+        axes.plot(*zip(*((p, r) for n, p, r in points if n == name), strict=True), "o-", label=name)
+    axes.set(xlabel=label, ylabel="step time over plain PyTorch's", xlim=0)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})

@@ -15,8 +15,8 @@ from torch import nn
 
 import ckptsolve
 import fxmeta
+from ckptsolve.offloading import opening
 from ckptsolve.offloading.file_link import FileLink
-from ckptsolve.running import opening
 from ckptsolve.running.randomness import Draws
 from ckptsolve.staging.restoring import restore
 from fxmeta.graph import op_name

@@ -45,11 +45,12 @@ class Device:
     device = Storage.device
 
     def __init__(self):
-        self.stream, self.side = Stream(), Stream()
+        self.stream, self.outward, self.inward = Stream(), Stream(), Stream()
+        self.unused = [self.inward, self.outward]
         self.free, self.pinned_bytes = {}, 0
 
     def new_stream(self):
-        return self.side
+        return self.unused.pop()
 
     def current_stream(self):
         return self.stream
@@ -60,9 +61,9 @@ class Device:
         weakref.finalize(storage, pool.append, storage.block)
         return storage
 
-    def allocate_pinned(self, size):
-        self.pinned_bytes += size
-        return Storage(Block(size))
+    def pin(self, storage):
+        self.pinned_bytes += storage.nbytes()
+        return Storage(Block(storage.nbytes()))
 
     def copy(self, stream, source, target, size):
         data = source[0].block.touch(stream, write=False)[source[1] : source[1] + size]
@@ -105,7 +106,8 @@ def test_every_access_is_ordered_whatever_is_called(seed):
 @pytest.mark.parametrize(
     ("stream", "method", "calls"),
     [
-        ("side", "wait_stream", ["wait"]),
+        ("outward", "wait_stream", ["wait"]),
+        ("inward", "wait_stream", ["release", "wait"]),
         ("stream", "wait_event", ["release"]),
         ("stream", "wait_event", ["drop"]),
     ],
@@ -121,7 +123,7 @@ def test_compute_runs_beside_the_copies_until_it_needs_them():
     device = Device()
 
     def is_held_up():
-        return device.stream.is_after(device.side)
+        return all(map(device.stream.is_after, (device.outward, device.inward)))
 
     handle = CudaLink(device, slab_bytes=4096).send(device.compute(np.ones(50, np.uint8)))
     held_up = [is_held_up()]
@@ -145,11 +147,11 @@ def test_the_streams_that_own_and_read_a_storage_may_differ():
 
 
 def test_running_out_of_pinned_memory_is_a_clear_error():
-    def refuse(size):
+    def refuse(storage):
         raise RuntimeError("CUDA error: out of memory")
 
     device = Device()
-    device.allocate_pinned = refuse
+    device.pin = refuse
     with pytest.raises(MemoryError, match="pinned host memory"):
         CudaLink(device).send(device.compute(np.ones(5, np.uint8)))
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ckptsolve.offloading import file_link
 from ckptsolve.offloading.file_link import FileLink, held_in_memory
 from ckptsolve.offloading.opening import open_link
-from ckptsolve.running import file_link
 from support.ranks import Pool
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or forks")

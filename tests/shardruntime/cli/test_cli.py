@@ -102,8 +102,8 @@ def test_size_gives_what_plan_gives_for_each_kind_and_count(model, tmp_path, cap
 
 
 def test_size_says_what_a_count_would_need(model, capsys):
-    def row(budget):
-        options = ("--cluster", "cpu", "--devices", 1, "--solver", "rotor", "--json")
+    def row(budget, *more):
+        options = ("--cluster", "cpu", "--devices", 1, "--solver", "rotor", "--json", *more)
         return json.loads(run(capsys, "size", model, *options, "--budget", budget)[1])["rows"][0]
 
     # AdamW keeps two numbers for each weight, beside it and its gradient.
@@ -113,6 +113,7 @@ def test_size_says_what_a_count_would_need(model, capsys):
     short = row(hopeless["needed_bytes"])
     assert not short["fits"] and not short["is_lower_bound"] and short.keys() == hopeless.keys()
     assert row(short["needed_bytes"])["fits"]
+    assert row(short["needed_bytes"] - 4096, "--offload", "all")["fits"]
     options = ("--cluster", "cpu", "--devices", 1, "--budget", "1KiB")
     assert "Nothing is predicted to fit" in run(capsys, "size", model, *options)[1]
 

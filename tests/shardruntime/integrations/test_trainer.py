@@ -67,6 +67,17 @@ def test_a_trainer_logs_saves_and_resumes_as_one_process(tmp_path):
         assert_same_outcome(outcome(resumed, tmp_path / "plain-0/checkpoint-2"), want)
 
 
+@on_ranks(2)
+def test_a_trainer_trains_saves_and_resumes_with_offloaded_weights(tmp_path):
+    build = partial(stock, model=partial(llama, width=64, hidden=512))
+    want, options = one_process(build, tmp_path), {"offload": "all", "budget": "1.25MiB"}
+    for resume in (None, tmp_path / "planned/checkpoint-2"):
+        with launched():
+            trainer = planned(build, tmp_path, micro_batches=1, solver="rotor", **options)
+            assert trainer.plan.offloaded["gradients"]
+            assert_same_outcome(outcome(trainer, resume), want)
+
+
 def weighted_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
     """A mean that the ranks' own means wouldn't give."""
     labels = inputs.pop("labels")

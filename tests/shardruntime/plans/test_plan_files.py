@@ -3,6 +3,7 @@ import json
 import os
 import re
 import warnings
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from torch import nn
 
 import fxmeta
 import shardruntime
+from ckptsolve.offloading import placement_of
 from shardruntime import Plan
 from shardsolve.search import search
 from support.models import BUILDERS
+from support.offloading import tightest, wide
 from support.parity import assert_same_step, pair, sliced
 from support.ranks import on_ranks
 
@@ -31,7 +34,7 @@ def saved(request):
 def test_a_stored_plan_of_each_version_runs_with_no_search(name):
     """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory.
 
-    From version 5 the strategy is `"pipeline"`, with four micro-batches.
+    From version 5 it has four micro-batches: in a pipeline, and in version 6 with `offload="all"`.
     """
     example, plain = pair("mlp", layers=6, rows=256)
     with pytest.MonkeyPatch.context() as patch:
@@ -61,6 +64,22 @@ def test_a_plan_that_would_exceed_the_budget_here_is_scheduled_again():
         module = shardruntime.parallelize(*example, plan=made, budget=budget)
     assert module.plan.peak_bytes <= budget and module.plan.layouts == made.layouts
     assert_same_step(module, plain, example)
+
+
+@on_ranks(2)
+def test_a_plan_that_offloads_weights_keeps_them_there_and_is_refused_without_offloading():
+    example, plain = wide()
+    made = tightest(partial(shardruntime.plan, mesh=2, cluster="cpu", offload="all"), example, 2)
+    with pytest.raises(ValueError, match="made for offload='all'"):
+        shardruntime.parallelize(*example, plan=made, offload="none")
+    module = shardruntime.parallelize(*example, plan=made, measure=False)
+    assert module.plan == made and made.offloaded["weights"]
+    assert placement_of(dict(module.named_parameters())).to_dict() == made.offloaded
+    assert_same_step(module, plain, example)
+    memory, kinds = made.explanation["timeline"]["memory"], made.explanation["memory_by_kind"]
+    totals = [nbytes for _, nbytes in memory]
+    assert totals == list(map(sum, zip(*kinds.values(), strict=True)))
+    assert max(totals) == made.peak_bytes
 
 
 def replanned(example, saved):
@@ -188,6 +207,9 @@ def test_a_plan_of_each_version_says_what_it_does(saved):
     kind = "FSDP over 2 CPU ranks, with"
     if saved.version == 5:
         kind = "Pipeline parallel over 2 CPU ranks, with 4 micro-batches and"
+    if saved.version == 6:
+        kind += " 4 micro-batches,"
+        assert "off the device" in opening and "a step fetches" in text
     assert re.match(rf"{kind} \d+% of forward recomputed", opening)
     assert f"<h1>{opening}</h1>" in page and "256 samples" in text and "samples/s" in text
     # What an older file lacks is not made up.

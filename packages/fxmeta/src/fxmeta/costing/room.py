@@ -68,7 +68,10 @@ def weight_bytes(model: nn.Module, on: torch.device) -> int:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard of a tensor, or else the tensor."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined, no-any-return]
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    with torch.inference_mode(tensor.is_inference()):  # A `DTensor` can't be viewed across modes.
+        return tensor.detach().to_local()  # type: ignore[attr-defined, no-any-return]
 
 
 def given_bytes(graph: fx.GraphModule) -> int:
