@@ -62,6 +62,7 @@ nav:
   - Guides:
       - Trainers: guides/trainers.md
       - Micro-batches and pipelines: guides/micro-batches.md
+      - Models larger than the devices: guides/offloading.md
       - Moving from DDP or FSDP2: guides/moving.md
       - Generating, inspecting and saving: guides/outside.md
       - Hooks, attributes and settings: guides/python.md

@@ -31,7 +31,7 @@ def points_of(name):
             steps[share], peaks[share] = with_peak(make)
         except fxmeta.BudgetError as error:
             print(f"{name} needs {error.minimum_bytes / MIB:.0f} MiB")
-    for share, (seconds, ratio) in side_by_side(steps).items():
+    for share, (seconds, ratio) in side_by_side(steps, rounds=5).items():
         print(
             f"{name}  {share:5}  {peaks[share] / MIB:5.0f} MiB  "
             f"{peaks['plain'] / peaks[share]:4.1f}x less memory  {seconds:.2f} s  {ratio:.2f}x"

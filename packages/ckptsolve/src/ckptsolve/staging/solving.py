@@ -96,9 +96,11 @@ def plan_within(
     smallest, peak = smallest_plan(root, measured)
     minimum = device.budget_for(peak + idle - device.workspace_bytes)
     fixed = smallest.resting.before_step(accumulate=True) + idle
+    away = sum(smallest.streaming.resting.values()) if smallest.streaming else 0
+    where = " on the device" if away else ""
     raise BudgetError(
         f"No schedule fits in {format_bytes(budget)}. The smallest needs {format_bytes(minimum)} "
         f"({minimum} bytes); weights, gradients, optimizer state and inputs take "
-        f"{format_bytes(fixed)}. {advice(smallest)}".rstrip(),
+        f"{format_bytes(fixed - away)}{where}. {advice(smallest)}".rstrip(),
         minimum,
     )
