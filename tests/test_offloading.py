@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fxmeta
 import shardruntime
-from ckptsolve.offloading import OffloadedTensor, open_link, opening
+from ckptsolve.offloading import OffloadedTensor, moved_out, open_link, opening
 from ckptsolve.offloading.cuda_link import CudaLink
 from ckptsolve.placing import ELEMENTWISE_OPTIMIZERS
 from fxmeta.hardware import Rise
@@ -452,3 +452,78 @@ def test_steps_take_no_more_scratch_space(tmp_path):
 def test_an_unknown_setting_is_refused(wrap):
     with pytest.raises(ValueError, match="offload must be one of 'activations', 'all', 'none'"):
         wrap(*wide()[0], budget="1GiB", offload=True)
+
+
+def test_a_weight_with_gaps_stays_and_gets_its_gradient():
+    example, plain = wide()
+    for layer in (block[0] for model in (example.model, plain) for block in model.blocks):
+        layer.weight = nn.Parameter(layer.weight.detach().repeat_interleave(2, 1)[:, ::2])
+    module = tightest(fit, example, accumulate=True)
+    assert "blocks.1.0.weight" in {*module.plan.offloaded["gradients"]} - {
+        *module.plan.offloaded["weights"]
+    }
+    assert_runs_the_usual_script(module, plain, example)
+
+
+def test_gradients_that_the_script_has_set_stay_its_own():
+    example, plain = wide()
+    module, held = tightest(fit, example, accumulate=True), []
+    for side in (module, plain):
+        *viewing, last = (p for p in side.parameters() if p.ndim > 1)
+        flat = torch.zeros(len(viewing), last.numel(), dtype=torch.float64)
+        for p, row in zip(viewing, flat, strict=True):
+            p.grad = row.view(p.shape)
+        last.grad = own = torch.ones(last.shape, dtype=torch.float64)
+        example.loss(side).backward()
+        held.append((flat, own))
+    for got, want in zip(*held, strict=True):
+        assert_close(got, want)
+    weight = module.blocks[1][0].weight
+    weight.grad = (kept := torch.zeros(weight.shape, dtype=torch.float64)).data
+    with pytest.warns(UserWarning, match="shared its memory"):
+        example.loss(module).backward()
+        example.loss(module).backward()
+    assert not kept.any()
+
+
+@pytest.mark.parametrize("view", [torch.conj, torch.t, lambda x: x.conj().imag, lambda x: x[1::2]])
+def test_a_write_through_a_view_reaches_the_tensor(view):
+    plain = torch.randn(4, 6, dtype=torch.complex128)
+    away = moved_out(open_link("cpu"), plain.clone())
+    for tensor in (away, plain):
+        view(tensor).mul_(2).add_(view(plain * 0 + 1j))
+        view(tensor)[0] = view(tensor)[1]
+    assert torch.equal(away, plain) and torch.equal(view(away).clone(), view(plain))
+
+
+def check_saving_in_the_background(wrap, path, **options):
+    example, plain = wide()
+    module = tightest(wrap, example)
+    saving = dcp.async_save(module.state_dict(), checkpoint_id=path, **options)
+    want, state = copy.deepcopy(plain.state_dict()), plain.requires_grad_(False).state_dict()
+    with torch.no_grad():
+        for tensor in (*module.parameters(), *state.values()):
+            tensor.zero_()
+    saving.result()
+    dcp.load(state, checkpoint_id=path, **options)
+    assert all(torch.equal(state[name], want[name]) for name in want)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_is_saved_in_the_background(tmp_path):
+    check_saving_in_the_background(fit, tmp_path, no_dist=True)
+
+
+@on_ranks(2)
+def test_a_checkpoint_is_saved_in_the_background_on_ranks(tmp_path):
+    check_saving_in_the_background(parallelize, tmp_path)
+
+
+@on_ranks(2)
+def test_evaluation_fits_where_training_does_and_a_later_refusal_is_a_budget_error():
+    example, plain = wide()
+    module = tightest(parallelize, example, 1.05, strategy="tensor", micro_batches=2)
+    with torch.no_grad():
+        assert_close(example.loss(module.eval()), example.loss(plain))
+    with pytest.raises(fxmeta.BudgetError):
+        module.train()(*(x.repeat(512, 1) for x in example.args))

@@ -41,7 +41,20 @@ def wrapper_tensor(cls: type, like: Tensor, offset: Any, device: torch.device) -
         cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return with_signs_of(like, tensor)
+
+
+def with_signs_of(like: Tensor, tensor: Tensor) -> Tensor:
+    """A new tensor, made a conjugate or negative view if the other is one."""
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
     return tensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether it was made as a view of another tensor."""
+    return tensor._is_view()
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -53,7 +66,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other = nn.Parameter(other, tensor.requires_grad) if is_parameter else other
     other.requires_grad_(tensor.requires_grad)
-    kept = {k: v for k, v in vars(tensor).items() if k not in ("block", IS_PARAMETER)}
+    kept = {k: v for k, v in vars(tensor).items() if k != IS_PARAMETER}
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = kept | vars(other), vars(tensor)
     torch._C._swap_tensor_impl(tensor, other)

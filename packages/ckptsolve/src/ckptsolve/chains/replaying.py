@@ -110,7 +110,7 @@ class _IllegalStep(Exception):
     pass
 
 
-class _Residence(enum.Enum):
+class _Whereabouts(enum.Enum):
     RESIDENT = "resident"
     LEAVING = "being offloaded"
     AWAY = "offloaded"
@@ -120,7 +120,7 @@ class _Residence(enum.Enum):
 class _Product:
     bytes: int
     recording: Recording | None
-    place: _Residence = _Residence.RESIDENT
+    place: _Whereabouts = _Whereabouts.RESIDENT
     copy_ends: float = 0.0
 
 
@@ -202,9 +202,9 @@ class _Machine:
             raise _IllegalStep("there is no link (bandwidth is 0)")
         product = self._product(step.stage)
         before, after = {
-            Action.OFFLOAD: (_Residence.RESIDENT, _Residence.LEAVING),
-            Action.RELEASE: (_Residence.LEAVING, _Residence.AWAY),
-            Action.PREFETCH: (_Residence.AWAY, _Residence.RESIDENT),
+            Action.OFFLOAD: (_Whereabouts.RESIDENT, _Whereabouts.LEAVING),
+            Action.RELEASE: (_Whereabouts.LEAVING, _Whereabouts.AWAY),
+            Action.PREFETCH: (_Whereabouts.AWAY, _Whereabouts.RESIDENT),
         }[step.action]
         if product.place is not before:
             raise _IllegalStep(f"the product is {product.place.value}, not {before.value}")
@@ -229,14 +229,14 @@ class _Machine:
 
     def _read(self, index: int) -> _Product:
         product = self._product(index)
-        if product.place is _Residence.AWAY:
+        if product.place is _Whereabouts.AWAY:
             raise _IllegalStep(f"the product of stage {index} is offloaded")
-        if product.place is _Residence.RESIDENT:
+        if product.place is _Whereabouts.RESIDENT:
             self._wait_until(product.copy_ends)
         return product
 
     def _free(self, index: int) -> None:
-        if self.products[index].place is _Residence.LEAVING:
+        if self.products[index].place is _Whereabouts.LEAVING:
             raise _IllegalStep(f"it frees the product of stage {index}, which is being offloaded")
         self.resident -= self.products.pop(index).bytes
 

@@ -17,6 +17,7 @@ from ckptsolve.offloading.tensors import (
     blank_like,
     can_offload,
     fetched,
+    is_dense,
     start_writing,
 )
 
@@ -33,6 +34,7 @@ __all__ = [
     "fetched",
     "fixed_values",
     "home_of",
+    "is_dense",
     "memory_of",
     "moved_out",
     "open_link",

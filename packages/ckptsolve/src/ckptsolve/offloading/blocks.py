@@ -68,6 +68,7 @@ class HostBlock:
         return copy
 
     def _start(self, storage: torch.UntypedStorage, start: int, *, outward: bool) -> Copy:
+        assert start + storage.nbytes() <= self.nbytes, "the copy would reach into another block"
         copy = self.link.copy(storage, self._place(start), outward=outward)
         if outward:
             self.writes += 1

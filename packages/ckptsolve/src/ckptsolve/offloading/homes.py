@@ -13,7 +13,7 @@ from ckptsolve import _torch
 from ckptsolve.offloading.blocks import HostBlock
 from ckptsolve.offloading.link import OffloadLink
 from ckptsolve.offloading.tensors import OffloadedTensor, can_offload, offloaded
-from ckptsolve.staging import Placement, Stepping
+from ckptsolve.staging import Stepping, WeightPlacement
 from fxmeta.graph import storage_of
 
 
@@ -43,10 +43,10 @@ def home_of(weight: Tensor) -> Home | None:
     return None if memory is None else _homes.get(memory)
 
 
-def placement_of(weights: Mapping[str, Tensor]) -> Placement:
+def placement_of(weights: Mapping[str, Tensor]) -> WeightPlacement:
     """What is offloaded of these weights."""
     homes = {name: home for name, weight in weights.items() if (home := home_of(weight))}
-    return Placement(
+    return WeightPlacement(
         frozenset(n for n, x in weights.items() if isinstance(memory_of(x), HostBlock)),
         frozenset(name for name, home in homes.items() if home.gradient),
         frozenset(name for name, home in homes.items() if home.state),

@@ -20,7 +20,7 @@ from ckptsolve.offloading.tensors import (
     can_offload,
     left_storages,
 )
-from ckptsolve.staging import Placement, Stepping, Streaming
+from ckptsolve.staging import Stepping, Streaming, WeightPlacement
 from fxmeta.graph import storage_of
 
 
@@ -53,7 +53,7 @@ class Residence:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.placement = model, Placement()
+        self.model, self.placement = model, WeightPlacement()
         self._link: OffloadLink | None = None
         self._stepping: Stepping | None = None
         self._others_bytes, self._has_grown = 0, False
@@ -104,26 +104,39 @@ class Residence:
                 is_away = name in placement.gradients, name in placement.states
                 set_home(weight, Home(link, *is_away, self._stepping))
             if name in placement.gradients and weight.requires_grad:
-                _torch.hook_once_accumulated(weight, _settle_gradient)
-                _settle_gradient(weight)
+                _torch.hook_once_accumulated(weight, _on_gradient)
+                # Gradients that an earlier plan has left may share a bucket's buffer.
+                if (left := _settle_gradient(weight)) is not None and not self._has_grown:
+                    left_storages.add(left)
         if self._has_grown:
             settle_optimizers()
         self._has_grown = False
 
 
-def _settle_gradient(weight: Tensor) -> None:
-    """The executor hands over offloaded gradients. A hook or a second source makes plain ones."""
+def _settle_gradient(weight: Tensor) -> torch.UntypedStorage | None:
+    """Offload a plain gradient, as the user or a hook makes, and give the memory that it left."""
     home, gradient = home_of(weight), weight.grad
-    if home and home.gradient and gradient is not None and not gradient.requires_grad:
-        weight.grad = moved_out(home.link, gradient)
+    if not (home and home.gradient) or gradient is None or gradient.requires_grad:
+        return None
+    if _torch.is_view(gradient):  # Its buffer is the user's, and has to see it.
+        return None
+    memory = storage_of(_torch.local_tensor(gradient))
+    if (away := moved_out(home.link, gradient)) is not gradient:
+        _torch.become(gradient, away)
+        weight.grad = gradient
+    return None if memory is storage_of(_torch.local_tensor(gradient)) else memory
+
+
+def _on_gradient(weight: Tensor) -> None:
+    _settle_gradient(weight)
 
 
 def _warn_of_left_storages() -> None:
     if left_storages:
         left_storages.clear()
         warnings.warn(
-            "A weight has been offloaded, and a tensor that shared its memory still exists, as in "
-            "an earlier state_dict(). That tensor keeps the memory on the device, and no longer "
-            "changes with the weight. Delete it, or take it again.",
+            "A weight or a gradient has been offloaded, and a tensor that shared its memory still "
+            "exists, as in an earlier state_dict(). That tensor keeps the memory on the device, "
+            "and no longer changes with it. Delete it, or take it again.",
             stacklevel=1,
         )

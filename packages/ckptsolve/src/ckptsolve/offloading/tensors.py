@@ -32,7 +32,6 @@ left_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 class OffloadedTensor(Tensor):
     """A view of a `HostBlock`."""
 
-    block: HostBlock
     is_offloaded = True
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -40,7 +39,7 @@ class OffloadedTensor(Tensor):
     def __new__(cls: Any, block: HostBlock, like: Tensor, offset: int = 0) -> OffloadedTensor:
         """`like` gives the dtype, the shape and the strides."""
         tensor: OffloadedTensor = _torch.wrapper_tensor(cls, like, offset, block.link.device)
-        tensor.block = block
+        vars(Tensor.untyped_storage(tensor))["block"] = block
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -64,6 +63,11 @@ class OffloadedTensor(Tensor):
             return _by_item(op, args, kwargs)
         return _on_device(op, args, kwargs)
 
+    @property
+    def block(self) -> HostBlock:
+        """Kept with its empty storage, as code that copies tensors takes their attributes along."""
+        return vars(Tensor.untyped_storage(self))["block"]  # type: ignore[no-any-return]
+
     def fetched(self) -> Tensor:
         """Its values on the device, with no history. Writes to them may be lost."""
         return Loan(self).tensor()
@@ -85,11 +89,12 @@ class OffloadedTensor(Tensor):
             left_storages.add(value.untyped_storage())
             value = offloaded(self.block.link, value)
         _DATA.__set__(self, value)
-        self.block = value.block
 
     # Savers find ties, and read the values, through these two.
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.block.mapped()
+        # Some tell storages apart by their ids, so this one must live as long as the tensor.
+        vars(Tensor.untyped_storage(self))["mapped"] = storage = self.block.mapped()
+        return storage
 
     def data_ptr(self) -> int:
         return self.mapped().data_ptr()
@@ -128,7 +133,7 @@ class OffloadedTensor(Tensor):
         return nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def _attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("block", _torch.IS_PARAMETER)}
+        return {k: v for k, v in vars(self).items() if k != _torch.IS_PARAMETER}
 
 
 class Loan:
@@ -209,7 +214,8 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 def _laid_over(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tensor:
     blank = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return blank.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload, no-any-return]
+    blank.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload]
+    return _torch.with_signs_of(like, blank)
 
 
 def _on_meta(tensor: Tensor, nbytes: int) -> Tensor:
@@ -217,7 +223,7 @@ def _on_meta(tensor: Tensor, nbytes: int) -> Tensor:
 
 
 def _viewed(op: Any, args: Any, kwargs: Any) -> Any:
-    """The op works out the views on `meta`. `None` if they are more than a layout."""
+    """The op works out the views on `meta`. `None` if their base isn't offloaded."""
     base, *rest = args
     if not isinstance(base, OffloadedTensor):
         return None
@@ -227,8 +233,6 @@ def _viewed(op: Any, args: Any, kwargs: Any) -> Any:
             return OffloadedTensor(base.block, base, base.storage_offset())
         found = op(_on_meta(base, base.block.nbytes), *rest, **kwargs)
         views = [found] if isinstance(found, Tensor) else found
-        if any(view.is_conj() or view.is_neg() for view in views):
-            return None
         made = [OffloadedTensor(base.block, view, view.storage_offset()) for view in views]
     return made[0] if isinstance(found, Tensor) else made
 

@@ -27,7 +27,7 @@ from ckptsolve.placing.freeing import GRADIENT, STATE, VALUE, Freed, Freeing
 from ckptsolve.placing.occupancy import Occupancy
 from ckptsolve.placing.traffic import Traffic
 from ckptsolve.placing.weights import Offloading, StoredWeights
-from ckptsolve.staging import Placement, Streaming
+from ckptsolve.staging import Streaming, WeightPlacement
 
 # The room to fetch ahead that is tried, in the weights of a typical step.
 LEEWAYS = (0, 1, 3)
@@ -98,7 +98,7 @@ class _MoveTable:
             (VALUE, ordered(set(trained) - fixed)),
         ]
 
-    def within(self, target: int) -> Placement:
+    def within(self, target: int) -> WeightPlacement:
         left, counts = int(np.argmax(self.peaks <= target)), []
         for _, names in self.rounds:
             counts.append(min(left, len(names)))
@@ -108,5 +108,7 @@ class _MoveTable:
             freed = reduce(Freed.joined, map(Freed.rows, self.tables, rows), self.start)
             counts[index] = int(np.argmax(self.freeing.peaks(freed) <= target))
         pairs = zip(self.rounds, counts, strict=True)
-        chosen = (Placement.from_dict({kind: names[:count]}) for (kind, names), count in pairs)
+        chosen = (
+            WeightPlacement.from_dict({kind: names[:count]}) for (kind, names), count in pairs
+        )
         return reduce(operator.or_, chosen, self.placed)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ckptsolve.placing.occupancy import Occupancy
 from ckptsolve.placing.weights import StoredWeight, StoredWeights
-from ckptsolve.staging import KINDS, Placement
+from ckptsolve.staging import KINDS, WeightPlacement
 
 VALUE, GRADIENT, STATE = KINDS
 PAGE_BYTES = 4096
@@ -24,7 +24,7 @@ PARTS_IN_FLIGHT = 3
 LEAST_PART_BYTES, LEAST_PART_SHARE = {"cpu": 2**18, "cuda": 2**23}, 1 / 32
 # A range of the step has at least 64 elements, of up to 16 bytes.
 SHORTEST_RANGE_BYTES = 1024
-Bytes = NDArray[np.int64]
+ByteCounts = NDArray[np.int64]
 
 
 class Freed(NamedTuple):
@@ -38,10 +38,10 @@ class Freed(NamedTuple):
         stepping_bytes: The least room for a streamed step; 0 if it isn't streamed.
     """
 
-    nbytes: Bytes
-    host_bytes: Bytes
-    handing_bytes: Bytes
-    stepping_bytes: Bytes
+    nbytes: ByteCounts
+    host_bytes: ByteCounts
+    handing_bytes: ByteCounts
+    stepping_bytes: ByteCounts
 
     def rows(self, some: slice) -> Freed:
         """Some of the sets."""
@@ -85,18 +85,18 @@ class Freeing:
         fetched = max(PARTS_IN_FLIGHT * offloaded, 2 * offloaded + self.state_share)
         return fetched + self.weights.scratch_share
 
-    def peaks(self, freed: Freed) -> Bytes:
+    def peaks(self, freed: Freed) -> ByteCounts:
         """The whole step's peak for each set."""
         return self.usage(freed).max(1)  # type: ignore[no-any-return]
 
-    def usage(self, freed: Freed) -> Bytes:
+    def usage(self, freed: Freed) -> ByteCounts:
         """What is left on the device, in the columns of `Freed.nbytes`."""
         left, scratch = self.base - freed.nbytes, self.occupancy.resting.optimizer.scratch_bytes
         left[:, -2] += freed.handing_bytes
         left[:, -1] += np.where(freed.stepping_bytes, freed.stepping_bytes, scratch)
         return left  # type: ignore[no-any-return]
 
-    def by_kind(self, placement: Placement) -> dict[str, Freed]:
+    def by_kind(self, placement: WeightPlacement) -> dict[str, Freed]:
         """One row for each kind of a placement's moves."""
         sizes = self.weights.sizes
         return {
@@ -114,7 +114,7 @@ class Freeing:
             self._free_together(names, nbytes)
         return Freed(nbytes.cumsum(0), others[0].cumsum(), *np.maximum.accumulate(others[1:], 1))
 
-    def _move(self, kind: str, name: str, freed: Bytes) -> tuple[int, int, int]:
+    def _move(self, kind: str, name: str, freed: ByteCounts) -> tuple[int, int, int]:
         """Fill in a move's row, and give its other columns."""
         occupancy, weight = self.occupancy, self.weights.sizes[name]
         window = self.least_window if weight.gradient_bytes else 0
@@ -144,13 +144,13 @@ class Freeing:
         # Clipping and unscaling fetch one whole gradient at a time.
         return host, handing, max(window, nbytes if kind == GRADIENT else 0)
 
-    def _free_together(self, names: Sequence[str], nbytes: Bytes) -> None:
+    def _free_together(self, names: Sequence[str], nbytes: ByteCounts) -> None:
         """Gradients that are reduced together share a buffer, which goes with the last of them."""
         deliveries = self.occupancy.deliveries
         missing = Counter(
             deliveries[name] for name in deliveries.keys() & self.weights.sizes.keys()
         )
-        waiting: dict[int, Bytes] = {}
+        waiting: dict[int, ByteCounts] = {}
         for row, name in enumerate(names, 1):
             if (position := deliveries.get(name)) is not None:
                 missing[position] -= 1

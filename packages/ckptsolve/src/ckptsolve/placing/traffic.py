@@ -22,11 +22,11 @@ from ckptsolve.placing.freeing import (
     PARTS_IN_FLIGHT,
     STATE,
     VALUE,
-    Bytes,
+    ByteCounts,
     Freed,
     Freeing,
 )
-from ckptsolve.staging import COPY_INTERFERENCE, Hold, Placement, Stepping, Streaming
+from ckptsolve.staging import COPY_INTERFERENCE, Hold, Stepping, Streaming, WeightPlacement
 
 # A copy gets this multiple of its own time, as others share the link.
 LEEWAY = 2.0
@@ -53,7 +53,7 @@ class Traffic:
         self.occupancy, self.weights = freeing.occupancy, freeing.weights
         self.interference = COPY_INTERFERENCE[self.weights.device.kind]
 
-    def streaming(self, placement: Placement, limit: int) -> Streaming:
+    def streaming(self, placement: WeightPlacement, limit: int) -> Streaming:
         """Use the room up to a peak of `limit`, if there is any."""
         occupancy, sizes, count = self.occupancy, self.weights.sizes, len(self.occupancy.peaks)
         kinds = self.freeing.by_kind(placement)
@@ -120,7 +120,7 @@ class Traffic:
             together[self.occupancy.deliveries[name]].append(name)
         return together
 
-    def _written_behind(self, names: list[str], room: Bytes) -> Iterator[Hold]:
+    def _written_behind(self, names: list[str], room: ByteCounts) -> Iterator[Hold]:
         """The gradients of one step leave together, as they may share a buffer."""
         starts = self.occupancy.starts
         for first, group in sorted(self._by_delivery(names).items()):
@@ -131,7 +131,7 @@ class Traffic:
                 room[last] -= nbytes
             yield from (Hold(name, first, last) for name in group)
 
-    def _fetched_ahead(self, names: list[str], room: Bytes) -> Iterator[Hold]:
+    def _fetched_ahead(self, names: list[str], room: ByteCounts) -> Iterator[Hold]:
         """No fetch for backward starts in forward, which may be all that runs."""
         starts, sizes, turn = (
             self.occupancy.starts,
@@ -229,7 +229,7 @@ class Traffic:
         """Where copies take the kernels' own time, nothing hides them and nothing waits."""
         return (1 - self.interference) * waiting + self.interference * copying
 
-    def _stepping(self, placement: Placement, room: int) -> tuple[Stepping, int]:
+    def _stepping(self, placement: WeightPlacement, room: int) -> tuple[Stepping, int]:
         """The largest parts that there is room for, and the memory that the step then takes."""
         freeing, sizes = self.freeing, self.weights.sizes
         trained = [name for name, weight in sizes.items() if weight.gradient_bytes]

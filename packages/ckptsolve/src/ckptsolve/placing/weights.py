@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import fx, optim
 
 from ckptsolve.batching import sum_dtype
-from ckptsolve.staging import Placement
+from ckptsolve.staging import WeightPlacement
 from fxmeta import Device, TensorSpec
 from fxmeta.costing import OptimizerFactory, lasting_bytes, weight_steps
 
@@ -43,7 +43,7 @@ def unsteppable(optimizer: str) -> str:
 
 def idle_bytes(
     specs: Mapping[str, TensorSpec],
-    placed: Placement,
+    placed: WeightPlacement,
     optimizer: OptimizerFactory,
     device: Device,
     accumulate: bool,
@@ -69,7 +69,7 @@ class Offloading:
 
     limit: int
     host_bytes: float = math.inf
-    placed: Placement = Placement()  # noqa: RUF009
+    placed: WeightPlacement = WeightPlacement()  # noqa: RUF009
     fixed: frozenset[str] = frozenset()
 
 

@@ -22,6 +22,7 @@ from ckptsolve.offloading import (
     blank_like,
     can_offload,
     home_of,
+    is_dense,
     start_writing,
 )
 from ckptsolve.running.slots import Slot, WeightSlot
@@ -134,7 +135,8 @@ class WeightStream:
         home, piece = home_of(self.weights[name]), _torch.local_tensor(gradient)
         if not (home and home.gradient and can_offload(piece)) or self.earlier(name) is not None:
             return gradient
-        if piece.stride() != (weight := self.weights[name]).stride():
+        # As autograd would lay it out. A weight with gaps gets a gradient without.
+        if is_dense(weight := self.weights[name]) and piece.stride() != weight.stride():
             piece = piece.new_empty_strided(weight.shape, weight.stride()).copy_(piece)
         away = blank_like(home.link, piece)
         # Autograd copies a gradient that anything else holds, so the loan gets an alias.

@@ -19,7 +19,7 @@ from ckptsolve.staging.compiling import check_compile, compile_stages
 from ckptsolve.staging.drift import local_ops, measured_over_described, rescale
 from ckptsolve.staging.forms import Forms, computing_seconds, described_seconds
 from ckptsolve.staging.merging import merge_stages
-from ckptsolve.staging.placement import KINDS, Hold, Placement, Stepping, Streaming
+from ckptsolve.staging.placement import KINDS, Hold, Stepping, Streaming, WeightPlacement
 from ckptsolve.staging.plan import Plan, PlannedStep, is_weight_copy, resting_phrase, saving_phrases
 from ckptsolve.staging.prediction import COPY_INTERFERENCE, note_schedule, predict
 from ckptsolve.staging.restoring import restore
@@ -32,7 +32,7 @@ __all__ = [
     "COPY_INTERFERENCE",
     "KINDS",
     "Hold",
-    "Placement",
+    "WeightPlacement",
     "Stepping",
     "Streaming",
     "continued",

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# As `RestingMemory.parts` names them, in the order of a `Placement`'s fields.
+# As `RestingMemory.parts` names them, in the order of a `WeightPlacement`'s fields.
 KINDS = ("weights", "gradients", "optimizer state")
 
 
 @dataclass(frozen=True)
-class Placement:
+class WeightPlacement:
     """The parameters whose value, gradient or optimizer state is offloaded, by name."""
 
     values: frozenset[str] = frozenset()
@@ -26,15 +26,17 @@ class Placement:
     def __bool__(self) -> bool:
         return any(self.by_kind.values())
 
-    def __or__(self, other: Placement) -> Placement:
-        return Placement(*(names | other.by_kind[kind] for kind, names in self.by_kind.items()))
+    def __or__(self, other: WeightPlacement) -> WeightPlacement:
+        return WeightPlacement(
+            *(names | other.by_kind[kind] for kind, names in self.by_kind.items())
+        )
 
     def to_dict(self) -> dict[str, list[str]]:
         """As plain data."""
         return {kind: sorted(names) for kind, names in self.by_kind.items()}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Sequence[str]]) -> Placement:
+    def from_dict(cls, data: Mapping[str, Sequence[str]]) -> WeightPlacement:
         """The inverse. A kind may be left out."""
         return cls(*(frozenset(data.get(kind, ())) for kind in KINDS))
 
@@ -79,7 +81,7 @@ class Streaming:
         bandwidth: The link's bytes a second that the copies are timed for.
     """
 
-    placement: Placement
+    placement: WeightPlacement
     values: Sequence[Hold]
     gradients: Sequence[Hold]
     stepping: Stepping | None

@@ -12,7 +12,7 @@ from torch import fx
 
 from ckptsolve.chains import Action, Schedule, Transfer, keep_everything
 from ckptsolve.staging.chunking import has_chunked_loss
-from ckptsolve.staging.placement import Placement, Streaming
+from ckptsolve.staging.placement import Streaming, WeightPlacement
 from ckptsolve.staging.segments import Forward
 from ckptsolve.staging.stages import Stages
 from fxmeta import RestingMemory
@@ -109,7 +109,7 @@ class Plan:
     @property
     def offloaded(self) -> dict[str, list[str]]:
         """The parameters whose `"weights"`, `"gradients"` and `"optimizer state"` are offloaded."""
-        return (self.streaming.placement if self.streaming else Placement()).to_dict()
+        return (self.streaming.placement if self.streaming else WeightPlacement()).to_dict()
 
     @property
     def host_bytes(self) -> int:

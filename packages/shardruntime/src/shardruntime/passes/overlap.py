@@ -81,7 +81,7 @@ def plan_overlap(plan: ckptsolve.Plan, *, budget: int, accumulate: bool = False)
 
 def overlap_within(plan: ckptsolve.Plan, limit: int) -> Overlap:
     """`plan_overlap`, for a limit on the peak."""
-    placer = _Placer(plan, limit)
+    placer = _BucketPlacer(plan, limit)
     for uses in (placer.reductions, placer.gathers):
         for group in placer.alike(uses):
             placer.place(group)
@@ -90,7 +90,7 @@ def overlap_within(plan: ckptsolve.Plan, limit: int) -> Overlap:
 
 def restore_overlap(plan: ckptsolve.Plan, buckets: Sequence[Bucket]) -> Overlap:
     """What given buckets cost on a schedule."""
-    placer = _Placer(plan, UNLIMITED)
+    placer = _BucketPlacer(plan, UNLIMITED)
     by_name: dict[tuple[bool, str], list[_Use]] = {}
     for use in (*placer.gathers, *placer.reductions):
         by_name.setdefault((use.backward, use.node.name), []).append(use)
@@ -172,7 +172,7 @@ class _Merged(NamedTuple):
         return self.members[-1 if self.backward else 0].position
 
 
-# Bytes from one place in a `_Placer`'s room up to another.
+# Bytes from one place in a `_BucketPlacer`'s room up to another.
 _Extent = tuple[int, int, int]
 
 
@@ -191,7 +191,7 @@ def _summed(terms: Iterable[_Extent]) -> list[_Extent]:
     return spans
 
 
-class _Placer:
+class _BucketPlacer:
     """`room[2 * p + 1]` is what is free during step `p`, and the even entries lie between steps."""
 
     def __init__(self, plan: ckptsolve.Plan, limit: int) -> None:

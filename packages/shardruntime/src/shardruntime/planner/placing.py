@@ -28,6 +28,7 @@ from shardruntime.planner.split_costs import SplitSolution, StageCosts
 from shardruntime.planner.split_lowering import SplitLowering
 from shardruntime.planner.split_search import SplitBranch, SplitSearch
 from shardsolve import Sharding
+from shardsolve.spmd import Mesh
 
 
 def offloading_options(
@@ -125,6 +126,13 @@ class _PlacingSearch(SplitSearch):
 
     def _solve_body(self, count: int) -> list[Sharding]:
         return distinct(self.usual._body_shardings(count))
+
+    def _sharded(
+        self, count: int, shardings: Sequence[Sharding], pipeline: Mesh | None
+    ) -> list[SplitBranch]:
+        found = super()._sharded(count, shardings, pipeline)
+        self.usual.timing = self.timing  # The first search to get here makes it.
+        return found
 
     def _after(
         self, branches: list[SplitBranch], counts: Sequence[int], least: float

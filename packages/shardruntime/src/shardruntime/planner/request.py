@@ -12,7 +12,7 @@ from torch import fx
 
 from ckptsolve.batching import MicroBatches, check_micro_batches
 from ckptsolve.placing import Offloading, check_offload
-from ckptsolve.staging import Placement, check_solver
+from ckptsolve.staging import WeightPlacement, check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
 from fxmeta.tracing import Precision, fuse_activations, parse_precision
@@ -71,7 +71,7 @@ class Request:
     micro_batches: MicroBatches = "auto"
     offload: str = "activations"
     is_later: bool = False
-    placed: Placement = Placement()  # noqa: RUF009
+    placed: WeightPlacement = WeightPlacement()  # noqa: RUF009
     fixed: frozenset[str] = frozenset()
 
     @property

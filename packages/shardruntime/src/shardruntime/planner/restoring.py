@@ -14,7 +14,7 @@ from torch import fx, nn
 
 import ckptsolve
 from ckptsolve.placing import Freeing, Occupancy, StoredWeights, Traffic, unsteppable
-from ckptsolve.staging import Forms, Placement, Streaming, restore
+from ckptsolve.staging import Forms, Streaming, WeightPlacement, restore
 from fxmeta import BudgetError, Cost, Device, TensorSpec
 from fxmeta.costing import OptimizerFactory, measuring_within, trained_weights
 from fxmeta.graph import copy_graph, node_meta
@@ -154,7 +154,7 @@ def restore_plan(
 
 def _streaming(saved: Plan, occupancy: Occupancy, weights: StoredWeights) -> Streaming:
     """A plan's placement, with its copies timed again within its peak."""
-    placement = Placement.from_dict(saved.offloaded)
+    placement = WeightPlacement.from_dict(saved.offloaded)
     if weights.unsteppable and (placement.gradients or placement.states):
         raise ValueError(unsteppable(weights.unsteppable))
     traffic = Traffic(Freeing(occupancy, weights), saved.decisions["host_bandwidth"])

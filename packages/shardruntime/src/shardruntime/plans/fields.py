@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptsolve.staging import Placement
+from ckptsolve.staging import WeightPlacement
 from shardsolve import Cluster
 
 VERSION = 6
@@ -41,7 +41,7 @@ class PlanFields:
     @property
     def offloaded(self) -> dict[str, list[str]]:
         """The parameters whose `"weights"`, `"gradients"` and `"optimizer state"` are offloaded."""
-        return Placement.from_dict(self.decisions.get("offloaded", {})).to_dict()
+        return WeightPlacement.from_dict(self.decisions.get("offloaded", {})).to_dict()
 
     @property
     def host_bytes(self) -> int:

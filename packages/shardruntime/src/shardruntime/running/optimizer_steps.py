@@ -37,11 +37,11 @@ from shardruntime.running.peers import Peers
 NATIVE_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
-class _Stepping(threading.local):
+class _ActiveRules(threading.local):
     rules: RankOps | None = None
 
 
-_stepping = _Stepping()
+_stepping = _ActiveRules()
 
 
 @functools.cache

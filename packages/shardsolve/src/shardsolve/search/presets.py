@@ -76,7 +76,8 @@ def _weight_factors(site: Site, sites: dict[fx.Node, Site]) -> set[str]:
         )
         if x.ndim > 1
         and (
-            is_stored(node) or (x.spec.requires_grad and node in sites and sites[node].from_weights)
+            is_stored(node)
+            or (node in sites and sites[node].from_weights and sites[node].from_trained)
         )
         for name in places
     }

@@ -43,6 +43,7 @@ class Site:
         sources: The value behind each tensor argument.
         slices: The cuts to try, and for each whether it divides the batch.
         from_weights: Whether it is computed with no input's values.
+        from_trained: Whether any value that needs a gradient goes into it, also if detached.
     """
 
     node: fx.Node
@@ -51,6 +52,7 @@ class Site:
     sources: list[Value]
     slices: dict[Slice, bool] = field(default_factory=dict)
     from_weights: bool = False
+    from_trained: bool = False
 
     @property
     def has_rule(self) -> bool:
@@ -106,6 +108,10 @@ def describe_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
                 site = Site(node, *describe(operation), [value_of(source) for source in sources])
                 site.from_weights = all(
                     is_stored(n) or (n in sites and sites[n].from_weights) for n, _ in site.sources
+                )
+                site.from_trained = any(
+                    x.spec.requires_grad or (n in sites and sites[n].from_trained)
+                    for (n, _), x in zip(site.sources, site.operation.operands, strict=True)
                 )
                 sites[node] = site
     return sites
