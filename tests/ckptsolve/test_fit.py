@@ -440,3 +440,26 @@ def test_bad_input_is_refused():
         ckptsolve.fit(model, args, budget=None, optimizer=torch.optim.SGD(model.parameters()))
     with pytest.raises(ValueError, match="meta"):
         ckptsolve.fit(model.to("meta"), args, budget=None)
+
+
+class Decomposed(nn.Module):
+    """As in DoRA, a large product of trained weights is only used detached."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(256, 4), nn.Linear(4, 256)
+
+    def forward(self, x):
+        y = self.up(self.down(x))
+        scale = self.up(self.down(torch.eye(256))).T.detach().norm(dim=1)
+        return (y / scale).square().mean()
+
+
+def test_a_branch_that_is_only_used_detached_saves_nothing():
+    others = fxmeta.measure_peak(lambda: None)
+    example = Example(Decomposed(), (torch.randn(2, 256),))
+    module = tight(example, measure=True)
+    optimizer = torch.optim.AdamW(module.parameters())
+    peak = fxmeta.measure_peak(lambda: train(module, example, optimizer)) - others
+    assert peak <= module.plan.budget
+    assert_same_step(module, copy.deepcopy(example.model), example)

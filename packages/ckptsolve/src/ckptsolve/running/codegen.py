@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ckptsolve import _torch
 from ckptsolve.staging import NodeSequence
-from fxmeta.graph import is_read_size, node_meta, tensor_inputs
+from fxmeta.graph import is_read_size, node_meta, tensor_inputs, tensor_specs
 
 # Takes the inputs (and empties that list), `draw`, `watch` and `swaps`; gives the outputs.
 StageFunction = Callable[[list[Any], Any, Any, Any], list[Any]]
@@ -34,6 +34,18 @@ BINDINGS: dict[Any, Callable[..., Any]] = {
 
 def _is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload)
+
+
+def _only_detached(sequence: NodeSequence) -> set[fx.Node]:
+    """The ops that autograd would save tensors for, although their results are all detached."""
+    found: set[fx.Node] = set()
+    for node in reversed(sequence.nodes):
+        is_plain = _is_aten(node) and not node_meta(node).get("random")
+        is_dead = all(user in found or user.target is aten.detach.default for user in node.users)
+        needs_gradient = any(spec.requires_grad for spec in tensor_specs(node))
+        if is_plain and is_dead and needs_gradient and node not in sequence.outputs:
+            found.add(node)
+    return found
 
 
 def stage_function(
@@ -71,6 +83,7 @@ def stage_function(
         return "".join(f"{names[node]}, " for node in nodes)
 
     lines = [f"[{variables(sequence.inputs)}] = inputs", "inputs.clear()"]
+    detached = _only_detached(sequence)
     for node in sequence.nodes:
         keywords = f"**{source(dict(node.kwargs))}" if node.kwargs else ""
         op = constant(BINDINGS.get(node.target, node.target) if _is_aten(node) else node.target)
@@ -78,6 +91,8 @@ def stage_function(
         call = f"{names[node]} = {op}({listed(node.args)}{keywords})"
         if is_read_size(node):
             call = f"{names[node]} = {constant(partial)}({op}, {listed(node.args)})"
+        if node in detached:
+            call = f"with {constant(torch.no_grad)}(): {call}"
         lines.append(
             f"with draw({constant(node)}): {call}" if node_meta(node).get("random") else call
         )

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -64,8 +64,7 @@ def advice(
         root = placing.whole_batch([min(shardings, key=partial(stored_bytes, search.graph))])
     else:
         root = Branch(expand=placing.demanded)
-    found: Solution | SplitSolution
-    found, least = smallest_plan(root, request.measure)
+    found, least = smallest_plan(cast(Branch[Any], root), request.measure)
     if isinstance(found, Solution):
         graph = found.schedule.stages.graph
         placer, host = placing.placer(graph, trained_weights(graph)), found.schedule.host_bytes
