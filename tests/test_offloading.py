@@ -117,6 +117,10 @@ def check_the_budget(wrap, share, **options):
     assert plan.peak_bytes < 0.7 * 4 * sum(p.nbytes for p in module.parameters())
 
 
+def test_the_budget_counts_the_weights_that_a_leaf_does_not_save():
+    check_the_budget(fit, 1, leaves=[nn.Linear])
+
+
 @pytest.mark.parametrize("options", [{}, {"accumulate": True}, {"micro_batches": 2}], ids=str)
 @pytest.mark.parametrize("share", [1, 4])
 def test_the_budget_is_the_real_peak(share, options):

@@ -13,7 +13,7 @@ from ckptsolve.batching import Ends
 from ckptsolve.chains import Action
 from ckptsolve.staging import Hold, Plan
 from fxmeta import RestingMemory
-from fxmeta.graph import cost_of, tensor_inputs
+from fxmeta.graph import cost_of, node_meta, tensor_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,9 @@ class Occupancy:
                 inputs = redone[step.stage]
             note((s for node in inputs for s in flow.storages[node]), [position])
             note((s for node in step.differentiated for s in flow.saved.get(node, ())), [position])
+            # The user's backward may write to any of its weights, so a step watches them all.
+            opaque = (node for node in step.differentiated if node_meta(node).get("opaque"))
+            note((s for node in opaque for s in flow.read_by(node)), [position])
         # What a custom function keeps on its context, or the caller gets, can't be taken away.
         kept = [tensor_inputs(n)[i] for n in flow.calls for i in cost_of(n).retained_inputs]
         kept += [n for n in flow.calls if cost_of(n).retained_outputs]
