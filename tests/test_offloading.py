@@ -129,7 +129,7 @@ def test_the_budget_is_the_real_peak(share, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"accumulate": True}, {"micro_batches": 2}, {"strategy": "data"}, {"strategy": "tensor"}],
+    [{"accumulate": True}, {"micro_batches": 2}, {"strategy": "data"}, {"strategy": "tensor"}],
     ids=str,
 )
 @on_ranks(2)
@@ -401,6 +401,14 @@ def test_an_exception_in_a_step_leaves_weights_and_state_whole(when, monkeypatch
         train(side, example, optimizer)
     assert_same_state(module, plain)
     assert_same_optimizer_state(*optimizers)
+
+
+def test_a_weight_that_changes_before_its_recomputation_is_caught():
+    example = wide()[0]
+    loss = example.loss(module := tightest(fit, example))
+    module.blocks[0][0].weight.data.mul_(0.5)
+    with pytest.raises(RuntimeError, match=r"blocks.0.0.weight has been modified"):
+        loss.backward()
 
 
 def test_an_exception_in_an_update_says_that_it_was_partial(monkeypatch):

@@ -21,14 +21,18 @@ from support.ranks import Pool, on_ranks
 def test_a_budget_error_names_the_least_budget_and_leaves_the_model():
     example, plain = pair("gpt2", layers=1)
     parameters = list(example.model.parameters())
+
+    def within(budget):
+        return shardruntime.parallelize(*example, budget=budget, strategy="fsdp")
+
     with pytest.raises(fxmeta.BudgetError, match="optimizer state") as refusal:
-        shardruntime.parallelize(*example, budget="10KiB")
+        within("10KiB")
     assert all(a is b for a, b in zip(parameters, example.model.parameters(), strict=True))
     assert_same_step(example.model, plain, example)
     least = refusal.value.minimum_bytes
     with pytest.raises(fxmeta.BudgetError):
-        shardruntime.parallelize(*example, budget=least - 1)
-    module = shardruntime.parallelize(*example, budget=least)
+        within(least - 1)
+    module = within(least)
     assert module.plan.peak_bytes <= least
     assert_same_step(module, plain, example)
 

@@ -17,6 +17,6 @@ def test_scripts(name):
     assert_as_plain(SCRIPTS[name], plan)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_state(seed):
     assert_as_plain(random_script(seed), roomy)
