@@ -508,6 +508,13 @@ def test_a_write_through_a_view_reaches_the_tensor(view):
     assert torch.equal(away, plain) and torch.equal(view(away).clone(), view(plain))
 
 
+def test_a_scan_of_all_storages_finds_none_that_raises():
+    away = moved_out(open_link("cpu"), torch.ones(4))
+    storages = [x for x in gc.get_objects() if type(x) is torch.UntypedStorage]
+    assert away.block.nbytes == 16
+    assert all(x.data_ptr() >= 0 for x in storages if x.device.type == "cpu")
+
+
 def check_saving_in_the_background(wrap, path, **options):
     example, plain = wide()
     module = tightest(wrap, example)

@@ -66,7 +66,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other = nn.Parameter(other, tensor.requires_grad) if is_parameter else other
     other.requires_grad_(tensor.requires_grad)
-    kept = {k: v for k, v in vars(tensor).items() if k != IS_PARAMETER}
+    kept = {k: v for k, v in vars(tensor).items() if k not in ("backing", IS_PARAMETER)}
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = kept | vars(other), vars(tensor)
     torch._C._swap_tensor_impl(tensor, other)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,21 @@ _DATA: Any = Tensor.data
 left_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
+@dataclass(eq=False)
+class _Backing:
+    """A tensor's bytes, and their storage, which must live on as savers tell those apart by id."""
+
+    block: HostBlock
+    mapped: torch.UntypedStorage | None = None
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """`async_save` gives its plain copy of a tensor that one's attributes."""
+
+
 class OffloadedTensor(Tensor):
     """A view of a `HostBlock`."""
 
+    backing: _Backing
     is_offloaded = True
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -39,7 +52,7 @@ class OffloadedTensor(Tensor):
     def __new__(cls: Any, block: HostBlock, like: Tensor, offset: int = 0) -> OffloadedTensor:
         """`like` gives the dtype, the shape and the strides."""
         tensor: OffloadedTensor = _torch.wrapper_tensor(cls, like, offset, block.link.device)
-        vars(Tensor.untyped_storage(tensor))["block"] = block
+        tensor.backing = _Backing(block)
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -65,8 +78,8 @@ class OffloadedTensor(Tensor):
 
     @property
     def block(self) -> HostBlock:
-        """Kept with its empty storage, as code that copies tensors takes their attributes along."""
-        return vars(Tensor.untyped_storage(self))["block"]  # type: ignore[no-any-return]
+        """Its bytes."""
+        return self.backing.block
 
     def fetched(self) -> Tensor:
         """Its values on the device, with no history. Writes to them may be lost."""
@@ -89,11 +102,11 @@ class OffloadedTensor(Tensor):
             left_storages.add(value.untyped_storage())
             value = offloaded(self.block.link, value)
         _DATA.__set__(self, value)
+        self.backing = _Backing(value.block)
 
     # Savers find ties, and read the values, through these two.
     def untyped_storage(self) -> torch.UntypedStorage:
-        # Some tell storages apart by their ids, so this one must live as long as the tensor.
-        vars(Tensor.untyped_storage(self))["mapped"] = storage = self.block.mapped()
+        self.backing.mapped = storage = self.block.mapped()
         return storage
 
     def data_ptr(self) -> int:
@@ -133,7 +146,7 @@ class OffloadedTensor(Tensor):
         return nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def _attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != _torch.IS_PARAMETER}
+        return {k: v for k, v in vars(self).items() if k not in ("backing", _torch.IS_PARAMETER)}
 
 
 class Loan:
