@@ -1,6 +1,7 @@
 """Choose how to shard each tensor of a graph over a mesh of devices."""
 
 from shardsolve.checking import check_rule
+from shardsolve.rules import expert_factors
 from shardsolve.search import Sharding, frontier, solve
 from shardsolve.spmd import (
     Cluster,
@@ -37,6 +38,7 @@ __all__ = [
     "Whole",
     "check_rule",
     "describe_cluster",
+    "expert_factors",
     "frontier",
     # Adding a rule.
     "register_rule",

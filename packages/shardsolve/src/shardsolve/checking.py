@@ -7,9 +7,9 @@ holds one rank's tensors while it runs, and there is one random generator.
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 import fxmeta
 from fxmeta import Size
 from fxmeta.graph import evaluate, node_meta, op_name, signature_of, tensors_in, write_back
+from fxmeta.tracing import fuse_experts
 from shardsolve.search import Site, find_sites, local_spec
 from shardsolve.spmd import (
     FRAME,
@@ -50,7 +51,7 @@ TIMEOUT_SECONDS = 60
 UNINITIALIZED = ("empty", "empty_like", "new_empty")
 NOTATION = (
     "A strategy has a word for each axis. /k splits the factor k, and /.0 the last dimension of "
-    "'...'. R and V run the op whole, and P runs it on partial sums."
+    "'...'. R and V run the op whole, and P runs it on partial sums. /t+e splits both t and e."
 )
 Coordinate = tuple[int, ...]
 
@@ -91,7 +92,7 @@ def check_rule(
     model: Any = function if is_opened else _Calling(function)
     leaves = [leaves] if isinstance(leaves, str | type) else list(leaves)
     leaves += [type(module) for module in model.modules() if find_rule(module)]
-    graph = fxmeta.capture(model, args, leaves=leaves)
+    graph = fuse_experts(fxmeta.capture(model, args, leaves=leaves))
     sizes, tensors = signature_of(graph).bind(args, None)
     interpreter = _Values(graph, garbage_collect_values=False)
     interpreter.run(sizes, *tensors)
@@ -222,19 +223,21 @@ def _compare(
                 return _share(seeds[i], operation.results[i], layout, own)
 
             triples = zip(values, operation.operands, strategy.inputs, strict=True)
-            try:
-                with network.turn:
+            with network.turn:
+                try:
                     inputs = [_share(x, o.sizes, at, own) for x, o, at in triples]
                     return _run(strategy, inputs, seed, own)
-            except BaseException:
-                network.barrier.abort()
-                raise
+                except BaseException:
+                    network.has_failed = True
+                    raise
+                finally:
+                    network.turn.notify_all()
 
         with ThreadPoolExecutor(len(frames)) as pool:
             futures = [pool.submit(rank, own) for own in frames]
     errors = [error for future in futures if (error := future.exception())]
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+        raise min(errors, key=lambda error: isinstance(error, TimeoutError))
     ranks = [future.result() for future in futures]
     exact = not drew and op_name(node.target) not in UNINITIALIZED
     for i, (y, sizes) in enumerate(zip(outputs, operation.results, strict=True)):
@@ -295,32 +298,56 @@ def _check_pieces(
 
 class _Network:
     def __init__(self, mesh: Mesh) -> None:
-        self.coordinates = list(itertools.product(*map(range, mesh)))
-        self.barrier = threading.Barrier(math.prod(mesh), timeout=TIMEOUT_SECONDS)
-        self.posted: dict[Coordinate, Tensor] = {}
-        self.turn = threading.Lock()
+        self.mesh, self.coordinates = mesh, list(itertools.product(*map(range, mesh)))
+        self.mail: dict[tuple[Coordinate, Coordinate], list[Tensor]] = defaultdict(list)
+        self.turn, self.has_failed = threading.Condition(), False
 
-    def meet(self) -> None:
-        """Let the other ranks run until all have come here."""
-        self.turn.release()
-        try:
-            self.barrier.wait()
-        finally:
-            self.turn.acquire()
+    def take(self, sender: Coordinate, receiver: Coordinate) -> Tensor:
+        """Let the other ranks run until a message has come."""
+        box = self.mail[sender, receiver]
+        self.turn.notify_all()
+        self.turn.wait_for(lambda: box or self.has_failed, TIMEOUT_SECONDS)
+        if not box:
+            raise TimeoutError(f"rank {receiver} waits for rank {sender}")
+        return box.pop(0)
 
 
 class _ThreadTransport(Transport):
-    """Rules' functions only ever reduce."""
+    """The collectives that rules' functions use."""
 
     def __init__(self, network: _Network, coordinate: Coordinate) -> None:
         self.network, self.coordinate = network, coordinate
 
     def all_reduce(self, tensor: Tensor, axis: int, op: str = "sum") -> Wait:
-        network, mine = self.network, self.coordinate
-        network.posted[mine] = tensor.clone()
-        network.meet()
-        peers = [c for c in network.coordinates if (*c[:axis], mine[axis], *c[axis + 1 :]) == mine]
-        stacked = torch.stack([network.posted[peer] for peer in peers])
-        network.meet()
+        stacked = torch.empty(self.network.mesh[axis], *tensor.shape, dtype=tensor.dtype)
+        self.all_gather(stacked, tensor, axis)
         tensor.copy_(stacked.sum(0) if op == "sum" else stacked.amax(0))
         return lambda: None
+
+    def all_gather(self, rows: Tensor, mine: Tensor, axis: int) -> Wait:
+        self.send_and_receive([(i, mine) for i in range(len(rows))], list(enumerate(rows)), axis)
+        return lambda: None
+
+    def all_to_all_uneven(
+        self,
+        received: Tensor,
+        received_rows: list[int],
+        sent: Tensor,
+        sent_rows: list[int],
+        axis: int,
+    ) -> None:
+        sends, receives = sent.split(sent_rows), received.split(received_rows)
+        self.send_and_receive(list(enumerate(sends)), list(enumerate(receives)), axis)
+
+    def send_and_receive(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
+    ) -> None:
+        mine = self.coordinate
+
+        def peer(place: int) -> Coordinate:
+            return *mine[:axis], place, *mine[axis + 1 :]
+
+        for place, tensor in sends:
+            self.network.mail[mine, peer(place)].append(tensor.clone())
+        for place, inbox in receives:
+            inbox.copy_(self.network.take(peer(place), mine).view(inbox.shape))

@@ -17,9 +17,9 @@ from fxmeta.costing.op_calls import OpCall
 from fxmeta.costing.origins import code_version, runs_users_code
 from fxmeta.costing.probing import estimate_cost, measure_cost, observe_cost, unlogged
 from fxmeta.costing.room import current_room, spare_bytes
-from fxmeta.costing.scaling import Rung, cost_within
+from fxmeta.costing.scaling import BYTES, KEPT, Rung, cost_within
 from fxmeta.costing.shrinking import halves
-from fxmeta.graph import Allocation, Cost, layers, op_name
+from fxmeta.graph import Allocation, Case, Cost, InCase, has_cases, layers, op_name
 from fxmeta.hardware import Device, machine_name
 
 # An op is measured at once if the room is this many times its tensors. Workspace can be far larger
@@ -67,14 +67,30 @@ def op_cost(
     call: OpCall, device: Device, measure_on: torch.device | None = None
 ) -> tuple[Cost, Any]:
     """The cost of a call and the spec of its result; measured if a real device is given."""
-    cost, spec = _estimated(call, device, _epoch(call.op))
-    if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
-        cost = _real_cost(Rung(call, cost), device, measure_on) or cost
+    if has_cases(call.op):
+        cases = (dataclasses.replace(call, op=InCase(call.op, case)) for case in Case)
+        (usual, spec), (worst, _) = (_found(each, device, measure_on) for each in cases)
+        cost = _with_memory_of(usual, worst)
+    else:
+        cost, spec = _found(call, device, measure_on)
     for op in layers(call.op) if _overrides else ():
         for key in (op, getattr(op, "overloadpacket", None), type(op)):
             if key in _overrides:
                 return _overrides[key](call, cost), spec
     return cost, spec
+
+
+def _found(call: OpCall, device: Device, measure_on: torch.device | None) -> tuple[Cost, Any]:
+    cost, spec = _estimated(call, device, _epoch(call.op))
+    if measure_on is not None and (cost.output_bytes or cost.gradient_bytes):
+        cost = _real_cost(Rung(call, cost), device, measure_on) or cost
+    return cost, spec
+
+
+def _with_memory_of(usual: Cost, worst: Cost) -> Cost:
+    changes = {name: max(getattr(usual, name), getattr(worst, name)) for name in BYTES}
+    changes |= {n: tuple(sorted({*getattr(usual, n), *getattr(worst, n)})) for n in KEPT}
+    return dataclasses.replace(usual, **changes)
 
 
 _is_users = lru_cache(maxsize=4096)(runs_users_code)

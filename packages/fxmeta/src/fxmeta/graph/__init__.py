@@ -16,9 +16,21 @@ from fxmeta.graph.batch_dims import (
     mark_batch_dims,
     mark_rows_if_suited,
 )
+from fxmeta.graph.cases import Case, InCase, assumed_case, has_cases
 from fxmeta.graph.checksumming import checksums, start_checksums
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
+from fxmeta.graph.experts import (
+    NO_SUCH_EXPERT,
+    Earlier,
+    Experts,
+    FeedForward,
+    Groups,
+    Projection,
+    assumed_sizes,
+    sort_slots,
+    weighted_sum,
+)
 from fxmeta.graph.meta import (
     Flag,
     GraphMeta,
@@ -113,6 +125,19 @@ from fxmeta.graph.subgraphs import at_sizes, needed_nodes, subgraph
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
+    "Case",
+    "InCase",
+    "assumed_case",
+    "has_cases",
+    "NO_SUCH_EXPERT",
+    "Earlier",
+    "Experts",
+    "FeedForward",
+    "Groups",
+    "Projection",
+    "assumed_sizes",
+    "sort_slots",
+    "weighted_sum",
     "CONSTANT",
     "HOLE",
     "SYMBOLIC",

@@ -11,6 +11,7 @@ graph check it all. The other modules handle one kind of op each, or tidy the gr
 
 from fxmeta.tracing.activations import fuse_activations
 from fxmeta.tracing.capturing import capture
+from fxmeta.tracing.expert_blocks import fuse_experts
 from fxmeta.tracing.hints import Scope, hinting
 from fxmeta.tracing.lending import LeafMemory
 from fxmeta.tracing.opaque import Opaque
@@ -20,6 +21,7 @@ from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
 __all__ = [
+    "fuse_experts",
     "PRECISIONS",
     "LeafMemory",
     "Leaves",

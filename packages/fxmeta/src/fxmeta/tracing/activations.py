@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from fxmeta import _torch
 from fxmeta.graph import copy_graph, node_meta, spec_of
 from fxmeta.tracing.attention import group_keys
+from fxmeta.tracing.expert_blocks import fuse_experts
 from fxmeta.tracing.norms import fuse_norms
 from fxmeta.tracing.slices import join_slices
 
@@ -33,7 +34,12 @@ TOLERANCE = 1e-10
 
 
 def fuse_activations(
-    graph: fx.GraphModule, *, norms: bool = False, slices: bool = False, keys: bool = False
+    graph: fx.GraphModule,
+    *,
+    norms: bool = False,
+    slices: bool = False,
+    keys: bool = False,
+    experts: bool = False,
 ) -> fx.GraphModule:
     """Replace each formula for GELU or SiLU by that op. Results change only by rounding.
 
@@ -43,10 +49,13 @@ def fuse_activations(
         slices: Replace two slices that cut a tensor in two by a split, whose backward is cheaper.
         keys: Leave it to attention to repeat the heads of keys and values, also under a mask. That
             suits CPUs. On CUDA a mask with grouped heads can lose the fused kernel.
+        experts: Make one op of each mixture of experts that is written with grouped products.
+            Only that op can be sharded.
 
     Returns:
         A copy, or the graph itself if it has no such formula.
     """
+    graph = fuse_experts(graph) if experts else graph
     graph = fuse_norms(graph) if norms else graph
     graph = join_slices(graph) if slices else graph
     graph = group_keys(graph) if keys else graph

@@ -30,6 +30,7 @@ class Fusions(NamedTuple):
 
     fused_norms: bool
     grouped_keys: bool
+    fused_experts: bool
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,14 @@ class Request:
     @property
     def fusions(self) -> Fusions:
         """The optional rewrites that `fused` applies: a saved plan's, or else the device's."""
-        return self.saved_fusions or Fusions(True, self.cluster.device.kind == "cpu")
+        return self.saved_fusions or Fusions(True, self.cluster.device.kind == "cpu", True)
 
     def fused(self, graph: fx.GraphModule) -> fx.GraphModule:
         """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
         if self.devices == 1:
             return graph
-        norms, keys = self.fusions
-        return fuse_activations(graph, norms=norms, slices=norms, keys=keys)
+        norms, keys, experts = self.fusions
+        return fuse_activations(graph, norms=norms, slices=norms, keys=keys, experts=experts)
 
     @property
     def host_bytes(self) -> int:

@@ -68,6 +68,16 @@ class GroupTransport(Transport):
     def all_to_all(self, received: Tensor, rows: Tensor, axis: int) -> Wait:
         return self._start(axis, dist.all_to_all_single, received, rows)
 
+    def all_to_all_uneven(
+        self,
+        received: Tensor,
+        received_rows: list[int],
+        sent: Tensor,
+        sent_rows: list[int],
+        axis: int,
+    ) -> None:
+        self._start(axis, dist.all_to_all_single, received, sent, received_rows, sent_rows)()
+
     def send_and_receive(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
     ) -> None:
@@ -153,12 +163,25 @@ class PairwiseTransport(GroupTransport):
         received[rank].copy_(rows[rank])
         return wait
 
+    def all_to_all_uneven(
+        self,
+        received: Tensor,
+        received_rows: list[int],
+        sent: Tensor,
+        sent_rows: list[int],
+        axis: int,
+    ) -> None:
+        outgoing, incoming = sent.split(sent_rows), received.split(received_rows)
+        wait, rank = self._swap(outgoing, incoming, axis), self.groups[axis].rank()
+        incoming[rank].copy_(outgoing[rank])
+        wait()
+
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], axis: int) -> Wait:
         group = self.groups[axis]
         rank, size = group.rank(), group.size()
-        peers = [(rank + step) % size for step in range(1, size) if outgoing[0].numel()]
-        works = [group.recv([incoming[peer]], peer, 0) for peer in peers]
-        works += [group.send([outgoing[peer]], peer, 0) for peer in peers]
+        peers = [(rank + step) % size for step in range(1, size)]
+        works = [group.recv([incoming[peer]], peer, 0) for peer in peers if incoming[peer].numel()]
+        works += [group.send([outgoing[peer]], peer, 0) for peer in peers if outgoing[peer].numel()]
         return partial(_wait_for, works)
 
 

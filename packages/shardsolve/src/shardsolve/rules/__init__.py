@@ -3,6 +3,7 @@
 from shardsolve.rules import (  # noqa: F401
     attention,
     convolution,
+    experts,
     indexing,
     losses,
     norms,
@@ -13,6 +14,7 @@ from shardsolve.rules import (  # noqa: F401
     selection,
     views,
 )
+from shardsolve.rules.experts import expert_factors
 from shardsolve.rules.pointwise import CASTS
 
-__all__ = ["CASTS"]
+__all__ = ["CASTS", "expert_factors"]

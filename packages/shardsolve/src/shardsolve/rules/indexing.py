@@ -55,6 +55,9 @@ def gather(op: Operation) -> Factors | None:
 def scatter(op: Operation) -> Factors | None:
     if any(x.ndim != op["self"].ndim for x in op.operands):
         return None
+    is_count = op.op is aten.scatter_add.default and op["self"].ndim == 1
+    if is_count and op["index"].sizes == op["src"].sizes:  # As of the tokens for each expert.
+        return op.factors("_, i, i -> _", added=[0], proposes=())
     dims = names(op["self"].ndim, [op["dim"]])
     return op.factors([dims] * 3, [dims], proposes=())
 

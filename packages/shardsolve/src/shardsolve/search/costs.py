@@ -12,6 +12,7 @@ from fxmeta import Cost, TensorSpec
 from fxmeta.costing import OptimizerFactory, WeightShard, op_cost, weight_step
 from fxmeta.graph import Message
 from shardsolve.spmd import (
+    SEND,
     Cluster,
     Frame,
     Layout,
@@ -59,7 +60,12 @@ def local_spec(spec: TensorSpec, layout: Layout | None, frame: Frame) -> TensorS
 
 
 def link_seconds(messages: tuple[Message, ...], frame: Frame, cluster: Cluster) -> float:
-    return sum(cluster.seconds(kind, nbytes, frame.mesh, axis) for kind, nbytes, axis in messages)
+    return sum(
+        cluster.send_seconds(nbytes, frame.mesh, axis)
+        if kind == SEND
+        else cluster.seconds(kind, nbytes, frame.mesh, axis)
+        for kind, nbytes, axis in messages
+    )
 
 
 def merged_link_seconds(messages: tuple[Message, ...], frame: Frame, cluster: Cluster) -> float:

@@ -7,6 +7,7 @@ op in repeated blocks is one decision, and in the steps of a loop it is at most 
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -104,9 +105,9 @@ class Decisions:
     ports: dict[Value, Port] = field(default_factory=dict)
 
 
-def stored_layouts(shape: tuple[int, ...], mesh: Mesh) -> list[Layout]:
-    """Plain layouts that leave no rank empty, on the first two dimensions that can be cut."""
-    cuts: Sequence[Placement] = [Split(d) for d, n in enumerate(shape) if n > 1][:2]
+def stored_layouts(shape: tuple[int, ...], mesh: Mesh, dims: int = 2) -> list[Layout]:
+    """Plain layouts that leave no rank empty, on the first `dims` dimensions that can be cut."""
+    cuts: Sequence[Placement] = [Split(d) for d, n in enumerate(shape) if n > 1][:dims]
 
     def fills_every_rank(layout: Layout) -> bool:
         for split, axes in split_axes(layout).items():
@@ -137,18 +138,20 @@ def find_decisions(
         return Port(None, (layout,))
 
     @cache
-    def stored(name: str, spec: TensorSpec, pin: Layout | None, one_reader: bool) -> Port:
+    def stored(
+        name: str, spec: TensorSpec, pin: Layout | None, one_reader: bool, dims: int
+    ) -> Port:
         may_regather = one_reader and len(spec.shape) > 1
-        layouts = [pin] if pin else stored_layouts(spec.shape, mesh)
+        layouts = [pin] if pin else stored_layouts(spec.shape, mesh, dims)
         options = [StoredLayout(layout) for layout in layouts]
         options += [StoredLayout(x, True) for x in layouts if may_regather and split_axes(x)]
         return Port(Decision(name, tuple(storage.layout for storage in options)), tuple(options))
 
     @cache
     def options(operation: Operation, factors: Factors | None, slices: Any, shared: bool) -> Any:
-        return tuple(
-            list_strategies(operation, factors, [piece for piece, _ in slices], mesh, shared)
-        )
+        spare, rows = (factors and factors.spare) or ("", 0)
+        wanted = [s for s, _ in slices if s.factor != spare or rows % math.prod(mesh)]
+        return tuple(list_strategies(operation, factors, wanted, mesh, shared))
 
     @cache
     def lead(name: str, *how: Any) -> NodeOptions:
@@ -165,8 +168,11 @@ def find_decisions(
     for node in graph.graph.nodes:
         if is_parameter(graph, node):
             name = str(node.target)
-            readers = sum(len(user.users) if cast_parameter(user) else 1 for user in node.users)
-            port = stored(namer.parameter(name), spec_of(node), pinned.get(name), readers == 1)
+            readers = [x for n in node.users for x in (n.users if cast_parameter(n) else [n])]
+            # Stacked experts have their matrices after the first dimension.
+            dims = 3 if any(_has_pairing(sites.get(reader)) for reader in readers) else 2
+            how: Any = spec_of(node), pinned.get(name), len(readers) == 1, dims
+            port = stored(namer.parameter(name), *how)
             found.parameters[node] = found.ports[node, 0] = port
         elif (weight := cast_parameter(node)) is not None:
             found.ports[node, 0] = found.ports[weight, 0]
@@ -192,6 +198,10 @@ def find_decisions(
 
 def _batch(slices: tuple[tuple[Slice, bool], ...]) -> frozenset[Slice]:
     return frozenset(piece for piece, is_batch in slices if is_batch)
+
+
+def _has_pairing(site: Site | None) -> bool:
+    return bool(site and site.factors and site.factors.pairing)
 
 
 def _is_heavy(site: Site) -> bool:

@@ -86,6 +86,8 @@ def _weight_factors(site: Site, sites: dict[fx.Node, Site]) -> set[str]:
 def _suits(strategy: str, choice: Choice, node_options: NodeOptions, weighted: set[str]) -> bool:
     if strategy == "auto":
         return True
+    if strategy == BY_ROWS and isinstance(choice, Slice):
+        choice = choice.alone
     if strategy != "tensor":
         return choice in node_options.batch if node_options.batch else not isinstance(choice, Slice)
     if weighted:

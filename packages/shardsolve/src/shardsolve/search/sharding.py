@@ -50,6 +50,7 @@ from shardsolve.spmd import (
     format_layout,
     parse_layout,
     split_of,
+    with_pairs,
 )
 
 
@@ -107,6 +108,7 @@ class Sharding:
             is_repeated = any(choice is R and ranks > 1 for choice, ranks in pairs)
             # Replicas would part ways; a rule's own collectives would differ in size.
             mixes = communicates(strategy.calls[0][0]) and any(isinstance(n, int) for n in sizes)
+            mixes &= not _sends_only_rows(strategy)
             if mixes or (is_repeated and any(spec.requires_grad for spec in operation.specs)):
                 shapes = (*(x.sizes for x in operation.operands), *operation.results)
                 sizes += [size for shape in shapes for size in shape]
@@ -169,7 +171,7 @@ class Sharding:
         @cache
         def strategy(operation: Any, factors: Any, slices: Any, labels: tuple[str, ...]) -> Any:
             wholes = [R] if factors is None else [R, V, P] if factors.linear else [R, V]
-            known = {str(choice): choice for choice in (*wholes, *slices)}
+            known = {str(choice): choice for choice in (*wholes, *with_pairs(slices, factors))}
             if len(labels) != len(mesh) or not known.keys() >= set(labels):
                 return None
             return build(operation, factors, tuple(known[label] for label in labels), mesh)
@@ -190,6 +192,14 @@ class Sharding:
             float(data["seconds"]), int(data["peak_bytes"]), float(data["gap"]),
             fixed_lengths=fixed_lengths(graph, sites) if data["batch"] == "local" else {},
         )  # fmt: skip
+
+
+def _sends_only_rows(strategy: Strategy) -> bool:
+    """Placed experts take any number of rows from each rank, if no rank shares another's tokens."""
+    pairing = strategy.factors and strategy.factors.pairing
+    if not pairing or not pairing.is_partner_free:
+        return False
+    return all(c is R or getattr(c, "factor", "") == pairing.factor for c in strategy.choices)
 
 
 def least_turn_seconds(sharding: Sharding) -> float:

@@ -6,6 +6,7 @@ rule's answer, and `routes.py` finds the cheapest collectives between two layout
 
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
 from shardsolve.spmd.frames import (
+    SEND,
     Cut,
     Frame,
     RankBatches,
@@ -44,7 +45,7 @@ from shardsolve.spmd.lowering import (
     substitute,
     traffic,
 )
-from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation, Place
+from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation, Pairing, Place
 from shardsolve.spmd.partition import Partition
 from shardsolve.spmd.pins import Pins, parse_layout, resolve_pins
 from shardsolve.spmd.registry import find_rule, register_rule, registered
@@ -57,9 +58,13 @@ from shardsolve.spmd.strategies import (
     list_strategies,
     slice_of,
     split_of,
+    with_pairs,
 )
 
 __all__ = [
+    "Pairing",
+    "SEND",
+    "with_pairs",
     "CLUSTER_NAMES",
     "COLLECTIVES",
     "FRAME",

@@ -18,6 +18,8 @@ from shardsolve.spmd.layouts import Layout, Mesh, chunks, quotient, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]
 Wait = Callable[[], object]
+# In a `Message`, what goes from one rank to one other.
+SEND = "send"
 
 
 _logs: list[list[Message]] = []
@@ -59,6 +61,18 @@ class Transport:
         received.copy_(rows)
         return self._note("all_to_all", rows, axis)
 
+    def all_to_all_uneven(
+        self,
+        received: Tensor,
+        received_rows: list[int],
+        sent: Tensor,
+        sent_rows: list[int],
+        axis: int,
+    ) -> None:
+        """The same with a number of rows from and for each rank. It waits for them."""
+        received.zero_()
+        self._note("all_to_all", max(received, sent, key=len), axis)
+
     def send_and_receive(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
     ) -> None:
@@ -66,6 +80,11 @@ class Transport:
 
         Those between two ranks arrive in the order in which they are listed.
         """
+        for _, inbox in receives:
+            inbox.zero_()
+        nbytes = max(sum(x.nbytes for _, x in posts) for posts in (sends, receives))
+        for log in _logs:
+            log.append(Message(SEND, nbytes, axis))
 
     def _note(self, collective: str, tensor: Tensor, axis: int) -> Wait:
         for log in _logs:
@@ -136,6 +155,12 @@ class Frame(Sizes):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash((super().__hash__(), self.mesh))
+
+    def along(self, axis: int) -> list[Frame]:
+        """The frames of the ranks that differ from this one only on an axis, to ask for sizes."""
+        before, after = self.coordinate[:axis], self.coordinate[axis + 1 :]
+        places = ((*before, place, *after) for place in range(self.mesh[axis]))
+        return [Frame(self, self.mesh, place, rows=self.rows) for place in places]
 
     def pieces(self, n: Dim, axes: tuple[int, ...]) -> tuple[int, list[int]]:
         """How the last of `axes` cuts what the others leave this rank: its start, and the sizes."""

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from fxmeta import Input, OpCall, Size, TensorSpec
-from fxmeta.graph import Message, Sizes, evaluate, in_context_of, op_name, sample, tensors_in
+from fxmeta.graph import (
+    Message,
+    Sizes,
+    evaluate,
+    has_cases,
+    in_context_of,
+    op_name,
+    sample,
+    tensors_in,
+)
 from shardsolve import _torch
 from shardsolve.spmd.frames import Frame, logged_messages, reduced
 from shardsolve.spmd.operation import Factors, LocalCall, Operand, Operation
@@ -44,6 +53,16 @@ class LocalContext:
             return 0
         return self.frame.bounds(*factor.cuts[0])[0] * evaluate(factor.inner, self.frame)
 
+    def ranges(self, name: str) -> list[range]:
+        """Each rank's piece of a factor along `part.exchange_axis`, or else this rank's alone."""
+        frame, axis, factor = self.frame, self.part.exchange_axis, self.part[name]
+        if not factor.cuts:
+            return [range(self.size(name))]
+        inner = evaluate(factor.inner, frame)
+        frames = [frame] if axis is None else frame.along(axis)
+        bounds = (each.bounds(*factor.cuts[0]) for each in frames)
+        return [range(start * inner, (start + size) * inner) for start, size in bounds]
+
     def sum(self, tensor: Tensor, *names: str) -> Tensor:
         """The sum over the ranks that split these factors, for each to use in its own way."""
         return _Sum.apply(tensor, self.frame, self.part.axes(*names))  # type: ignore[no-any-return]
@@ -74,6 +93,10 @@ class LocalOp:
     @property
     def __name__(self) -> str:
         return op_name(self.function).lstrip("_")
+
+    @property
+    def has_cases(self) -> bool:
+        return has_cases(self.function)
 
     def __call__(self, frame: Frame, *args: Any, **kwargs: Any) -> Any:
         return self.function(LocalContext(self.part, frame), *args, **kwargs)

@@ -53,6 +53,21 @@ class Place:
     inner: Dim
 
 
+@dataclass(frozen=True)
+class Pairing:
+    """Two factors that one axis may cut together, if the op's own function exchanges the pieces.
+
+    Attributes:
+        factor: The one that the results have.
+        partner: The other.
+        is_partner_free: Whether that may be cut by itself too.
+    """
+
+    factor: str
+    partner: str
+    is_partner_free: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Factors:
     """What a rule returns: an op described by its factors. `Operation.factors` makes one."""
@@ -75,6 +90,9 @@ class Factors:
     any_part: bool = False
     # Factors that are cut only as a whole, since they have another size in another tensor.
     indivisible: tuple[str, ...] = ()
+    pairing: Pairing | None = None
+    # A factor that is worth cutting only where the ranks can't share this many rows evenly.
+    spare: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)

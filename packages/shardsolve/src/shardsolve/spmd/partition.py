@@ -24,10 +24,14 @@ class Partition:
     """How an op's factors are split, as far as is known before a call.
 
     A rule's `rewrite` and `finish` get one, to work out the sizes among a rank's arguments.
+
+    Attributes:
+        exchange_axis: The mesh axis that cuts two factors together, if one does.
     """
 
     factors: tuple[FactorCuts, ...]
     results: tuple[tuple[tuple[Dim, ...], Layout], ...]
+    exchange_axis: int | None = None
 
     def __getitem__(self, name: str) -> FactorCuts:
         return next((f for f in self.factors if f.name == name), FactorCuts(name, 1, ()))
@@ -35,7 +39,7 @@ class Partition:
     def axes(self, *names: str) -> tuple[int, ...]:
         """The mesh axes that split these factors, or any factor if none is named."""
         chosen = [f for f in self.factors if not names or f.name in names]
-        return tuple(sorted(axis for f in chosen for _, axes in f.cuts for axis in axes))
+        return tuple(sorted({axis for f in chosen for _, axes in f.cuts for axis in axes}))
 
     def scaled(self, size: Dim, *names: str) -> int | Size:
         """A rank's part of a size that is a multiple of these factors."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fxmeta import Dim
@@ -35,11 +35,19 @@ class Slice:
         factor: The factor's name in the op's rule.
         outer: The size of what lies outside `n`, as a batch does in a product of batch and length.
         inner: The size of what lies inside it, as a head's features do in a product of heads.
+        partner: A second factor that the axis cuts, as experts are beside their tokens. The op then
+            exchanges its pieces between the ranks.
     """
 
     factor: str
     outer: Dim = 1
     inner: Dim = 1
+    partner: str = ""
+
+    @property
+    def alone(self) -> Slice:
+        """The same without its partner."""
+        return replace(self, partner="") if self.partner else self
 
     def size(self, factors: Factors) -> Dim:
         """The size `n` that is cut."""
@@ -47,7 +55,8 @@ class Slice:
 
     def __str__(self) -> str:
         plain = self.outer == self.inner == 1
-        return f"/{self.factor}" if plain else f"/{self.factor}({self.outer}|{self.inner})"
+        text = f"/{self.factor}" if plain else f"/{self.factor}({self.outer}|{self.inner})"
+        return f"{text}+{self.partner}" if self.partner else text
 
 
 # What an op does on one axis: cut a factor; or run whole, on values that are all replicated, all
@@ -78,25 +87,47 @@ class Strategy:
     @cached_property
     def part(self) -> Partition:
         """How each factor is cut."""
-        found = []
+        found, axes = [], _axes_by_slice(self.choices)
         for name, size in self.factors.sizes.items() if self.factors else ():
             assert self.factors
-            slices = dict.fromkeys(
-                c for c in self.choices if isinstance(c, Slice) and c.factor == name
-            )
-            cuts = tuple(
-                (s.size(self.factors), tuple(a for a, c in enumerate(self.choices) if c == s))
-                for s in slices
-            )
+            slices = [piece for piece in axes if piece.factor == name]
+            cuts = tuple((piece.size(self.factors), axes[piece]) for piece in slices)
             found.append(FactorCuts(name, size, cuts, next(iter(slices)).inner if slices else 1))
-        return Partition(
-            tuple(found), tuple(zip(self.operation.results, self.outputs, strict=True))
-        )
+        results = tuple(zip(self.operation.results, self.outputs, strict=True))
+        return Partition(tuple(found), results, next(iter(_paired_axes(self.choices)), None))
 
     @cached_property
     def calls(self) -> list[LocalCall]:
         """What a rank runs."""
         return lower(self.operation, self.factors, self.part)
+
+
+def _axes_by_slice(choices: tuple[Choice, ...]) -> dict[Slice, tuple[int, ...]]:
+    axes: dict[Slice, tuple[int, ...]] = {}
+    for axis, choice in enumerate(choices):
+        for piece in _slices_in(choice):
+            axes[piece] = (*axes.get(piece, ()), axis)
+    return axes
+
+
+def _slices_in(choice: Choice) -> tuple[Slice, ...]:
+    if not isinstance(choice, Slice):
+        return ()
+    return (choice.alone, Slice(choice.partner)) if choice.partner else (choice,)
+
+
+def _paired_axes(choices: tuple[Choice, ...]) -> list[int]:
+    return [axis for axis, c in enumerate(choices) if isinstance(c, Slice) and c.partner]
+
+
+def with_pairs(slices: Iterable[Slice], factors: Factors | None) -> list[Slice]:
+    """The slices that an op can take: these, and each with the partner that its rule allows."""
+    pairing, slices = factors and factors.pairing, list(slices)
+    if not (factors and pairing):
+        return slices
+    own = [piece for piece in slices if pairing.is_partner_free or piece.factor != pairing.partner]
+    paired = (replace(s, partner=pairing.partner) for s in slices if s.factor == pairing.factor)
+    return [*own, *paired] if pairing.partner in factors.sizes else own
 
 
 def split_of(piece: Slice, place: Place) -> Split:
@@ -132,7 +163,7 @@ def list_strategies(
         is_real = all(spec.dtype.is_floating_point for spec in operation.specs)
         if factors.linear and is_real:
             choices.append(P)
-    slices = list(slices)
+    slices = with_pairs(slices, factors)
     per_axis = [choices + _coarsest(slices, factors, n) if n > 1 else [R] for n in mesh]
     mixes = (build(operation, factors, mix, mesh) for mix in itertools.product(*per_axis))
     return [strategy for strategy in mixes if strategy]
@@ -144,7 +175,7 @@ def _coarsest(slices: list[Slice], factors: Factors | None, parts: int) -> list[
     def repeats(fine: Slice, coarse: Slice) -> bool:
         assert factors
         n, finer = coarse.size(factors), quotient(coarse.inner, fine.inner)
-        same_start = (fine.factor, fine.outer) == (coarse.factor, coarse.outer) and fine != coarse
+        same_start = replace(fine, inner=coarse.inner) == coarse and fine != coarse
         return same_start and finer is not None and isinstance(n, int) and n % parts == 0
 
     return [s for s in slices if not any(repeats(s, other) for other in slices)]
@@ -163,19 +194,23 @@ def build(
             (whole,) * len(operation.operands),
             (whole,) * len(operation.specs),
         )
-    slices = list(dict.fromkeys(c for c in choices if isinstance(c, Slice)))
-    for piece in slices:
+    slices, paired = _axes_by_slice(choices), _paired_axes(choices)
+    if len(paired) > 1:  # A collective runs along one axis.
+        return None
+    for piece, axes in slices.items():
         n = piece.size(factors)
-        for axis, choice in enumerate(choices):
-            n = chunks(n, mesh[axis])[-1] if choice == piece and isinstance(n, int) else n
+        for axis in axes:
+            n = chunks(n, mesh[axis])[-1] if isinstance(n, int) else n
         several = any(s.factor == piece.factor and s != piece for s in slices)
+        several |= len(axes) > 1 and any(choices[axis].factor == piece.factor for axis in paired)  # type: ignore[union-attr]
         if n == 0 or (several and piece.factor in factors.local_for):
             return None
 
     def given(index: int, choice: Choice) -> Placement:
         if isinstance(choice, Slice):
-            if place := factors.inputs[index].get(choice.factor):
-                return split_of(choice, place)
+            for piece in _slices_in(choice):
+                if place := factors.inputs[index].get(piece.factor):
+                    return split_of(piece, place)
             summed = choice.factor not in factors.outputs[0]
             choice = P if summed and index in factors.added else V
         elif choice is P:
