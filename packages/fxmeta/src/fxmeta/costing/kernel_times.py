@@ -24,6 +24,8 @@ NORMS = {
 }  # fmt: skip
 # The longest row that a softmax keeps in the cache between its passes.
 CACHED_ROW = 2**14
+CPU_KEY_BLOCK = 512
+VARLEN = {_torch.VARLEN_ATTENTION, _torch.VARLEN_ATTENTION_BACKWARD}
 COPIES = {aten.copy_, aten.clone, aten.cat, _torch.TO_COPY.overloadpacket}
 
 
@@ -37,13 +39,29 @@ def kernel_cost(
     moved = sum(map(_distinct_bytes, [*read, *outputs]))
     dtype = next((t.dtype for t in inputs if t.is_floating_point()), torch.float32)
     if device.kind != "cuda":
-        return flops, device.seconds(flops, moved, dtype)
+        return flops, device.seconds(flops * _met_on_cpu(op, args, kwargs), moved, dtype)
     if flops:
         return flops, device.seconds(flops / _share(device, op, args, kwargs, dtype), moved, dtype)
     moved += _reread_bytes(op, args, inputs)
     elements = outputs[0].numel() if _is_strided(op, inputs, outputs) else 0
     least = device.launch_seconds + strided_seconds(device, elements)
     return 0, max(least, device.seconds(0, moved, dtype))
+
+
+def _met_on_cpu(op: Any, args: Any, kwargs: Any) -> float:
+    """The share of causal attention that isn't skipped, which happens a block of keys at a time."""
+    if "scaled_dot_product" not in op.__name__:
+        return 1.0
+    call = bind_arguments(op, args, kwargs)
+    keys = max(call["key"].shape[-2], CPU_KEY_BLOCK)
+    return (1 + CPU_KEY_BLOCK / keys) / 2 if call.get("is_causal") else 1.0
+
+
+def _varlen_keys(call: dict[str, Any]) -> float:
+    """How many keys a query meets, on average, in causal documents of the greatest length."""
+    length, window = call["max_k"], call["window_size_left"]
+    seen = length if window < 0 else min(length, window + 1)
+    return float(seen * (1 - seen / length / 2))
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
@@ -86,6 +104,13 @@ def _share(device: Device, op: Any, args: Any, kwargs: Any, dtype: torch.dtype) 
             fallback="efficient" in op.__name__ and dtype.itemsize == 2,
         )  # fmt: skip
         return share / met
+    if packet in VARLEN:
+        call = bind_arguments(op, args, kwargs)
+        queries, heads, width = call["query"].shape
+        return attention_share(
+            device, heads, queries, _varlen_keys(call), width,
+            backward="backward" in op.__name__, masked=False, fallback=False,
+        )  # fmt: skip
     if packet in PRODUCTS:
         left, right = args[PRODUCTS[packet] :][:2]
         (m, k), n = left.shape[-2:], right.shape[-1]
@@ -111,6 +136,10 @@ def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
         pairs = math.prod(call["query"].shape[:-1]) * call["key"].shape[-2]
         scores, mix = 2 * pairs * call["query"].shape[-1], 2 * pairs * call["value"].shape[-1]
         return int(3 * scores + 2 * mix if "backward" in op.__name__ else scores + mix)
+    if packet in VARLEN:
+        call = bind_arguments(op, args, kwargs)
+        products = 5 if "backward" in op.__name__ else 2
+        return int(2 * products * call["query"].numel() * _varlen_keys(call))
     if packet is _torch.GROUPED_MM:
         left, right = args[:2]
         return int(

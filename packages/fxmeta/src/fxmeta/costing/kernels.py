@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fxmeta import _torch
+from fxmeta.attention import MAX_FLASH_HEAD, device_kind
 from fxmeta.graph import RmsNorm
 from fxmeta.hardware import Device
 
 aten = torch.ops.aten
-MAX_FLASH_HEAD, MAX_CUDNN_HEAD = 256, 128
+MAX_CUDNN_HEAD = 128
 
 
 def _attention(
@@ -81,6 +82,7 @@ CUDA_KERNELS: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.rms_norm.default: _rms_norm,
     RmsNorm(): _rms_norm,
+    device_kind: lambda device, x: "cuda",
 }
 
 

@@ -9,7 +9,7 @@ import torch
 
 from fxmeta import _torch
 from fxmeta.costing.kernel_times import kernel_cost
-from fxmeta.graph import tensor_arguments
+from fxmeta.graph import repeats, tensor_arguments
 from fxmeta.hardware import Device
 
 aten = torch.ops.aten
@@ -51,11 +51,11 @@ class Watcher(_torch.TorchDispatchMode):
             flops, seconds = kernel_cost(
                 self.device, op, args, kwargs or {}, result, inputs, outputs or inputs[:1]
             )
-            self.flops += flops
-            self.seconds += seconds
-            self.host_seconds += self.device.dispatch_seconds
+            self.flops += round(flops * repeats())
+            self.seconds += seconds * repeats()
+            self.host_seconds += self.device.dispatch_seconds * repeats()
         elif op.is_view:
-            self.host_seconds += VIEW_SHARE * self.device.dispatch_seconds
+            self.host_seconds += VIEW_SHARE * self.device.dispatch_seconds * repeats()
         return result
 
     def _freed(self, nbytes: int) -> None:

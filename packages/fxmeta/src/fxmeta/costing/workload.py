@@ -176,7 +176,7 @@ def _model_flops(graph: fx.GraphModule, device: Device) -> dict[str, int]:
         cost = node_meta(node).get("cost") or op_cost(OpCall.of(node), device)[0]
         if not (flops := cost.flops):
             continue
-        if op_name(operator_of(node)) == "scaled_dot_product_attention":
+        if op_name(operator_of(node)) in ("scaled_dot_product_attention", "masked_attention"):
             # A fused kernel's backward makes the scores again.
             flops = min(flops, 3 * cost.forward_flops)
             flops //= 2 if arguments(node).get("is_causal") is True else 1

@@ -16,7 +16,7 @@ from fxmeta.graph.batch_dims import (
     mark_batch_dims,
     mark_rows_if_suited,
 )
-from fxmeta.graph.cases import Case, InCase, assumed_case, has_cases
+from fxmeta.graph.cases import Case, InCase, assumed_case, has_cases, repeated, repeats
 from fxmeta.graph.checksumming import checksums, start_checksums
 from fxmeta.graph.collector import rare_full_collections
 from fxmeta.graph.cost import Allocation, Cost, Message
@@ -125,6 +125,8 @@ from fxmeta.graph.subgraphs import at_sizes, needed_nodes, subgraph
 from fxmeta.graph.trees import HOLE, SYMBOLIC, Template, flatten, is_dynamic, unflatten
 
 __all__ = [
+    "repeated",
+    "repeats",
     "Case",
     "InCase",
     "assumed_case",

@@ -7,7 +7,8 @@ that of the usual case, and its memory the larger of that and the worst case.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,24 @@ _assumed: ContextVar[Case | None] = ContextVar("case", default=None)
 def assumed_case(tensor: Tensor) -> Case | None:
     """For an op's forward to ask; `None` in a real step."""
     return _assumed.get() or (Case.USUAL if isinstance(tensor, _torch.FakeTensor) else None)
+
+
+_repeats: ContextVar[float] = ContextVar("repeats", default=1)
+
+
+@contextmanager
+def repeated(times: float) -> Iterator[None]:
+    """On fake tensors, the block's kernels and messages stand for so many like them."""
+    token = _repeats.set(repeats() * times)
+    try:
+        yield
+    finally:
+        _repeats.reset(token)
+
+
+def repeats() -> float:
+    """How many times what runs now is to be counted."""
+    return _repeats.get()
 
 
 def has_cases(op: Any) -> bool:

@@ -16,6 +16,7 @@ from fxmeta import _torch
 from fxmeta.graph import copy_graph, node_meta, spec_of
 from fxmeta.tracing.attention import group_keys
 from fxmeta.tracing.expert_blocks import fuse_experts
+from fxmeta.tracing.long_masks import tile_masks
 from fxmeta.tracing.norms import fuse_norms
 from fxmeta.tracing.slices import join_slices
 
@@ -40,6 +41,7 @@ def fuse_activations(
     slices: bool = False,
     keys: bool = False,
     experts: bool = False,
+    masks_from: int | None = None,
 ) -> fx.GraphModule:
     """Replace each formula for GELU or SiLU by that op. Results change only by rounding.
 
@@ -51,6 +53,8 @@ def fuse_activations(
             suits CPUs. On CUDA a mask with grouped heads can lose the fused kernel.
         experts: Make one op of each mixture of experts that is written with grouped products.
             Only that op can be sharded.
+        masks_from: From this many keys on, attention computes its mask in tiles and skips the
+            hidden ones, as for a sliding window or packed rows.
 
     Returns:
         A copy, or the graph itself if it has no such formula.
@@ -58,6 +62,7 @@ def fuse_activations(
     graph = fuse_experts(graph) if experts else graph
     graph = fuse_norms(graph) if norms else graph
     graph = join_slices(graph) if slices else graph
+    graph = tile_masks(graph, masks_from) if masks_from else graph
     graph = group_keys(graph) if keys else graph
     if not _formulas(graph.graph):
         return graph

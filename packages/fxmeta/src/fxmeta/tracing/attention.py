@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from fxmeta.attention import MaskFormula, as_rows, documents_in, formula_of
 from fxmeta.graph import (
     ScheduledNumber,
     Size,
@@ -29,9 +30,11 @@ from fxmeta.graph import (
     symbols_in,
     tensor_specs,
 )
+from fxmeta.tracing.hints import current_hints
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
+# A larger mask is judged by its formula, if it has one.
 MAX_MASK_ELEMENTS = 2**31
 # A mask is looked at in blocks of rows: whole, it can take more memory than the step without it.
 BLOCK_ELEMENTS = 2**18
@@ -80,7 +83,7 @@ def restore_attention_kernels(
 def group_keys(graph: fx.GraphModule) -> fx.GraphModule:
     """Give attention its keys and values before their heads are repeated, in a copy if any are."""
     calls = graph.graph.find_nodes(op="call_function", target=ATTENTION)
-    if not any(_grouped(arguments(node)) for node in calls):
+    if not any(grouped(arguments(node)) for node in calls):
         return graph
     result = copy_graph(graph)
     for node in result.graph.find_nodes(op="call_function", target=ATTENTION):
@@ -91,13 +94,13 @@ def group_keys(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def _set_arguments(node: fx.Node, call: dict[str, Any]) -> None:
-    call = call | _grouped(call)
+    call = call | grouped(call)
     names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
     node.args = tuple(call[name] for name in names)
     node.kwargs = {"scale": call["scale"], "enable_gqa": call["enable_gqa"]}
 
 
-def _grouped(call: Mapping[str, Any]) -> dict[str, Any]:
+def grouped(call: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that leave the repeating of heads to attention; none if nothing is repeated."""
     key, value = _before_repeat(call["key"]), _before_repeat(call["value"])
     if not key or not value or spec_of(key).sizes[:2] != spec_of(value).sizes[:2]:
@@ -137,7 +140,11 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
     spec = spec_of(mask)
     if any(len(x.shape) != 2 or x.requires_grad for x in map(spec_of, _inputs(sources))):
         return None  # Only a mask of padding is usually all ones.
-    if len(spec.shape) < 2 or spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS:
+    if len(spec.shape) < 2:
+        return None
+    is_long = spec.shape[-1] * spec.shape[-2] > MAX_MASK_ELEMENTS
+    formula = formula_of(mask) if is_long and current_hints().reads_long_masks else None
+    if is_long and not formula:
         return None
     lengths = symbols_in(spec.sizes[-2:])
     trials = (
@@ -145,7 +152,12 @@ def _mask_kind(mask: fx.Node, constants: Mapping[str, Tensor], example: Sizes) -
         Sizes({name: min(size, 3) for name, size in example.items()}),
     )
     try:
-        kinds = {_kind_of(_blocks(sources, constants, sizes)) for sizes in trials}
+        kinds = {
+            _formula_kind(mask, *formula, constants, sizes)
+            if formula
+            else _kind_of(_blocks(sources, constants, sizes))
+            for sizes in trials
+        }
     except (RuntimeError, IndexError):  # Those sizes aren't valid for this model.
         return None
     return kinds.pop() if len(kinds) == 1 else None
@@ -155,11 +167,8 @@ def _inputs(nodes: list[fx.Node]) -> list[fx.Node]:
     return [node for node in nodes if node.op == "placeholder" and tensor_specs(node)]
 
 
-def _blocks(
-    nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes
-) -> Iterator[tuple[int, Tensor]]:
-    """The last node's value in blocks of rows, each with the number of its first row."""
-    late = _by_rows(nodes)
+def _values(nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes) -> dict[fx.Node, Any]:
+    """With ones for the inputs."""
     values: dict[fx.Node, Any] = {}
     for node in nodes:
         if _inputs([node]):
@@ -168,8 +177,40 @@ def _blocks(
             values[node] = torch.ones(shape, dtype=spec.dtype, device=spec.device)
         elif node.op != "call_function":
             values[node] = sizes if node.op == "placeholder" else constants[node.target]
-        elif node not in late:
+        else:
             values[node] = _call(node, values)
+    return values
+
+
+def _formula_kind(
+    mask: fx.Node,
+    formula: MaskFormula,
+    nodes: list[fx.Node],
+    constants: Mapping[str, Tensor],
+    sizes: Sizes,
+) -> str | None:
+    """In a time that grows with the length, and not with its square."""
+    values = _values(ancestors(*nodes), constants, sizes)
+    vectors = [as_rows(values[node]).cpu() for node in nodes]
+    queries, keys = (evaluate(size, sizes) for size in spec_of(mask).sizes[-2:])
+    rows = range(max(map(len, vectors), default=1))
+    with torch.device("cpu"):
+        each = ([x[row % len(x)] for x in vectors] for row in rows)
+        if queries == keys and all(documents_in(formula, x, keys, None) == [0, keys] for x in each):
+            return "causal"
+    whole = [(x.min(), x.max()) for x in vectors]
+    ends = (
+        (torch.tensor(0, device="cpu"), torch.tensor(n - 1, device="cpu")) for n in (queries, keys)
+    )
+    return "open" if formula.bounds(whole, *ends)[0] else None
+
+
+def _blocks(
+    nodes: list[Any], constants: Mapping[str, Tensor], sizes: Sizes
+) -> Iterator[tuple[int, Tensor]]:
+    """The last node's value in blocks of rows, each with the number of its first row."""
+    late = _by_rows(nodes)
+    values = _values([node for node in nodes if node not in late], constants, sizes)
     rows, columns = (evaluate(size, sizes) for size in spec_of(nodes[-1]).sizes[-2:])
     step = max(1, BLOCK_ELEMENTS // max(1, columns))
     for start in range(0, rows, step):

@@ -43,6 +43,7 @@ class Hints:
         trained: The leaves that it has shown to give gradients, where their trials gave none.
         restless: The lines whose answers keep changing.
         switches_masks: Whether an all-ones mask may be guarded and left out.
+        reads_long_masks: Whether a mask that is too large to compute is judged by its formula.
         is_as_released: Capture as release 9f75222 did, for the sake of its plan files.
         runs: Whether the graph itself will be called. If not, no code is generated for it.
     """
@@ -57,6 +58,7 @@ class Hints:
     trained: Collection[str] = ()
     restless: Collection[str] = ()
     switches_masks: bool = False
+    reads_long_masks: bool = True
     is_as_released: bool = False
     runs: bool = True
 

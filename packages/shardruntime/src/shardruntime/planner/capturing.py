@@ -28,9 +28,10 @@ def hints_for(saved: Plan | None) -> dict[str, Any]:
     """What makes capture give the graph that a saved plan was made for."""
     if saved is None:
         return {}
+    hints = {"reads_long_masks": "tiled_masks_from" in saved.decisions}
     if "values" not in saved.explanation:
-        return {"is_as_released": True}
-    return {} if saved.explanation["values"]["unpadded"] else {"switches_masks": False}
+        return hints | {"is_as_released": True}
+    return hints if saved.explanation["values"]["unpadded"] else hints | {"switches_masks": False}
 
 
 def capture_joined(

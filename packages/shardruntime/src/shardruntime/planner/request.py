@@ -23,6 +23,8 @@ from shardsolve.spmd import Mesh, Pins
 
 PIPELINE = "pipeline"
 STRATEGIES = ("auto", *PRESETS, PIPELINE)
+# Over fewer keys a dense mask is small, and quicker than the kernel launches for its tiles.
+TILED_MASKS_FROM = {"cpu": 2048, "cuda": 8192}
 
 
 class Fusions(NamedTuple):
@@ -31,6 +33,7 @@ class Fusions(NamedTuple):
     fused_norms: bool
     grouped_keys: bool
     fused_experts: bool
+    tiled_masks_from: int
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,17 @@ class Request:
     @property
     def fusions(self) -> Fusions:
         """The optional rewrites that `fused` applies: a saved plan's, or else the device's."""
-        return self.saved_fusions or Fusions(True, self.cluster.device.kind == "cpu", True)
+        kind = self.cluster.device.kind
+        return self.saved_fusions or Fusions(True, kind == "cpu", True, TILED_MASKS_FROM[kind])
 
     def fused(self, graph: fx.GraphModule) -> fx.GraphModule:
         """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
         if self.devices == 1:
             return graph
-        norms, keys, experts = self.fusions
-        return fuse_activations(graph, norms=norms, slices=norms, keys=keys, experts=experts)
+        norms, keys, experts, length = self.fusions
+        return fuse_activations(
+            graph, norms=norms, slices=norms, keys=keys, experts=experts, masks_from=length
+        )
 
     @property
     def host_bytes(self) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxmeta import Dim, Size
-from fxmeta.graph import Message, Sizes, evaluate, symbols_in
+from fxmeta.graph import Message, Sizes, evaluate, repeats, symbols_in
 from shardsolve.spmd.layouts import Layout, Mesh, chunks, quotient, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]
@@ -84,7 +84,7 @@ class Transport:
             inbox.zero_()
         nbytes = max(sum(x.nbytes for _, x in posts) for posts in (sends, receives))
         for log in _logs:
-            log.append(Message(SEND, nbytes, axis))
+            log += [Message(SEND, nbytes, axis)] * round(repeats())
 
     def _note(self, collective: str, tensor: Tensor, axis: int) -> Wait:
         for log in _logs:

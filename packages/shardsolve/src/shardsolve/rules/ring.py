@@ -1,0 +1,104 @@
+"""Ring attention: queries stay, and each rank's keys and values come by in turn.
+
+At step `s` a rank gets the keys of the rank `s` before it, straight from there, and in backward
+returns their gradients. Keys of which it sees none aren't sent, so a window needs only neighbours.
+
+Under a causal mask later queries have more work. So each rank first swaps the second half of its
+positions with the rank at its mirror place, and then all have the same work at every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fxmeta.attention import Band, Keys, Tiler, by_positions
+from shardsolve.spmd import LocalContext
+
+
+class _Turn(NamedTuple):
+    """Who gets this rank's keys and whose it gets, if anyone; and how many those are."""
+
+    target: int | None
+    source: int | None
+    length: int
+
+
+class Ring(Keys):
+    """Keys that are split like the queries. Costing takes the last rank's place, as its busiest."""
+
+    def __init__(self, context: LocalContext, band: Band, is_costed: bool) -> None:
+        assert context.part.exchange_axis is not None
+        self.transport, self.axis = context.frame.transport, context.part.exchange_axis
+        self.rank, pieces = context.frame.coordinate[self.axis], [*map(context.ranges, "qk")]
+        if is_costed:
+            self.rank, pieces = len(pieces[0]) - 1, [*map(_like_the_first, pieces)]
+        is_long = band.behind is None or 2 * band.behind > pieces[0][-1].stop
+        self.is_swapped = band.ahead == 0 and is_long and pieces[0] == pieces[1]
+        self.mirror, self.own = len(pieces[0]) - 1 - self.rank, pieces[0][self.rank]
+        self.all_queries, self.all_keys = map(self._spans, pieces)
+        self.queries = self.all_queries[self.rank]
+
+    def _spans(self, pieces: list[range]) -> list[list[range]]:
+        if not self.is_swapped:
+            return [[piece] for piece in pieces]
+        pairs = zip(pieces, reversed(pieces), strict=True)
+        return [[own[: len(own) // 2], other[len(other) // 2 :]] for own, other in pairs]
+
+    def steps(self, tiler: Tiler) -> list[tuple[_Turn | None, Sequence[range]]]:
+        def needs(reader: int, owner: int) -> bool:
+            return any(tiler(a, b) for a in self.all_queries[reader] for b in self.all_keys[owner])
+
+        rank, count = self.rank, len(self.all_keys)
+        found: list[tuple[_Turn | None, Sequence[range]]] = [(None, self.all_keys[rank])]
+        for step in range(1, count):
+            target, source = (rank + step) % count, (rank - step) % count
+            sends, gets = needs(target, rank), needs(rank, source)
+            spans = self.all_keys[source] if gets else []
+            turn = _Turn(target if sends else None, source if gets else None, sum(map(len, spans)))
+            # A step that sends nothing still shows that the op may, so that no rank skips it.
+            if sends or gets or step == 1:
+                found.append((turn, spans))
+        return found
+
+    def arranged(self, x: Tensor) -> Tensor:
+        return self._swapped(x, len(self.queries[-1]))
+
+    def restored(self, x: Tensor) -> Tensor:
+        return self._swapped(x, len(self.own) - len(self.own) // 2)
+
+    def _swapped(self, x: Tensor, length: int) -> Tensor:
+        if not self.is_swapped or self.mirror == self.rank:
+            return x
+        kept = len(self.own) // 2
+        (half,) = self._exchange([x[:, :, kept:]], _Turn(self.mirror, self.mirror, length))
+        result = by_positions(x, kept + length)
+        result[:, :, :kept], result[:, :, kept:] = x[:, :, :kept], half
+        return result
+
+    def fetch(self, step: _Turn | None, own: list[Tensor]) -> list[Tensor]:
+        return own if step is None else self._exchange(own, step)
+
+    def add(self, step: _Turn | None, gradients: list[Tensor], totals: list[Tensor]) -> None:
+        if step is not None:
+            length = 0 if step.target is None else totals[0].shape[2]
+            returned = self._exchange(gradients, _Turn(step.source, step.target, length))
+            for total, part in zip(totals, returned if length else (), strict=False):
+                total.add_(part)
+
+    def _exchange(self, tensors: list[Tensor], turn: _Turn) -> list[Tensor]:
+        inboxes = [by_positions(x, turn.length) for x in tensors]
+        sends, receives = (
+            [] if peer is None else [(peer, x.transpose(1, 2).contiguous()) for x in each]
+            for peer, each in ((turn.target, tensors), (turn.source, inboxes))
+        )
+        self.transport.send_and_receive(sends, receives, self.axis)
+        return inboxes
+
+
+def _like_the_first(pieces: list[range]) -> list[range]:
+    """Pieces that are all as large as the largest."""
+    size, last = len(pieces[0]), pieces[-1].stop - len(pieces[0])
+    return [range(min(i * size, last), min(i * size, last) + size) for i in range(len(pieces))]
