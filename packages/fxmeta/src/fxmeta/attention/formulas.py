@@ -129,7 +129,7 @@ class _FormulaReader:
         name = op_name(node.target).strip("_").removeprefix("logical_").removeprefix("bitwise_")
         if name in ("ones", "new_ones", "zeros", "new_zeros") and spec.dtype == torch.bool:
             return self._step("ge" if name.endswith("ones") else "lt", QUERY, 0)
-        sources = [node_meta(x)["spec"] for x in node.all_input_nodes]
+        sources: list[Any] = [node_meta(x)["spec"] for x in node.all_input_nodes]
         if not sources or not isinstance(sources[0], TensorSpec):
             return None
         if name in ("clone", "contiguous", "expand", "slice", "to", "unsqueeze"):

@@ -16,7 +16,7 @@ from fxmeta.costing import Workload, value_facts
 from fxmeta.graph import cost_of, node_meta
 from shardruntime.planner.request import Request
 from shardruntime.planner.search import Solution
-from shardruntime.planner.styles import axis_styles
+from shardruntime.planner.styles import axis_styles, op_ways
 from shardruntime.running import HeldWeight, cluster_of, example_frame, messages_of
 from shardsolve import Layout, Sharding
 from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, link_seconds
@@ -41,6 +41,7 @@ def explain(
         "recomputed_share": schedule.recomputed_share,
         "recomputed_seconds": schedule.recomputed_seconds,
         "offloaded_bytes": schedule.offloaded_bytes,
+        "ops": op_ways(solution.sharding),
         "unruled": solution.sharding.unruled,
         "values": value_facts(graph, request.cluster.device),
         "gap": solution.sharding.gap,

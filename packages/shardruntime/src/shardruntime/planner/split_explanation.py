@@ -23,7 +23,7 @@ from shardruntime.planner.explanation import (
 )
 from shardruntime.planner.request import Request
 from shardruntime.planner.split_costs import SplitSolution
-from shardruntime.planner.styles import axis_styles
+from shardruntime.planner.styles import axis_styles, op_ways
 from shardruntime.running import sharding_of
 
 # More would be too thin to see. The rest repeat.
@@ -52,6 +52,7 @@ def explain_split(graph: fx.GraphModule, found: SplitSolution, request: Request)
         "recomputed_share": sum(shares) / (sum(forwards) or 1) + ends.repeats_forward,
         "recomputed_seconds": body.count * max(again),
         "offloaded_bytes": found.offloaded_bytes,
+        "ops": sorted({way for part in parts for way in op_ways(part)}),
         "unruled": sorted({name for part in parts for name in part.unruled}),
         "values": value_facts(graph, device),
         "gap": sharding.gap,

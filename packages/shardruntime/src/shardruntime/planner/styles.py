@@ -1,8 +1,9 @@
 """Names what a sharding does along each mesh axis, whichever strategy it was searched under.
 
 Each parameter is judged by the ops that apply it to activations. One that cuts the parameter is
-tensor parallel. One that cuts only activations is data, sequence or spatially parallel, by what it
-cuts, and FSDP if the parameter is stored in shards along that axis.
+tensor parallel, or expert parallel if it cuts it into experts. One that cuts only activations is
+data, sequence or spatially parallel, by what it cuts, and FSDP if the parameter is stored in shards
+along that axis.
 """
 
 from __future__ import annotations
@@ -13,10 +14,14 @@ from collections.abc import Iterator, Mapping
 from torch import fx
 
 from fxmeta import Dim
+from fxmeta.attention import MaskedAttention
 from fxmeta.graph import batch_inputs, is_parameter, op_name, operator_of, spec_of, symbols_in
 from shardsolve import Sharding
 from shardsolve.search import Site, find_sites
 from shardsolve.spmd import Choice, Slice, Split
+
+EXPERT_WAYS = {("t", "e"): "sent", ("e", ""): "placed", ("h", ""): "hidden"}
+ATTENTION_WAYS = {("q", "k"): "ring", ("q", ""): "gathered"}
 
 
 def axis_styles(graph: fx.GraphModule, sharding: Sharding) -> list[dict[str, float]]:
@@ -36,10 +41,24 @@ def axis_styles(graph: fx.GraphModule, sharding: Sharding) -> list[dict[str, flo
             stored = sharding.stored[str(weight.target)]
             for styles, choice, placement in zip(found, choices, stored, strict=True):
                 style = _style(site, operand, choice, lengths)
-                if style != "tensor" and isinstance(placement, Split):
+                if style not in ("tensor", "expert") and isinstance(placement, Split):
                     style = "fsdp" if style == "data" else f"{style}_fsdp"
                 styles[style] += spec_of(weight).nbytes / len(uses)
     return [_shares(styles) for styles in found]
+
+
+def op_ways(sharding: Sharding) -> list[str]:
+    """How it runs experts and long attention, as keys of the legend's `OP_REMARKS`."""
+    found = set()
+    for strategy in set(sharding.strategies.values()):
+        cuts = {(c.factor, c.partner) for c in strategy.choices if isinstance(c, Slice)}
+        pairing, op = strategy.factors and strategy.factors.pairing, strategy.operation.op
+        if pairing and pairing.is_partner_free:
+            found |= {"routed", *(way for cut, way in EXPERT_WAYS.items() if cut in cuts)}
+        elif op_name(op).endswith("attention"):
+            found |= {way for cut, way in ATTENTION_WAYS.items() if cut in cuts}
+            found |= {"tiled"} if isinstance(op, MaskedAttention) else set()
+    return sorted(found)
 
 
 def _uses(weight: fx.Node, sites: Mapping[fx.Node, Site]) -> Iterator[tuple[Site, int]]:
@@ -57,6 +76,10 @@ def _uses(weight: fx.Node, sites: Mapping[fx.Node, Site]) -> Iterator[tuple[Site
 def _style(site: Site, operand: int, choice: Choice, lengths: set[Dim]) -> str:
     if not isinstance(choice, Slice) or site.factors is None:
         return "whole"
+    pairing = site.factors.pairing
+    if pairing and pairing.is_partner_free and pairing.partner in (choice.factor, choice.partner):
+        return "expert"
+    choice = choice.alone
     if choice.factor in site.factors.inputs[operand]:
         return "tensor"
     size = choice.size(site.factors)

@@ -9,7 +9,7 @@ from typing import Any
 from ckptsolve.staging import WeightPlacement
 from shardsolve import Cluster
 
-VERSION = 6
+VERSION = 7
 # Follows an input's shape in `model["inputs"]`, where its rows aren't where they would be guessed.
 BATCH_DIM = " with the batch dimension "
 

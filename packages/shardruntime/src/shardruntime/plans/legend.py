@@ -19,6 +19,7 @@ COLLECTIVES = {
     "reduce_scatter": "RS",
     "all_reduce": "AR",
     "all_to_all": "A2A",
+    "send": "P2P",
 }
 SYMBOLS = {
     "R": "whole on every rank",
@@ -55,6 +56,16 @@ PIPELINE = {
     "in flight": "micro-batches that wait for their backward",
 }
 ESTIMATES = "A preset that lost has only rough estimates, without offloading or a chunked loss."
+# By the keys of `explanation.ops`.
+OP_REMARKS = {
+    "sent": "Tokens are sent to the ranks that hold their experts.",
+    "placed": "Ranks with the same tokens each run some of the experts.",
+    "hidden": "Experts are split by their hidden features.",
+    "routed": "The time is predicted for even routing. The peak holds for any routing.",
+    "ring": "Attention passes keys and values around a ring.",
+    "gathered": "Attention is split by position, with all keys gathered.",
+    "tiled": "Masks are computed in tiles. The time is predicted for one unpadded document a row.",
+}
 MFU = "the share of the devices' peak FLOP rate that does the model's work, without recomputation"
 
 

@@ -19,6 +19,7 @@ STYLES = {
     "data": "data parallel",
     "fsdp": "FSDP",
     "tensor": "tensor parallel",
+    "expert": "expert parallel",
     "sequence": "sequence parallel",
     "sequence_fsdp": "sequence-parallel FSDP",
     "spatial": "spatially parallel",

@@ -22,7 +22,7 @@ ALIGNMENT = 16
 @register_rule(Experts)
 def experts(op: Operation) -> Factors:
     run: FeedForward = op.op.run
-    weights, hidden, added = iter(op.operands[3:]), {}, []
+    weights, hidden = iter(op.operands[3:]), dict[Operand, tuple[int, Any]]()
     sizes = {"_aligned": max(1, ALIGNMENT // op.operands[3].spec.dtype.itemsize)}
     for index, up in enumerate(run.ups):
         sizes[parts := f"_parts{index}"] = up.parts
@@ -31,8 +31,7 @@ def experts(op: Operation) -> Factors:
         if up.has_bias:
             hidden[next(weights)] = 1, names
     hidden[next(weights)] = 2 if run.down.is_transposed else 1, ("h", "_aligned")
-    added += weights
-    return _factors(op, op.op, op.operands, hidden, added, sizes)
+    return _factors(op, op.op, op.operands, hidden, list(weights), sizes)
 
 
 def expert_factors(

@@ -171,7 +171,9 @@ class Sharding:
         @cache
         def strategy(operation: Any, factors: Any, slices: Any, labels: tuple[str, ...]) -> Any:
             wholes = [R] if factors is None else [R, V, P] if factors.linear else [R, V]
-            known = {str(choice): choice for choice in (*wholes, *with_pairs(slices, factors))}
+            known: dict[str, Any] = {
+                str(choice): choice for choice in (*wholes, *with_pairs(slices, factors))
+            }
             if len(labels) != len(mesh) or not known.keys() >= set(labels):
                 return None
             return build(operation, factors, tuple(known[label] for label in labels), mesh)
