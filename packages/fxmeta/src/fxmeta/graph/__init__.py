@@ -29,7 +29,6 @@ from fxmeta.graph.experts import (
     Projection,
     assumed_sizes,
     sort_slots,
-    weighted_sum,
 )
 from fxmeta.graph.meta import (
     Flag,
@@ -139,7 +138,6 @@ __all__ = [
     "Projection",
     "assumed_sizes",
     "sort_slots",
-    "weighted_sum",
     "CONSTANT",
     "HOLE",
     "SYMBOLIC",

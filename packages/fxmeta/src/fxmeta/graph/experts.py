@@ -124,14 +124,16 @@ class Experts:
     Attributes:
         run: Gives the experts' results for `(rows, groups, *weights)`.
         dtype: Of the result.
+        is_in_tuple: Whether it gives that as a leaf does, in a tuple.
     """
 
     run: Callable[..., Tensor]
     dtype: torch.dtype
+    is_in_tuple: bool = False
     __name__ = "experts"
     has_cases = True
 
-    def __call__(self, tokens: Tensor, chosen: Tensor, gates: Tensor, *weights: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, chosen: Tensor, gates: Tensor, *weights: Tensor) -> Any:
         order, starts = sort_slots(chosen, len(weights[0]))
         if case := assumed_case(tokens):
             groups = Groups.of(assumed_sizes(len(order), len(weights[0]), case), tokens.device)
@@ -141,7 +143,12 @@ class Experts:
             groups = Groups(starts[1:], len(order))
         results = self.run(_Spread.apply(tokens, order, chosen.shape[1]), groups, *weights)
         results = torch.empty_like(results).index_copy_(0, order, results)
-        return weighted_sum(results, gates).to(self.dtype)
+        return self.combined(results, gates)
+
+    def combined(self, results: Tensor, gates: Tensor) -> Any:
+        """The op's result from those of all slots."""
+        total = _weighted_sum(results, gates).to(self.dtype)
+        return (total,) if self.is_in_tuple else total
 
 
 def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -151,7 +158,7 @@ def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(keys, edges, out_int32=True)
 
 
-def weighted_sum(results: Tensor, gates: Tensor) -> Tensor:
+def _weighted_sum(results: Tensor, gates: Tensor) -> Tensor:
     """For each token, the sum over its slots' results, each times its gate."""
     results, gates = results.unflatten(0, gates.shape), gates.unsqueeze(-1)
     if gates.itemsize <= results.itemsize:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from fxmeta import _torch
 from fxmeta.graph import (
+    Dim,
     Experts,
     Size,
     Sizes,
@@ -83,7 +84,7 @@ def _routing(
     shape = spec_of(chosen).sizes
     require(len(shape) == 2 and shape[0] == spec_of(tokens).sizes[0])
     require(not spec_of(chosen).dtype.is_floating_point and not read_symbols_in(shape))
-    last, after = _combined(layers.result, (shape[0], spec_of(layers.result).sizes[1]))
+    last, after = _combined(layers.result, shape[0])
     given = {tokens, chosen, layers.result}
     others = {x for node in after for x in node.all_input_nodes} - after
     gates, *more = {*_gates(others, given, shape)} or [None]
@@ -106,7 +107,7 @@ def _routing(
     return last, (tokens, chosen, gates)
 
 
-def _combined(result: fx.Node, shape: tuple[Any, Any]) -> tuple[fx.Node, set[fx.Node]]:
+def _combined(result: fx.Node, tokens: Dim) -> tuple[fx.Node, set[fx.Node]]:
     """The first node with a row for each token that all of the experts' results flow into."""
     after, pending = {result}, set(result.users)
     while pending:
@@ -114,7 +115,8 @@ def _combined(result: fx.Node, shape: tuple[Any, Any]) -> tuple[fx.Node, set[fx.
         require(built_in_name(node) in ROUTING)
         after.add(node)
         is_summed = any(built_in_name(each) in ("sum", "index_add") for each in after)
-        if is_summed and not pending and getattr(node_meta(node)["spec"], "sizes", ()) == shape:
+        sizes: Any = getattr(node_meta(node)["spec"], "sizes", ())
+        if is_summed and not pending and len(sizes) == 2 and sizes[0] == tokens:
             return node, after - {result}
         pending.update(node.users)
     raise NoMatch

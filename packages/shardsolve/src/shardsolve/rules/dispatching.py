@@ -24,7 +24,6 @@ from fxmeta.graph import (
     default_generators,
     preserved_random_state,
     sort_slots,
-    weighted_sum,
 )
 from shardsolve.rules.rounds import Counts, Round, assumed_rounds, plan_rounds
 from shardsolve.spmd import Frame, LocalContext
@@ -40,7 +39,7 @@ class PlacedExperts:
 
     def __call__(
         self, context: LocalContext, tokens: Tensor, chosen: Tensor, gates: Tensor, *weights: Tensor
-    ) -> Tensor:
+    ) -> Any:
         order, starts = sort_slots(chosen, context.size("e"))
         routing = _Routing.of(context, starts, chosen, self.whole.run)
         first = routing.rounds[0]
@@ -53,7 +52,7 @@ class PlacedExperts:
         results = _Combine.apply(routing, order, results)
         with torch.no_grad():
             routing.run_overflow(order, tokens, weights, results)
-        return weighted_sum(results, gates).to(self.whole.dtype)
+        return self.whole.combined(results, gates)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fxmeta.costing import opaque_in
 from fxmeta.graph import Experts, FeedForward, Groups, in_context_of
 from shardsolve.rules.dispatching import PlacedExperts
 from shardsolve.spmd import Factors, Operand, Operation, Pairing, register_rule
@@ -79,7 +80,7 @@ def expert_factors(
             f"tensor arguments have the shapes {[list(x.sizes) for x in weights]}"
         )
     dims = {x: (dim % x.ndim, "h") for x, dim in (hidden or {}).items()}
-    whole = Experts(_BySizes(run), op.specs[0].dtype)
+    whole = Experts(_BySizes(run), op.specs[0].dtype, opaque_in(op.target) is not None)
     return _factors(op, whole, (tokens, chosen, gates, *weights), dims, added, {})
 
 
