@@ -93,8 +93,9 @@ def check_the_worst_routing(ranks, is_tight):
         batch = Example(module, (x, routings.pop()))
         peak = fxmeta.measure_peak(lambda batch=batch: train(module, batch, optimizer))
         peaks.append(peak - others - even.nbytes * len(routings))
-    predicted = module.plan.peak_bytes
-    assert 0.85 * predicted < max(peaks) <= predicted, (peaks, predicted)
+    predicted, highest = module.plan.peak_bytes, torch.tensor(max(peaks))
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
+    assert 0.95 * predicted < highest <= predicted, (peaks, predicted)
     assert module.plan.peak_bytes <= module.plan.budget and count_plans(module) == 1
 
 

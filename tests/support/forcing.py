@@ -5,7 +5,8 @@ import contextlib
 import pytest
 
 import fxmeta
-from shardruntime.planner import planning, request
+from fxmeta.tracing import TILED_MASKS_FROM
+from shardruntime.planner import planning
 from shardsolve.search import search
 
 
@@ -32,7 +33,7 @@ def forced(experts=(), attention=(), masks_from=None):
         patch.setattr(search, "allowed_options", narrowed)
         patch.setattr(planning, "_cache_key", lambda *_: None)
         if masks_from:
-            patch.setitem(request.TILED_MASKS_FROM, "cpu", masks_from)
+            patch.setitem(TILED_MASKS_FROM, "cpu", masks_from)
         yield
 
 

@@ -27,17 +27,18 @@ def _reduce_scatter(mine, rows, group, async_op):
     return SimpleNamespace(wait=lambda: None)
 
 
-def _send_and_receive(self, sends, receives, axis, send=transport.GroupTransport.send_and_receive):
+def _start_sends(self, sends, receives, *rest, start=transport.GroupTransport.start_sends):
     inboxes = [(peer, torch.empty_like(x, device="cpu")) for peer, x in receives]
-    send(self, [(peer, x.cpu()) for peer, x in sends], inboxes, axis)
+    start(self, [(peer, x.cpu()) for peer, x in sends], inboxes, *rest)()
     for (_, x), (_, inbox) in zip(receives, inboxes, strict=True):
         x.copy_(inbox)
+    return lambda: None
 
 
 @functools.cache
 def go_through_the_host(dispatch_key="CUDA"):
     """Replace DTensor's gather, sends, and a reduce-scatter that would copy on the device."""
-    transport.GroupTransport.send_and_receive = _send_and_receive
+    transport.GroupTransport.start_sends = _start_sends
     transport._reduce_scatter = _reduce_scatter
     library = torch.library.Library("_c10d_functional", "IMPL")
     library.impl("all_gather_into_tensor", _all_gather, dispatch_key)

@@ -8,7 +8,8 @@ from torch import nn
 
 import fxmeta
 import shardsolve
-from fxmeta.graph import share_of
+from fxmeta.attention import MaskedAttention
+from fxmeta.graph import Experts, share_of
 from shardsolve.checking import _Calling
 from shardsolve.search.sites import find_sites
 from shardsolve.spmd import registry
@@ -232,6 +233,8 @@ def test_the_cases_reach_every_built_in_rule():
         reached |= {find_rule(site.operation.op) for site in sites}
     # Only micro-batches make this op, and their tests on ranks check its rule.
     reached.add(find_rule(share_of))
+    # Passes make these, and `test_experts.py` and `test_tiles.py` check theirs.
+    reached |= {find_rule(Experts), find_rule(MaskedAttention)}
     built_in = {r for r in registered().values() if r.__module__.startswith("shardsolve.")}
     assert built_in <= reached
 

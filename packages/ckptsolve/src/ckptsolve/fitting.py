@@ -65,7 +65,7 @@ from fxmeta.hardware import (
     largest_budget,
     release_cached,
 )
-from fxmeta.tracing import Leaves, Precision
+from fxmeta.tracing import TILED_MASKS_FROM, Leaves, Precision, tile_masks
 
 
 def fit(
@@ -196,7 +196,8 @@ class _Fitter(DeviceDispatcher):
         return super().call(*args, **kwargs)
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
-        return self._capture(self.model, *call)
+        graph = self._capture(self.model, *call)
+        return tile_masks(graph, TILED_MASKS_FROM[signature_of(graph).device.type])
 
     def spare_bytes(self) -> float:
         budget, on = self._settings.budget, next((p.device for p in self.model.parameters()), None)

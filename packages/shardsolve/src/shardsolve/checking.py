@@ -25,11 +25,13 @@ from shardsolve.search import Site, find_sites, local_spec
 from shardsolve.spmd import (
     FRAME,
     RESULT,
+    SEND,
     Frame,
     Layout,
     LocalCall,
     Mesh,
     P,
+    Posts,
     Slice,
     Strategy,
     Transport,
@@ -339,9 +341,7 @@ class _ThreadTransport(Transport):
         sends, receives = sent.split(sent_rows), received.split(received_rows)
         self.send_and_receive(list(enumerate(sends)), list(enumerate(receives)), axis)
 
-    def send_and_receive(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
-    ) -> None:
+    def start_sends(self, sends: Posts, receives: Posts, axis: int, kind: str = SEND) -> Wait:
         mine = self.coordinate
 
         def peer(place: int) -> Coordinate:
@@ -351,3 +351,4 @@ class _ThreadTransport(Transport):
             self.network.mail[mine, peer(place)].append(tensor.clone())
         for place, inbox in receives:
             inbox.copy_(self.network.take(peer(place), mine).view(inbox.shape))
+        return lambda: None

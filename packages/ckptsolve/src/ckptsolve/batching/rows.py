@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import sympy
 import torch
 from torch import fx
 
 from fxmeta import Dim, Size
+from fxmeta.attention import MaskedAttention
 from fxmeta.graph import (
     bind_arguments,
     is_by_rows,
@@ -231,6 +232,9 @@ class RowTracker:
         name, dims = aten_name(node), {x: at.dim for x, at in operands.items()}
         if node.target in (overwrite, share_of):
             return True
+        if isinstance(layers(node.target)[-1], MaskedAttention):
+            are_leading = all(dim < len(spec_of(x).shape) - 2 for x, dim in dims.items())
+            return are_leading and all(dims.get(x) == 0 for x in cast(Any, node.args[:3]))
         if not name:
             return self.rule is not None and self.rule(node, operands)
         given, op = aten_arguments(node), layers(node.target)[-1]

@@ -7,7 +7,7 @@ only the merged result and its log-sum-exp, so no more is kept than a fused kern
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,9 +21,12 @@ from fxmeta.attention.kernels import BIAS_ALIGNMENT, Kernel, TileInputs, choose_
 from fxmeta.attention.tiles import Mask, Tile, TileKind, Tiler
 from fxmeta.graph import assumed_case, repeated
 
+# From this step on, as much is on its way as ever will be.
+STEADY_STEP = 3
+
 
 class Keys:
-    """How the queries meet the keys. Here all keys are at hand, and there is one step.
+    """How the queries meet the keys. The first step has a rank's own, and here that is all.
 
     Attributes:
         queries: The positions of the queries, once they are arranged.
@@ -44,12 +47,15 @@ class Keys:
         """The other way."""
         return x
 
-    def fetch(self, step: Any, own: list[Tensor]) -> list[Tensor]:
-        """A step's keys and values."""
-        return own
+    def fetch(self, step: Any, own: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Send for the keys and values of a later step. The result waits for them."""
+        raise NotImplementedError
 
-    def add(self, step: Any, gradients: list[Tensor], totals: list[Tensor]) -> None:
-        """Bring their gradients to their owner. For this rank's own, they are the totals."""
+    def give_back(
+        self, step: Any, gradients: list[Tensor], totals: list[Tensor]
+    ) -> Callable[[], object]:
+        """Send their gradients to their owner. The result waits, and adds those that come here."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,7 @@ def _condensed(steps: list[_Step]) -> list[_Step]:
     """For fake tensors, which are slow: one step and tile of each kind, counted for all."""
     kinds: dict[Any, list[_Step]] = {}
     for index, step in enumerate(steps):
-        kinds.setdefault((index == 0, bool(step.tiles)), []).append(step)
+        kinds.setdefault((min(index, STEADY_STEP), bool(step.tiles)), []).append(step)
     found = []
     for alike in kinds.values():
         tiles: dict[TileKind, list[_PlacedTile]] = {}
@@ -149,6 +155,16 @@ class _Call(NamedTuple):
     keys: Keys
     kernels: dict[TileKind, Kernel]
     steps: list[_Step]
+
+    def blocks(self, own: list[Tensor]) -> Iterator[tuple[_Step, list[Tensor]]]:
+        """Each step with its keys and values. The next one's travel meanwhile."""
+        arrived: Callable[[], list[Tensor]] = lambda: own
+        for step, following in itertools.zip_longest(self.steps, self.steps[1:]):
+            block = [arrived()]
+            if following:
+                with repeated(following.times):
+                    arrived = self.keys.fetch(following.step, own)
+            yield step, block.pop()
 
     def state_key(self, placed: _PlacedTile) -> object:
         """Without dropout, one tile's random state serves all that have its kernel."""
@@ -201,14 +217,12 @@ class _Tiled(torch.autograd.Function):
         (query, *own), vectors = map(call.keys.arranged, inputs[:3]), inputs[3:]
         total = _zeros(query[..., :1].expand(-1, -1, -1, own[1].shape[-1]))
         sums, states = total.new_full(total.shape[:3], -torch.inf), {}
-        for step, tiles, times in call.steps:
-            with repeated(times):
-                block = call.keys.fetch(step, own)
-                for placed in tiles:
-                    with repeated(placed.times):
-                        state = _add_tile(call, placed, query, block, vectors, total, sums)
-                        states[call.state_key(placed)] = state
-                del block
+        for step, block in call.blocks(own):
+            for placed in step.tiles:
+                with repeated(step.times * placed.times):
+                    state = _add_tile(call, placed, query, block, vectors, total, sums)
+                states[call.state_key(placed)] = state
+            del block
         del query, own
         result = call.keys.restored(total.to(inputs[0].dtype))
         ctx.call, ctx.counts = call, {key: len(state) for key, state in states.items()}
@@ -224,31 +238,45 @@ class _Tiled(torch.autograd.Function):
         states = {key: [inputs.pop(0) for _ in range(n)] for key, n in ctx.counts.items()}
         gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
         gradient, result, query, *own = map(call.keys.arranged, (gradient, result, *inputs[:3]))
-        totals = [_zeros(x) for x in (query, *own)]
-        for step, tiles, times in call.steps:
-            with repeated(times):
-                block = call.keys.fetch(step, own)
+        totals, returned = [_zeros(x) for x in (query, *own)], list[Callable[[], object]]()
+        for step, block in call.blocks(own):
+            with repeated(step.times):
                 parts = [totals[0], *(totals[1:] if block is own else map(_zeros, block))]
-                for placed in tiles:
+                for placed in step.tiles:
                     with repeated(placed.times):
                         x, _ = call.inputs(placed, query, block, inputs[3:])
-                        known = (
-                            t[x.tile.rows, :, placed.queries] for t in (gradient, result, sums)
+                        known = gradient, result, sums
+                        _add_gradients(
+                            call, placed, x, known, states[call.state_key(placed)], parts
                         )
-                        found = call.kernels[x.tile.kind].backward(
-                            x, *known, states[call.state_key(placed)]
-                        )
-                        for part, new, at in zip(
-                            parts, found, (*placed[1:3], placed.keys), strict=True
-                        ):
-                            part[x.tile.rows, :, at].add_(new)
-                        del x, found, part, new
-                del block
-                call.keys.add(step, parts[1:], totals[1:])
-                del parts
+                        del x, known
+                if returned:
+                    returned.pop()()
+                if block is not own:
+                    parts = [x.to(query.dtype) for x in parts[1:]]
+                    returned.append(call.keys.give_back(step.step, parts, totals[1:]))
+                del block, parts
+        if returned:
+            returned.pop()()
         del gradient, result, query, own
         found = [call.keys.restored(totals.pop(0).to(x.dtype)) for x in inputs[:3]]
         return None, *found, *[None] * len(inputs[3:])
+
+
+def _add_gradients(
+    call: _Call,
+    placed: _PlacedTile,
+    x: TileInputs,
+    known: Sequence[Tensor],
+    state: list[Tensor],
+    totals: list[Tensor],
+) -> None:
+    gradient, result, sums = (t[x.tile.rows, :, placed.queries] for t in known)
+    found = call.kernels[x.tile.kind].backward(x, gradient, result, sums, state)
+    for total, new, at in zip(
+        totals, found, (placed.queries, placed.keys, placed.keys), strict=True
+    ):
+        total[x.tile.rows, :, at].add_(new)
 
 
 def _add_tile(

@@ -14,6 +14,7 @@ from fxmeta.tracing.capturing import capture
 from fxmeta.tracing.expert_blocks import fuse_experts
 from fxmeta.tracing.hints import Scope, hinting
 from fxmeta.tracing.lending import LeafMemory
+from fxmeta.tracing.long_masks import TILED_MASKS_FROM, tile_masks
 from fxmeta.tracing.opaque import Opaque
 from fxmeta.tracing.precision import PRECISIONS, Precision, parse_precision
 from fxmeta.tracing.repeats import RepeatingMode
@@ -21,6 +22,8 @@ from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
 __all__ = [
+    "TILED_MASKS_FROM",
+    "tile_masks",
     "fuse_experts",
     "PRECISIONS",
     "LeafMemory",

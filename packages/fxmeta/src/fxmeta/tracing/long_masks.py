@@ -41,6 +41,8 @@ from fxmeta.tracing.attention import ATTENTION, grouped
 
 # The shortest row has this many tiles of queries.
 LEAST_TILES = 4
+# Over fewer keys a dense mask is small, and quicker than the kernel launches for its tiles.
+TILED_MASKS_FROM = {"cpu": 2048, "cuda": 8192}
 CPU = torch.device("cpu")
 
 

@@ -12,7 +12,7 @@ from fxmeta import OpCall
 from fxmeta.graph import Message, cost_of, graph_meta, node_meta
 from shardruntime.running import Convert, example_frame, workspace_bytes
 from shardsolve import Cluster, describe_cluster
-from shardsolve.search import link_seconds, merged_link_seconds
+from shardsolve.search import link_seconds, merged_link_seconds, uncovered_seconds
 from shardsolve.spmd import Frame, traffic
 
 # The host's time to start a collective and wait for it, in kernel launches.
@@ -47,6 +47,8 @@ def annotate_communication(
             ahead += node.target.forward.staging_bytes(node_meta(node)["whole_sizes"], frame)
             back += node.target.backward.staging_bytes(node_meta(node)["whole_sizes"], frame)
         cost, each = cost_of(node), COLLECTIVE_LAUNCHES * cluster.device.dispatch_seconds
+        forward += uncovered_seconds(messages[0], cost.forward_seconds, frame, cluster)
+        backward += uncovered_seconds(messages[1], cost.backward_seconds, frame, cluster)
         # `plan_overlap` counts the collectives of weights, once it has merged them.
         starts = [0 if is_weight else each * len(sent) for sent in messages]
         node_meta(node)["cost"] = replace(

@@ -20,7 +20,7 @@ from shardruntime.planner.styles import axis_styles, op_ways
 from shardruntime.running import HeldWeight, cluster_of, example_frame, messages_of
 from shardsolve import Layout, Sharding
 from shardsolve.search import PRESETS, RECOMPUTED_SHARE, Goal, link_seconds
-from shardsolve.spmd import format_layout
+from shardsolve.spmd import OVERLAPPED_SEND, SEND, format_layout
 
 MOST_CURVE_POINTS = 40
 
@@ -136,7 +136,7 @@ def blocks_of(
         if cost.flops and "layout" in node_meta(node).get("notes", ()):
             block.computed[re.sub(r"\(.*?\)", "", node_meta(node)["notes"]["layout"])] += 1
         for counts, messages in zip(block.sent, node_meta(node).get("messages", ()), strict=False):
-            counts.update(message.collective for message in messages)
+            counts.update(SEND if kind == OVERLAPPED_SEND else kind for kind, *_ in messages)
     # The sharding's own list also has weights that are used as stored, and never gathered.
     regathered = {meta.get("weight") for meta in map(node_meta, runs) if meta.get("redo")}
     for name, layout in stored.items():

@@ -15,7 +15,13 @@ from ckptsolve.placing import Offloading, check_offload
 from ckptsolve.staging import WeightPlacement, check_solver
 from fxmeta import parse_bytes
 from fxmeta.costing import OptimizerFactory
-from fxmeta.tracing import Precision, fuse_activations, parse_precision
+from fxmeta.tracing import (
+    TILED_MASKS_FROM,
+    Precision,
+    fuse_activations,
+    parse_precision,
+    tile_masks,
+)
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
 from shardsolve.search import PRESETS, check_batch, default_budget, mesh_shapes
@@ -23,8 +29,6 @@ from shardsolve.spmd import Mesh, Pins
 
 PIPELINE = "pipeline"
 STRATEGIES = ("auto", *PRESETS, PIPELINE)
-# Over fewer keys a dense mask is small, and quicker than the kernel launches for its tiles.
-TILED_MASKS_FROM = {"cpu": 2048, "cuda": 8192}
 
 
 class Fusions(NamedTuple):
@@ -90,10 +94,10 @@ class Request:
         return self.saved_fusions or Fusions(True, kind == "cpu", True, TILED_MASKS_FROM[kind])
 
     def fused(self, graph: fx.GraphModule) -> fx.GraphModule:
-        """The graph to shard. One rank keeps the model's own arithmetic, to the last bit."""
-        if self.devices == 1:
-            return graph
+        """The graph to shard. One rank keeps the model's own arithmetic, but for long masks."""
         norms, keys, experts, length = self.fusions
+        if self.devices == 1:
+            return tile_masks(graph, length) if length else graph
         return fuse_activations(
             graph, norms=norms, slices=norms, keys=keys, experts=experts, masks_from=length
         )

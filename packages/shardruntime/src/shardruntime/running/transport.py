@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxmeta.graph import Message
-from shardsolve.spmd import Transport, Wait
+from shardsolve.spmd import SEND, Posts, Transport, Wait
 
 REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 GLOO_SEGMENTS_BYTES = 2 * 2**20
@@ -78,9 +78,7 @@ class GroupTransport(Transport):
     ) -> None:
         self._start(axis, dist.all_to_all_single, received, sent, received_rows, sent_rows)()
 
-    def send_and_receive(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
-    ) -> None:
+    def start_sends(self, sends: Posts, receives: Posts, axis: int, kind: str = SEND) -> Wait:
         inboxes = [x if x.is_contiguous() else x.new_empty(x.shape) for _, x in receives]
         posts: list[Any] = [
             (dist.irecv, peer, x) for (peer, _), x in zip(receives, inboxes, strict=True)
@@ -91,14 +89,20 @@ class GroupTransport(Transport):
             for op, peer, x in posts
             if x.numel()
         ]
+        works = []
         if ops:
             # As one batch, which NCCL runs in any order that lets it go on.
             with self._turn(axis):
                 works = dist.batch_isend_irecv(ops)
+            self._latest = axis, works
+        copies = [(x, box) for (_, x), box in zip(receives, inboxes, strict=True) if x is not box]
+
+        def wait() -> None:
             _wait_for(works)
-        for (_, x), inbox in zip(receives, inboxes, strict=True):
-            if x is not inbox:
-                x.copy_(inbox)
+            while copies:
+                Tensor.copy_(*copies.pop())
+
+        return wait
 
     def _start(self, axis: int, collective: Callable[..., Any], *args: Any) -> Wait:
         with self._turn(axis):

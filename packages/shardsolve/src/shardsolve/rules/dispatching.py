@@ -92,7 +92,7 @@ class _Routing:
 
     def slots(self, order: Tensor, turn: Round) -> Tensor:
         """Those whose rows this rank sends in a round."""
-        is_all = turn.lengths.sum() == len(order)
+        is_all = len(self.rounds) == 1 and turn.lengths.sum() == len(order)
         return order if is_all else order[_ranges(turn.starts, turn.lengths, order.device)]
 
     def dispatch(self, source: Tensor, picks: Tensor, turn: Round) -> Tensor:

@@ -2,6 +2,7 @@
 
 At step `s` a rank gets the keys of the rank `s` before it, straight from there, and in backward
 returns their gradients. Keys of which it sees none aren't sent, so a window needs only neighbours.
+Both travel while another step is computed.
 
 Under a causal mask later queries have more work. So each rank first swaps the second half of its
 positions with the rank at its mirror place, and then all have the same work at every step.
@@ -9,13 +10,13 @@ positions with the rank at its mirror place, and then all have the same work at 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fxmeta.attention import Band, Keys, Tiler, by_positions
-from shardsolve.spmd import LocalContext
+from shardsolve.spmd import OVERLAPPED_SEND, SEND, LocalContext
 
 
 class _Turn(NamedTuple):
@@ -33,6 +34,7 @@ class Ring(Keys):
         assert context.part.exchange_axis is not None
         self.transport, self.axis = context.frame.transport, context.part.exchange_axis
         self.rank, pieces = context.frame.coordinate[self.axis], [*map(context.ranges, "qk")]
+        self.is_costed = is_costed
         if is_costed:
             self.rank, pieces = len(pieces[0]) - 1, [*map(_like_the_first, pieces)]
         is_long = band.behind is None or 2 * band.behind > pieces[0][-1].stop
@@ -55,12 +57,13 @@ class Ring(Keys):
         found: list[tuple[_Turn | None, Sequence[range]]] = [(None, self.all_keys[rank])]
         for step in range(1, count):
             target, source = (rank + step) % count, (rank - step) % count
-            sends, gets = needs(target, rank), needs(rank, source)
+            # Costing shows that the op may send, so that a rank without queries doesn't skip it.
+            sends = needs(target, rank)
+            gets = needs(rank, source) or (self.is_costed and step == 1)
             spans = self.all_keys[source] if gets else []
             turn = _Turn(target if sends else None, source if gets else None, sum(map(len, spans)))
-            # A step that sends nothing still shows that the op may, so that no rank skips it.
-            if sends or gets or step == 1:
-                found.append((turn, spans))
+            # Idle steps stay, or two ranks would post their messages in different orders.
+            found.append((turn, spans))
         return found
 
     def arranged(self, x: Tensor) -> Tensor:
@@ -73,29 +76,35 @@ class Ring(Keys):
         if not self.is_swapped or self.mirror == self.rank:
             return x
         kept = len(self.own) // 2
-        (half,) = self._exchange([x[:, :, kept:]], _Turn(self.mirror, self.mirror, length))
+        (half,) = self._start([x[:, :, kept:]], _Turn(self.mirror, self.mirror, length), SEND)()
         result = by_positions(x, kept + length)
         result[:, :, :kept], result[:, :, kept:] = x[:, :, :kept], half
         return result
 
-    def fetch(self, step: _Turn | None, own: list[Tensor]) -> list[Tensor]:
-        return own if step is None else self._exchange(own, step)
+    def fetch(self, step: _Turn, own: list[Tensor]) -> Callable[[], list[Tensor]]:
+        return self._start(own, step, OVERLAPPED_SEND)
 
-    def add(self, step: _Turn | None, gradients: list[Tensor], totals: list[Tensor]) -> None:
-        if step is not None:
-            length = 0 if step.target is None else totals[0].shape[2]
-            returned = self._exchange(gradients, _Turn(step.source, step.target, length))
-            for total, part in zip(totals, returned if length else (), strict=False):
-                total.add_(part)
+    def give_back(
+        self, step: _Turn, gradients: list[Tensor], totals: list[Tensor]
+    ) -> Callable[[], object]:
+        length = 0 if step.target is None else totals[0].shape[2]
+        arrived = self._start(gradients, _Turn(step.source, step.target, length), OVERLAPPED_SEND)
+        return lambda: [x.add_(part) for x, part in zip(totals, arrived(), strict=True) if length]
 
-    def _exchange(self, tensors: list[Tensor], turn: _Turn) -> list[Tensor]:
+    def _start(self, tensors: list[Tensor], turn: _Turn, kind: str) -> Callable[[], list[Tensor]]:
         inboxes = [by_positions(x, turn.length) for x in tensors]
-        sends, receives = (
+        posts = [
             [] if peer is None else [(peer, x.transpose(1, 2).contiguous()) for x in each]
             for peer, each in ((turn.target, tensors), (turn.source, inboxes))
-        )
-        self.transport.send_and_receive(sends, receives, self.axis)
-        return inboxes
+        ]
+        wait = self.transport.start_sends(posts[0], posts[1], self.axis, kind)
+
+        def arrived() -> list[Tensor]:
+            wait()
+            posts.clear()
+            return [inboxes.pop(0) for _ in range(len(inboxes))]
+
+        return arrived
 
 
 def _like_the_first(pieces: list[range]) -> list[range]:

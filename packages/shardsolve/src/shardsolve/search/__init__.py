@@ -5,7 +5,13 @@ drives the integer program in `ilp.py`. `rows.py` follows the batch through a gr
 `row_checks.py` and `lengths.py` tell what local batches would get wrong.
 """
 
-from shardsolve.search.costs import BUCKET_BYTES, link_seconds, local_spec, merged_link_seconds
+from shardsolve.search.costs import (
+    BUCKET_BYTES,
+    link_seconds,
+    local_spec,
+    merged_link_seconds,
+    uncovered_seconds,
+)
 from shardsolve.search.goals import Goal
 from shardsolve.search.lengths import fixed_lengths, numbers_in, refuse_ragged
 from shardsolve.search.pareto import RECOMPUTED_SHARE, frontier
@@ -18,6 +24,7 @@ from shardsolve.search.sites import Site, cast_parameter, find_sites
 from shardsolve.search.solving import default_budget, mesh_shapes, solve
 
 __all__ = [
+    "uncovered_seconds",
     "BUCKET_BYTES",
     "PRESETS",
     "RECOMPUTED_SHARE",

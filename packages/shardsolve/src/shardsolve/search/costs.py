@@ -12,6 +12,7 @@ from fxmeta import Cost, TensorSpec
 from fxmeta.costing import OptimizerFactory, WeightShard, op_cost, weight_step
 from fxmeta.graph import Message
 from shardsolve.spmd import (
+    OVERLAPPED_SEND,
     SEND,
     Cluster,
     Frame,
@@ -60,12 +61,23 @@ def local_spec(spec: TensorSpec, layout: Layout | None, frame: Frame) -> TensorS
 
 
 def link_seconds(messages: tuple[Message, ...], frame: Frame, cluster: Cluster) -> float:
+    """Their time, less all that may hide behind the op that sends them."""
+    exposed = {SEND: 1.0, OVERLAPPED_SEND: 1 - cluster.overlap}
     return sum(
-        cluster.send_seconds(nbytes, frame.mesh, axis)
-        if kind == SEND
+        exposed[kind] * cluster.send_seconds(nbytes, frame.mesh, axis)
+        if kind in exposed
         else cluster.seconds(kind, nbytes, frame.mesh, axis)
         for kind, nbytes, axis in messages
     )
+
+
+def uncovered_seconds(
+    messages: tuple[Message, ...], computing: float, frame: Frame, cluster: Cluster
+) -> float:
+    """The part of that which an op that computes for so long is too short to hide."""
+    hidden = (m for m in messages if m.collective == OVERLAPPED_SEND)
+    sending = sum(cluster.send_seconds(nbytes, frame.mesh, axis) for _, nbytes, axis in hidden)
+    return max(0.0, cluster.overlap * sending - computing)
 
 
 def merged_link_seconds(messages: tuple[Message, ...], frame: Frame, cluster: Cluster) -> float:
@@ -102,7 +114,9 @@ def strategy_cost(
             if communicates(call[0]):
                 sent = traffic(op_call(call, [*inputs, outputs[0]], frame))
                 forward_link += link_seconds(sent[0], frame, cluster)
+                forward_link += uncovered_seconds(sent[0], cost.forward_seconds, frame, cluster)
                 backward_link += link_seconds(sent[1], frame, cluster)
+                backward_link += uncovered_seconds(sent[1], cost.backward_seconds, frame, cluster)
     else:
         before = sum(s.nbytes for s in (*(x.spec for x in operation.operands), *operation.specs))
         share = sum(s.nbytes for s in (*inputs, *outputs)) / max(1, before)

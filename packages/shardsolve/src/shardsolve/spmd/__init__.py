@@ -6,9 +6,11 @@ rule's answer, and `routes.py` finds the cheapest collectives between two layout
 
 from shardsolve.spmd.cluster import CLUSTER_NAMES, COLLECTIVES, Cluster, Link, describe_cluster
 from shardsolve.spmd.frames import (
+    OVERLAPPED_SEND,
     SEND,
     Cut,
     Frame,
+    Posts,
     RankBatches,
     Transport,
     Wait,
@@ -64,6 +66,8 @@ from shardsolve.spmd.strategies import (
 __all__ = [
     "Pairing",
     "SEND",
+    "OVERLAPPED_SEND",
+    "Posts",
     "with_pairs",
     "CLUSTER_NAMES",
     "COLLECTIVES",

@@ -18,8 +18,9 @@ from shardsolve.spmd.layouts import Layout, Mesh, chunks, quotient, split_axes
 
 Cut = tuple[Dim, tuple[int, ...]]
 Wait = Callable[[], object]
-# In a `Message`, what goes from one rank to one other.
-SEND = "send"
+# In a `Message`, what goes from one rank to one other; and the same while its op computes.
+SEND, OVERLAPPED_SEND = "send", "overlapped_send"
+Posts = Sequence[tuple[int, Tensor]]
 
 
 _logs: list[list[Message]] = []
@@ -73,18 +74,21 @@ class Transport:
         received.zero_()
         self._note("all_to_all", max(received, sent, key=len), axis)
 
-    def send_and_receive(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], axis: int
-    ) -> None:
-        """Post messages to and from places on an axis together, and wait for all of them.
+    def send_and_receive(self, sends: Posts, receives: Posts, axis: int) -> None:
+        """`start_sends`, and wait for all of them."""
+        self.start_sends(sends, receives, axis)()
 
-        Those between two ranks arrive in the order in which they are listed.
+    def start_sends(self, sends: Posts, receives: Posts, axis: int, kind: str = SEND) -> Wait:
+        """Post messages to and from places on an axis together. `kind` is for their cost.
+
+        Those between two ranks arrive in the order in which they are posted.
         """
         for _, inbox in receives:
             inbox.zero_()
         nbytes = max(sum(x.nbytes for _, x in posts) for posts in (sends, receives))
         for log in _logs:
-            log += [Message(SEND, nbytes, axis)] * round(repeats())
+            log += [Message(kind, nbytes, axis)] * round(repeats()) * bool(sends or receives)
+        return lambda: None
 
     def _note(self, collective: str, tensor: Tensor, axis: int) -> Wait:
         for log in _logs:
