@@ -63,6 +63,8 @@ nav:
       - Trainers: guides/trainers.md
       - Micro-batches and pipelines: guides/micro-batches.md
       - Models larger than the devices: guides/offloading.md
+      - Mixtures of experts: guides/experts.md
+      - Long contexts: guides/long-contexts.md
       - Moving from DDP or FSDP2: guides/moving.md
       - Generating, inspecting and saving: guides/outside.md
       - Hooks, attributes and settings: guides/python.md
