@@ -21,9 +21,12 @@ from shardruntime.running import Peers, open_mesh
 from shardruntime.running.side_group import side_group
 from support import offloading
 from support.allocator import CachingAllocator
+from support.experts import stock_experts
+from support.forcing import forced
 from support.looking import BOUNDED, Tagger, assert_same_steps, tagged, twins
-from support.models import BUILDERS, Example, only_loss
+from support.models import BUILDERS, Example, long_rows, only_loss
 from support.parity import (
+    assert_close,
     assert_same_gradients,
     assert_same_state,
     assert_same_step,
@@ -438,3 +441,44 @@ def test_a_small_kernel_is_timed_without_its_launch():
             time.sleep(0.0005)
             x.add_(1)
     assert 0 < min(watch.laps) < 0.0005
+
+
+def assert_close_step(module, plain, example, dtype):
+    tolerance = 0.03 if dtype == torch.bfloat16 else 1e-3
+    losses = example.loss(module), example.loss(plain)
+    for loss in losses:
+        loss.backward()
+    assert_close(*losses, "the loss", tolerance)
+    assert_same_gradients(module, plain, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["packed window", "padded"])
+def test_a_long_mask_runs_in_tiles_or_as_documents(kind, dtype):
+    example = on_gpu(long_rows(kind, rows=2, length=8200, width=256))
+    plain = copy.deepcopy(example.model.to(dtype))
+    module = ckptsolve.fit(*example, budget="20GiB", output=only_loss)
+    assert "masked_attention" in str(module.plan.stages.graph.graph)
+    assert_close_step(module, plain, example, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["causal", "packed window"])
+@on_ranks(2, "cuda")
+def test_a_ring_has_the_numbers_of_one_gpu(kind, dtype):
+    example = on_gpu(long_rows(kind, length=8200, width=256))
+    plain = copy.deepcopy(example.model.to(dtype))
+    with forced(attention=["q+k"]):
+        module = shardruntime.parallelize(*example, budget="20GiB", output=only_loss)
+    assert "ring" in module.plan.explanation["ops"]
+    assert_close_step(module, plain, example, dtype)
+
+
+@pytest.mark.parametrize("way", ["t+e", "e", "h"])
+@on_ranks(2, "cuda")
+def test_experts_have_the_numbers_of_one_gpu(way):
+    example = on_gpu(stock_experts("gpt_oss", width=64, intermediate_size=64, length=64))
+    plain = copy.deepcopy(example.model)
+    with forced(experts=[way]):
+        module = shardruntime.parallelize(*example, budget="4GiB", micro_batches=1)
+    assert_close_step(module, plain, example, torch.float32)

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fxmeta
 from support import models
+from support.experts import stock_experts
 
 MIB = 2**20
 ON_CUDA = torch.cuda.is_available()
@@ -23,16 +24,19 @@ if ON_CUDA:
     LONG |= dict(layers=24, width=1024, heads=16, vocab=8192, rows=16, length=1024)
     WIDE |= dict(layers=4, width=4096, hidden=14336, heads=32, vocab=32000, rows=8, length=1024)
     DEEP |= dict(layers=24, width=1024, hidden=2816, heads=16, vocab=8192, rows=16, length=1024)
+    SPARSE = dict(layers=8, width=2048, moe_intermediate_size=768, rows=16, length=1024)
     PHOTOS, SCANS = dict(rows=256, side=224), dict(width=64, rows=32, side=256)
 else:
     LONG |= dict(layers=8, width=256, vocab=2048, rows=8, length=256)
     WIDE |= dict(layers=4, width=1024, hidden=2816, heads=16, vocab=4096, rows=4, length=64)
     DEEP |= dict(layers=12, width=256, hidden=704, heads=4, vocab=2048, rows=8, length=128)
+    SPARSE = dict(layers=2, width=512, moe_intermediate_size=512, rows=8, length=128)
     PHOTOS, SCANS = dict(rows=16, side=160), dict(width=32, rows=8, side=128)
 CASES = {
     "gpt2-long": partial(models.gpt2, **LONG),
     "llama-wide": partial(models.llama, **WIDE),
     "llama-deep": partial(models.llama, **DEEP),
+    "qwen3-moe": partial(stock_experts, "qwen3_moe", num_experts=32, padded=False, **SPARSE),
     "resnet50-long": partial(models.resnet50, classes=10, **PHOTOS),
     "unet-long": partial(models.unet, depth=4, **SCANS),
 }

@@ -1,20 +1,24 @@
 """`parallelize` against plans written by hand, on every GPU or else on two CPU ranks.
 
-racing.py [eager] [compiled] [budgets]
+racing.py [eager] [compiled] [budgets] [experts] [long_rows]
 """
 
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
-from measuring import MIB, build, side_by_side, trainer, with_peak
+from measuring import MIB, ON_CUDA, build, side_by_side, trainer, with_peak
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardruntime
 from shardruntime.cli.launching import on_ranks
 from shardruntime.running.meshes import join_world, open_mesh
-from support.models import only_loss
+from support.experts import Routed
+from support.forcing import forced
+from support.models import Example, only_loss
+from support.models import long_rows as long_example
 from support.parity import sliced
 
 BUDGET_SHARES = (1.6, 1.0, 0.8)
@@ -99,7 +103,38 @@ def budgets():
     return "\n".join(lines)
 
 
+def experts():
+    """Against plans by hand; and with all tokens for one rank's experts, against even routing."""
+    device, tokens = "cuda" if ON_CUDA else "cpu", 2**16 if ON_CUDA else 2**12
+    x, experts = torch.randn(tokens, 256, device=device), 4 * dist.get_world_size()
+    even = torch.arange(2 * tokens, device=device).view(-1, 2) % experts
+    with forced(experts=["t+e"]):
+        module = shardruntime.parallelize(Routed(2, experts, 256, 512), (x, even), micro_batches=1)
+    routings = {"even": even, "worst": even % 4}
+    times = side_by_side({name: trainer(Example(module, (x, r))) for name, r in routings.items()})
+    worst = f"The worst routing takes {times['worst'][1]:.2f}x the time of an even one"
+    return f"{against('qwen3-moe', (ddp, fsdp2))}\n{worst}"
+
+
+def long_rows():
+    """One row on all ranks, against plain PyTorch on each."""
+    lines, sizes = [], dict(length=2**15 if ON_CUDA else 2**13, layers=2, width=128, heads=2)
+    for kind in ("causal", "window", "packed"):
+        cases = {kind: partial(long_example, kind, **sizes)}
+
+        def split(kind=kind, cases=cases):
+            example = build(kind, cases)
+            return trainer(example, shardruntime.parallelize(*example, output=only_loss))
+
+        plain, theirs = with_peak(lambda kind=kind, cases=cases: trainer(build(kind, cases)))
+        step, peak = with_peak(split)
+        ratio = side_by_side({"plain": plain, "ours": step}, 5)["ours"][1]
+        lines.append(f"{kind}: {ratio:.2f}x the time, {peak / MIB:.0f} of {theirs / MIB:.0f} MiB")
+        del plain, step
+    return "\n".join(lines)
+
+
 if __name__ == "__main__":
-    for part in (eager, compiled, budgets):
+    for part in (eager, compiled, budgets, experts, long_rows):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(on_ranks(torch.cuda.device_count() or 2, part), flush=True)

@@ -6,24 +6,15 @@ from functools import partial
 import pytest
 import torch
 
+import ckptsolve
 import fxmeta
 import shardruntime
 from support.forcing import forced, least_budget
-from support.models import Example, _decoder_sizes, _stock, llama, only_loss, text_batch
+from support.models import llama, long_rows, only_loss
 from support.parity import assert_same_step, in_float64, sliced, train
 from support.ranks import on_ranks, parallel
 
 WAYS = {"q+k": "ring", "q": "gathered"}
-
-
-def long_rows(kind, rows=1, length=37, layers=1, width=32):
-    sizes = _decoder_sizes(layers, width, None, 4, 2, 96)
-    window = length // 4 if "window" in kind else None
-    model = _stock("MistralForCausalLM", **sizes, sliding_window=window, use_cache=False)
-    batch = text_batch(rows, length, 96, padded="padded" in kind)
-    if "packed" in kind:
-        batch["position_ids"] = torch.arange(length) % (length // 3 + torch.arange(rows)[:, None])
-    return Example(model, kwargs=batch)
 
 
 def planned(example, *ways, masks_from=8, **options):
@@ -87,6 +78,17 @@ def test_the_least_budget_holds_and_is_far_below_a_dense_mask(kind, way):
     optimizer = torch.optim.AdamW(module.parameters())
     peak = fxmeta.measure_peak(lambda: train(module, example, optimizer)) - others
     assert 0.7 * budget < peak <= budget, (peak, budget)
+
+
+def test_fit_tiles_a_long_mask_also_in_micro_batches():
+    example = in_float64(long_rows("packed window", rows=4))
+    plain = copy.deepcopy(example.model)
+    with forced(masks_from=8):
+        module = ckptsolve.fit(
+            *example, budget="1GiB", micro_batches=2, measure=False, output=only_loss
+        )
+    assert "masked_attention" in str(module.plan.stages.graph.graph)
+    assert_same_step(module, plain, example)
 
 
 def test_a_long_causal_row_keeps_the_flash_kernel_and_splits_its_heads():

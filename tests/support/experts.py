@@ -97,3 +97,23 @@ class Routed(nn.Module):
         for router, layer in zip(self.routers, self.layers, strict=True):
             x = x + layer(x, chosen, router(x).softmax(-1).gather(1, chosen)).tanh()
         return x.square().mean()
+
+
+class WindowedExperts(nn.Module):
+    """A layer with a sliding window and experts, in PyTorch alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.router, self.experts = nn.Linear(8, 24), nn.Linear(8, 4), GroupedExperts()
+
+    def forward(self, x):
+        at = torch.arange(x.shape[1], device=x.device)
+        mask = (at <= at[:, None]) & (at[:, None] - at < 9)
+        tokens = F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, -1), mask)
+        gates, chosen = self.router(tokens := tokens.flatten(0, 2)).softmax(-1).topk(2)
+        return self.experts(tokens, chosen, gates).square().mean()
+
+
+@_seeded
+def windowed_experts():
+    return Example(WindowedExperts(), (torch.randn(1, 40, 8),))

@@ -127,6 +127,18 @@ def mixtral(
     return Example(model, kwargs=text_batch(rows, length, vocab, padded))
 
 
+@_seeded
+def long_rows(kind, rows=1, length=37, layers=1, width=32, heads=4):
+    """A Mistral whose `kind` has any of the words causal, window, padded and packed."""
+    sizes = _decoder_sizes(layers, width, None, heads, heads // 2, 96)
+    window = length // 4 if "window" in kind else None
+    model = _stock("MistralForCausalLM", **sizes, sliding_window=window, use_cache=False)
+    batch = text_batch(rows, length, 96, padded="padded" in kind)
+    if "packed" in kind:
+        batch["position_ids"] = torch.arange(length) % (length // 3 + torch.arange(rows)[:, None])
+    return Example(model, kwargs=batch)
+
+
 def _encoder_sizes(layers, width, heads, dropout):
     return dict(
         num_hidden_layers=layers,

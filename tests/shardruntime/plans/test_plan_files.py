@@ -16,6 +16,7 @@ import shardruntime
 from ckptsolve.offloading import placement_of
 from shardruntime import Plan
 from shardsolve.search import search
+from support.experts import windowed_experts
 from support.models import BUILDERS
 from support.offloading import tightest, wide
 from support.parity import assert_same_step, pair, sliced
@@ -35,8 +36,11 @@ def test_a_stored_plan_of_each_version_runs_with_no_search(name):
     """Each file is `plan(mlp(layers=6, rows=256), mesh=2, strategy="fsdp")` for little memory.
 
     From version 5 it has four micro-batches: in a pipeline, and in version 6 with `offload="all"`.
+    Version 7 is of `windowed_experts()`, with tokens sent to experts and a ring under a tiled mask.
     """
     example, plain = pair("mlp", layers=6, rows=256)
+    if name == "version-7.json":
+        example, plain = windowed_experts(), windowed_experts().model
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "solve_ilp", None)
         module = shardruntime.parallelize(*example, plan=FIXTURES / name, measure=False)
@@ -204,6 +208,9 @@ def test_a_failed_write_keeps_the_old_file(saved, tmp_path, monkeypatch):
 def test_a_plan_of_each_version_says_what_it_does(saved):
     text, page = str(saved), saved.to_html()
     opening = text.partition("\n")[0]
+    if saved.version == 7:
+        assert all(word in text for word in ("expert parallel", "ring", "even routing", "P2P"))
+        return
     kind = "FSDP over 2 CPU ranks, with"
     if saved.version == 5:
         kind = "Pipeline parallel over 2 CPU ranks, with 4 micro-batches and"

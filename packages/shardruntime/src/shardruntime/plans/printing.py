@@ -127,8 +127,7 @@ def remarks(plan: PlanFields) -> list[str]:
         lines.append(f"It takes {'; '.join(given)}.")
     if facts["unruled"]:
         lines.append(f"Without a sharding rule, and so run whole: {', '.join(facts['unruled'])}.")
-    if found := facts.get("ops"):
-        lines.append(" ".join(text for key, text in OP_REMARKS.items() if key in found))
+    lines += (text for key, text in OP_REMARKS.items() if key in facts.get("ops", ()))
     lines += value_lines(facts.get("values", {}))
     if facts["gap"] > 0.01:
         lines.append(f"The sharding search stopped within {facts['gap']:.0%} of its optimum.")
