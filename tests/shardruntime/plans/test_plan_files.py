@@ -96,7 +96,7 @@ def replanned(example, saved):
     return module
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+@pytest.mark.parametrize("name", [f"version-{n}.json" for n in range(1, 7)])
 @on_ranks(2)
 def test_a_stored_plan_whose_graph_has_changed_keeps_its_layouts(name):
     example, plain = pair("mlp", layers=6, rows=256)

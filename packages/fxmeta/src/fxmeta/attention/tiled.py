@@ -89,7 +89,7 @@ def attend(
     square = key.shape[2] if is_square and TileKind.DOCUMENTS in kernels else None
     tiler = Tiler(mask, vectors, case, square)
     steps = [
-        _Step(step, _placed(tiler, keys.queries, spans) if len(query) else [])
+        _KeyStep(step, _placed(tiler, keys.queries, spans) if len(query) else [])
         for step, spans in keys.steps(tiler)
     ]
     if _torch.is_plain_fake(query) and not dropout:
@@ -109,7 +109,7 @@ class _PlacedTile(NamedTuple):
     times: float = 1
 
 
-class _Step(NamedTuple):
+class _KeyStep(NamedTuple):
     step: Any
     tiles: list[_PlacedTile]
     times: float = 1
@@ -128,9 +128,9 @@ def _placed(tiler: Tiler, queries: Sequence[range], keys: Sequence[range]) -> li
     ]
 
 
-def _condensed(steps: list[_Step]) -> list[_Step]:
+def _condensed(steps: list[_KeyStep]) -> list[_KeyStep]:
     """For fake tensors, which are slow: one step and tile of each kind, counted for all."""
-    kinds: dict[Any, list[_Step]] = {}
+    kinds: dict[Any, list[_KeyStep]] = {}
     for index, step in enumerate(steps):
         kinds.setdefault((min(index, STEADY_STEP), bool(step.tiles)), []).append(step)
     found = []
@@ -142,7 +142,7 @@ def _condensed(steps: list[_Step]) -> list[_Step]:
         largest = [(max(each, key=_area), sum(map(_area, each))) for each in tiles.values()]
         weighed = [one._replace(times=area / _area(one) / len(alike)) for one, area in largest]
         step = next((x for x in alike if all(one in x.tiles for one, _ in largest)), alike[0])
-        found.append(_Step(step.step, weighed, len(alike)))
+        found.append(_KeyStep(step.step, weighed, len(alike)))
     return found
 
 
@@ -154,9 +154,9 @@ class _Call(NamedTuple):
     mask: Mask
     keys: Keys
     kernels: dict[TileKind, Kernel]
-    steps: list[_Step]
+    steps: list[_KeyStep]
 
-    def blocks(self, own: list[Tensor]) -> Iterator[tuple[_Step, list[Tensor]]]:
+    def blocks(self, own: list[Tensor]) -> Iterator[tuple[_KeyStep, list[Tensor]]]:
         """Each step with its keys and values. The next one's travel meanwhile."""
         arrived: Callable[[], list[Tensor]] = lambda: own
         for step, following in itertools.zip_longest(self.steps, self.steps[1:]):

@@ -141,7 +141,7 @@ class Experts:
             # The kernels would leave the rows of an expert that doesn't exist as they found them.
             _torch.ASSERT_ASYNC(starts[-1] - starts[0] == len(order), NO_SUCH_EXPERT)
             groups = Groups(starts[1:], len(order))
-        results = self.run(_Spread.apply(tokens, order, chosen.shape[1]), groups, *weights)
+        results = self.run(_ToRows.apply(tokens, order, chosen.shape[1]), groups, *weights)
         results = torch.empty_like(results).index_copy_(0, order, results)
         return self.combined(results, gates)
 
@@ -171,7 +171,7 @@ def _weighted_sum(results: Tensor, gates: Tensor) -> Tensor:
     return total
 
 
-class _Spread(torch.autograd.Function):
+class _ToRows(torch.autograd.Function):
     """Tokens to rows. Indexing would do, but its backward sorts, or adds in any order."""
 
     @staticmethod

@@ -19,7 +19,7 @@ from fxmeta.attention import Band, Keys, Tiler, by_positions
 from shardsolve.spmd import OVERLAPPED_SEND, SEND, LocalContext
 
 
-class _Turn(NamedTuple):
+class _RingStep(NamedTuple):
     """Who gets this rank's keys and whose it gets, if anyone; and how many those are."""
 
     target: int | None
@@ -49,19 +49,21 @@ class Ring(Keys):
         pairs = zip(pieces, reversed(pieces), strict=True)
         return [[own[: len(own) // 2], other[len(other) // 2 :]] for own, other in pairs]
 
-    def steps(self, tiler: Tiler) -> list[tuple[_Turn | None, Sequence[range]]]:
+    def steps(self, tiler: Tiler) -> list[tuple[_RingStep | None, Sequence[range]]]:
         def needs(reader: int, owner: int) -> bool:
             return any(tiler(a, b) for a in self.all_queries[reader] for b in self.all_keys[owner])
 
         rank, count = self.rank, len(self.all_keys)
-        found: list[tuple[_Turn | None, Sequence[range]]] = [(None, self.all_keys[rank])]
+        found: list[tuple[_RingStep | None, Sequence[range]]] = [(None, self.all_keys[rank])]
         for step in range(1, count):
             target, source = (rank + step) % count, (rank - step) % count
             # Costing shows that the op may send, so that a rank without queries doesn't skip it.
             sends = needs(target, rank)
             gets = needs(rank, source) or (self.is_costed and step == 1)
             spans = self.all_keys[source] if gets else []
-            turn = _Turn(target if sends else None, source if gets else None, sum(map(len, spans)))
+            turn = _RingStep(
+                target if sends else None, source if gets else None, sum(map(len, spans))
+            )
             # Idle steps stay, or two ranks would post their messages in different orders.
             found.append((turn, spans))
         return found
@@ -76,22 +78,26 @@ class Ring(Keys):
         if not self.is_swapped or self.mirror == self.rank:
             return x
         kept = len(self.own) // 2
-        (half,) = self._start([x[:, :, kept:]], _Turn(self.mirror, self.mirror, length), SEND)()
+        (half,) = self._start([x[:, :, kept:]], _RingStep(self.mirror, self.mirror, length), SEND)()
         result = by_positions(x, kept + length)
         result[:, :, :kept], result[:, :, kept:] = x[:, :, :kept], half
         return result
 
-    def fetch(self, step: _Turn, own: list[Tensor]) -> Callable[[], list[Tensor]]:
+    def fetch(self, step: _RingStep, own: list[Tensor]) -> Callable[[], list[Tensor]]:
         return self._start(own, step, OVERLAPPED_SEND)
 
     def give_back(
-        self, step: _Turn, gradients: list[Tensor], totals: list[Tensor]
+        self, step: _RingStep, gradients: list[Tensor], totals: list[Tensor]
     ) -> Callable[[], object]:
         length = 0 if step.target is None else totals[0].shape[2]
-        arrived = self._start(gradients, _Turn(step.source, step.target, length), OVERLAPPED_SEND)
+        arrived = self._start(
+            gradients, _RingStep(step.source, step.target, length), OVERLAPPED_SEND
+        )
         return lambda: [x.add_(part) for x, part in zip(totals, arrived(), strict=True) if length]
 
-    def _start(self, tensors: list[Tensor], turn: _Turn, kind: str) -> Callable[[], list[Tensor]]:
+    def _start(
+        self, tensors: list[Tensor], turn: _RingStep, kind: str
+    ) -> Callable[[], list[Tensor]]:
         inboxes = [by_positions(x, turn.length) for x in tensors]
         posts = [
             [] if peer is None else [(peer, x.transpose(1, 2).contiguous()) for x in each]
