@@ -93,18 +93,20 @@ class FeedForward:
     down: Projection
     product: Callable[..., Tensor]
 
-    def __call__(self, rows: Tensor, groups: Groups, *weights: Tensor) -> Tensor:
+    def __call__(
+        self, rows: Tensor, groups: Groups, *weights: Tensor, gates: Tensor | None = None
+    ) -> Tensor:
+        """The rows' results; with `gates` as `[rows, 1]`, each times its own."""
         rest, values = list(weights), list[Tensor]()
         experts = groups.experts() if len(weights) > len(self.ups) + 1 else None
 
-        def project(x: Tensor, projection: Projection) -> Tensor:
-            matrices = rest.pop(0)
-            x, matrices = (
-                x.to(matrices.dtype),
-                matrices.mT if projection.is_transposed else matrices,
-            )
+        def project(x: Tensor, projection: Projection, gates: Tensor | None = None) -> Tensor:
+            matrices = rest.pop(0).mT if projection.is_transposed else rest.pop(0)
+            x = (x if gates is None else x * gates).to(matrices.dtype).contiguous()
             y = x @ matrices[0] if len(matrices) == 1 else self.product(x, matrices, groups.ends)
-            return y.add_(rest.pop(0)[experts]) if projection.has_bias else y
+            if not projection.has_bias:
+                return y
+            return y.add_(rest.pop(0)[experts] if gates is None else rest.pop(0)[experts] * gates)
 
         for up in self.ups:
             pieces = (-1, up.parts) if up.is_interleaved else (up.parts, -1)
@@ -112,9 +114,13 @@ class FeedForward:
         for op, given, keywords in self.formula:
             args = [values[arg.place] if isinstance(arg, Earlier) else arg for arg in given]
             values.append(op(*args, **dict(keywords)))
-        hidden = values[-1].contiguous()
-        del values[:], args
-        return project(hidden, self.down)
+        del values[:-1], args
+        return project(values.pop(), self.down, gates)
+
+    def is_narrow(self, weights: Sequence[Tensor]) -> bool:
+        """Whether it has fewer hidden features than results, so that gates are cheaper there."""
+        rows, columns = weights[-1 - self.down.has_bias].shape[1:]
+        return columns < rows if self.down.is_transposed else rows < columns
 
 
 @dataclass(frozen=True)
@@ -141,8 +147,12 @@ class Experts:
             # The kernels would leave the rows of an expert that doesn't exist as they found them.
             _torch.ASSERT_ASYNC(starts[-1] - starts[0] == len(order), NO_SUCH_EXPERT)
             groups = Groups(starts[1:], len(order))
-        results = self.run(_ToRows.apply(tokens, order, chosen.shape[1]), groups, *weights)
-        results = torch.empty_like(results).index_copy_(0, order, results)
+        run, how = self.run, (order, chosen.shape)
+        if isinstance(run, FeedForward) and run.is_narrow(weights):
+            gates = gates.reshape(-1, 1).index_select(0, order)
+            results = run(_ToRows.apply(tokens, *how), groups, *weights, gates=gates)
+            return _ToTokens.apply(results, *how).to(self.dtype)
+        results = _by_slot(run(_ToRows.apply(tokens, *how), groups, *weights), order)
         return self.combined(results, gates)
 
     def combined(self, results: Tensor, gates: Tensor) -> Any:
@@ -175,12 +185,29 @@ class _ToRows(torch.autograd.Function):
     """Tokens to rows. Indexing would do, but its backward sorts, or adds in any order."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, order: Tensor, slots: int) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, shape: torch.Size) -> Tensor:
         ctx.save_for_backward(order)
-        ctx.shape = len(tokens), slots
-        return tokens.index_select(0, order // slots)
+        ctx.shape = shape
+        return tokens.index_select(0, order // shape[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        by_slot = gradient.new_empty(gradient.shape).index_copy_(0, ctx.saved_tensors[0], gradient)
-        return by_slot.unflatten(0, ctx.shape).sum(1), None, None
+        return _ToTokens.apply(gradient, *ctx.saved_tensors, ctx.shape), None, None
+
+
+class _ToTokens(torch.autograd.Function):
+    """The sum of each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, shape: torch.Size) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.shape = shape
+        return _by_slot(rows, order).unflatten(0, shape).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _ToRows.apply(gradient, *ctx.saved_tensors, ctx.shape), None, None
+
+
+def _by_slot(rows: Tensor, order: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape).index_copy_(0, order, rows)
