@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +8,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxmeta
 import shardsolve
-from fxmeta.attention import Band, Keys, Mask, MaskedAttention, attend, checking, documents_in
+from fxmeta.attention import (
+    Band,
+    Keys,
+    Mask,
+    MaskedAttention,
+    TileKind,
+    attend,
+    checking,
+    documents_in,
+)
 from fxmeta.attention.kernels import Kernel, _CpuFlash
 from fxmeta.graph import cost_of, operator_of
 from shardsolve import checking as rule_checking
@@ -116,7 +127,8 @@ def test_dropouts_gradient_is_for_the_mask_that_forward_drew():
 
 
 def test_a_kernel_with_another_kind_of_log_sum_exp_is_refused(monkeypatch):
-    check = checking.check_kernels.__wrapped__
+    kinds = TileKind.OPEN, TileKind.CAUSAL, TileKind.DENSE
+    check = partial(checking.check_kernels.__wrapped__, [(kind, _CpuFlash) for kind in kinds])
     check(torch.device("cpu"), torch.bfloat16, 16, 16)
 
     def in_base_two(self, x):

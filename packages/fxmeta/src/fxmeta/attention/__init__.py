@@ -9,7 +9,7 @@ from fxmeta.attention.documents import documents_in
 from fxmeta.attention.formulas import MaskFormula, as_rows, formula_of
 from fxmeta.attention.kernels import MAX_FLASH_HEAD, device_kind
 from fxmeta.attention.tiled import Keys, MaskedAttention, attend, by_positions, dense_tile
-from fxmeta.attention.tiles import Band, Mask, Tile, TileKind, Tiler, valued_tiles
+from fxmeta.attention.tiles import Band, Mask, Tile, TileKind, Tiler
 
 __all__ = [
     "MAX_FLASH_HEAD",
@@ -28,5 +28,4 @@ __all__ = [
     "attend",
     "documents_in",
     "formula_of",
-    "valued_tiles",
 ]

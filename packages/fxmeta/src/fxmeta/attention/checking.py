@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from fxmeta.attention.kernels import Kernel, TileInputs, choose_kernels
+from fxmeta.attention.kernels import Kernel, TileInputs
 from fxmeta.attention.tiles import Tile, TileKind
 
 LENGTH, EDGE, WINDOW = 48, 20, 9
@@ -19,7 +19,13 @@ TOLERANCE = 0.05
 
 @cache
 @torch.no_grad()
-def check_kernels(device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> None:
+def check_kernels(
+    kernels: frozenset[tuple[TileKind, type[Kernel]]],
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    value_width: int,
+) -> None:
     """Raise unless each kind of tile gets the right result and gradients."""
     generator = torch.Generator(device).manual_seed(0)
     query, key, value, gradient = (
@@ -32,7 +38,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype, width: int, value_wi
     behind, is_same = at[:, None] - at, (at[:, None] < EDGE) == (at < EDGE)
     seen = (behind >= 0) & (behind <= WINDOW) & is_same
     bias = torch.where(seen, 0, -torch.inf).to(dtype)[None, None]
-    for kind, kernel in choose_kernels(query, value, plain.scale, 0.0).items():
+    for kind, kernel in ((kind, make(plain.scale, 0.0)) for kind, make in kernels):
         tile = Tile(kind, range(LENGTH), range(LENGTH), edges=(0, EDGE, LENGTH), window=WINDOW)
         ours = theirs = TileInputs(
             tile, query, key, value, bias if kind is TileKind.DENSE else None

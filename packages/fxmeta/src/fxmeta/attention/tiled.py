@@ -95,7 +95,8 @@ def attend(
     if _torch.is_plain_fake(query) and not dropout:
         steps = _condensed(steps)
     elif query.is_cuda and not case:
-        check_kernels(query.device, query.dtype, query.shape[-1], value.shape[-1])
+        types = frozenset((kind, type(kernel)) for kind, kernel in kernels.items())
+        check_kernels(types, query.device, query.dtype, query.shape[-1], value.shape[-1])
     tensors = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
     return _Tiled.apply(_Call(mask, keys, kernels, steps), *tensors, *vectors)  # type: ignore[no-any-return]
 

@@ -93,11 +93,10 @@ class Tiler:
                 _causal_tiles(queries, keys) if is_causal else [Tile(TileKind.OPEN, queries, keys)]
             )
         if self.case is None:
-            return self._documents() or valued_tiles(mask, self._on_host, queries, keys)
+            return self._documents() or _valued_tiles(mask, self._on_host, queries, keys)
         documents = []
         if self.square and (mask.band.has_documents or self.case is Case.WORST):
-            edges, rows = (0, self.square), range(self._rows)
-            documents = [_document_tile(row, edges, mask.band.behind) for row in rows]
+            documents = [self._document_tile(row, (0, self.square)) for row in range(self._rows)]
         if self.case is Case.USUAL:
             return documents or list(_tiles(mask.tile, queries, keys, self._banded(queries, keys)))
         most = keys[: mask.tile // KEY_BLOCKS * MOST_DENSE_BLOCKS]
@@ -110,7 +109,7 @@ class Tiler:
 
     @property
     def _rows(self) -> int:
-        return max((len(as_rows(x)) for x in self.vectors), default=1)
+        return next((n for x in self.vectors if (n := len(as_rows(x))) != 1), 1)
 
     def _documents(self) -> list[Tile]:
         if not self.square:
@@ -120,8 +119,12 @@ class Tiler:
             vectors = [x[row % len(x)] for x in self._on_host]
             if (edges := _remembered_documents(self.mask, vectors, self.square)) is None:
                 return []
-            tiles.append(_document_tile(row, edges, self.mask.band.behind))
-        return tiles if self._rows > 1 else [tiles[0]._replace(rows=ALL_ROWS)]
+            tiles.append(self._document_tile(row, edges))
+        return tiles
+
+    def _document_tile(self, row: int, edges: Sequence[int]) -> Tile:
+        whole, rows = range(edges[-1]), slice(row, row + 1) if self._rows > 1 else ALL_ROWS
+        return Tile(TileKind.DOCUMENTS, whole, whole, rows, tuple(edges), self.mask.band.behind)
 
     def _banded(self, queries: range, keys: range) -> list[list[int]]:
         behind, ahead = (2**62 if n is None else n for n in self.mask.band[:2])
@@ -132,11 +135,6 @@ class Tiler:
 
         blocks = _blocks(keys, self.mask.tile // KEY_BLOCKS)
         return [[seen(ours, x) for x in blocks] for ours in _blocks(queries, self.mask.tile)]
-
-
-def _document_tile(row: int, edges: Sequence[int], window: int | None) -> Tile:
-    whole = range(edges[-1])
-    return Tile(TileKind.DOCUMENTS, whole, whole, slice(row, row + 1), tuple(edges), window)
 
 
 _known_documents: dict[object, list[int] | None] = {}
@@ -173,7 +171,7 @@ def _causal_tiles(queries: range, keys: range) -> list[Tile]:
     return [tile for tile in tiles if tile.queries and tile.keys]
 
 
-def valued_tiles(mask: Mask, vectors: Sequence[Tensor], queries: range, keys: range) -> list[Tile]:
+def _valued_tiles(mask: Mask, vectors: Sequence[Tensor], queries: range, keys: range) -> list[Tile]:
     """The tiles for vectors on the CPU that `as_rows` has shaped. Alike rows share them."""
     assert mask.formula
     sides = (queries, 2, mask.tile), (keys, 3, mask.tile // KEY_BLOCKS)

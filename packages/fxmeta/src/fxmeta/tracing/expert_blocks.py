@@ -80,7 +80,7 @@ def _routing(
     while built_in_name(sort) not in ("sort", "argsort"):
         require(built_in_name(sort) in ROUTING and sort.all_input_nodes)
         sort = sort.all_input_nodes[0]
-    chosen = before(sort.all_input_nodes[0], {"flatten", "reshape"})
+    chosen = before(sort.all_input_nodes[0], {"flatten", "reshape", "to"})
     shape = spec_of(chosen).sizes
     require(len(shape) == 2 and shape[0] == spec_of(tokens).sizes[0])
     require(not spec_of(chosen).dtype.is_floating_point and not read_symbols_in(shape))
