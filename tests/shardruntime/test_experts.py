@@ -148,3 +148,20 @@ def test_a_users_block_is_placed_by_its_rule(options):
         module, plain = planned(example, "t+e", leaves=[LoopedExperts], **options)
     for shift in (crowded * 0, crowded):
         assert_same_step(module, plain, Example(plain, (x, shift)))
+
+
+@pytest.mark.parametrize("change", ["has a hook", "has been assigned a forward"])
+@on_ranks(2)
+def test_a_users_block_runs_whole_once_it_does_more_than_its_rule(change):
+    example = Example(OwnBlock(), (torch.randn(12, 8), torch.zeros(12, 4)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_rules", registry.registered())
+        shardsolve.register_rule(LoopedExperts)(looped_rule)
+        module, plain = planned(example, "t+e", leaves=[LoopedExperts])
+        for block in (example.model.experts, plain.experts):
+            if "hook" in change:
+                block.register_forward_hook(lambda module, args, result: 2 * result)
+            else:
+                block.forward = lambda *args, block=block: 2 * LoopedExperts.forward(block, *args)
+        with pytest.warns(UserWarning, match=f"experts runs whole on every rank: it {change}"):
+            assert_same_step(module, plain, example)

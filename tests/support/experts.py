@@ -74,6 +74,8 @@ class GroupedExperts(nn.Module):
     def forward(self, tokens, chosen, gates):
         experts, order = len(self.up), chosen.flatten().argsort()
         ends = chosen.float().histc(experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+        if self.fault == "none, but counted":
+            ends = chosen.flatten().bincount(minlength=experts).cumsum(0).int()
         ends = ends.clamp(max=10**6) if self.fault == "capacity" else ends
         token = order // chosen.shape[1]
         scales = gates.flatten() if self.fault == "unsorted gates" else gates.flatten()[order]
@@ -82,6 +84,8 @@ class GroupedExperts(nn.Module):
         gate, up = (F.grouped_mm(rows, weight, offs=ends) for weight in (self.gate, self.up))
         made = F.grouped_mm(F.silu(gate) * up, self.down, offs=ends)
         made = made if self.fault == "gates first" else made * scales[:, None]
+        if self.fault == "none, but counted":
+            return tokens.new_zeros(tokens.shape).index_add(0, token, made)
         return torch.zeros_like(tokens).index_add(0, token, made)
 
 

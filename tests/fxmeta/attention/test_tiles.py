@@ -28,6 +28,7 @@ MASKS = {
     "packed": lambda i, j, ids: ((j <= i) & (ids[:, :, None] == ids[:, None]))[:, None],
     "prefix": lambda i, j, ids: ((j <= i) | (ids[:, None] == 0)).unsqueeze(1),
     "blind rows": lambda i, j, ids: (~(j > i) & (ids[:, None] != 0))[:, None],
+    "by the length": lambda i, j, ids: (len(j) // 3 - (i - j) > 0) & (-(i - j) < 4),
     "triangle": lambda i, j, ids: torch.ones(len(i), len(j), dtype=torch.bool).tril().triu(-9),
 }
 DENSE = {
@@ -85,7 +86,7 @@ def test_a_mask_without_a_formula_stays_as_it_is(name):
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    [("window", (4,)), ("packed", (3,)), ("blind rows", (2, 2)), ("both ways", (2,))],
+    [("window", (4,)), ("packed", (3,)), ("blind rows", (2, 2)), ("by the length", (2,))],
 )
 def test_every_strategy_equals_the_unsharded_op(name, mesh, monkeypatch):
     monkeypatch.setattr(rule_checking, "fuse_experts", lambda graph: only_attention(graph))

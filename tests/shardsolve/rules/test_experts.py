@@ -55,12 +55,14 @@ def test_a_rule_for_experts_that_arent_stacked_names_the_shapes(own_rule):
 
 
 @pytest.mark.parametrize(
-    "fault", ["", "capacity", "unsorted gates", "detached gates", "gates first"]
+    "fault",
+    ["", "none, but counted", "capacity", "unsorted gates", "detached gates", "gates first"],
 )
 def test_only_routing_that_the_op_equals_is_fused(fault):
     block, args = GroupedExperts(fault=fault), routed(8, 4)
     graph = fxmeta.fuse_activations(fxmeta.capture(block, args), experts=True)
-    assert any(n.name.startswith("_grouped_mm") for n in graph.graph.nodes) == bool(fault)
+    is_fused = not any(node.name.startswith("_grouped_mm") for node in graph.graph.nodes)
+    assert is_fused == (fault in ("", "none, but counted"))
     torch.testing.assert_close(graph(*args), block(*args))
 
 

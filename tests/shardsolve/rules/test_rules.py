@@ -95,6 +95,9 @@ CASES = {
     "attention, masked": (
         attention(), real(3, 4, 5, 8), real(3, 4, 6, 8), real(3, 4, 6, 8), share(3, 1, 5, 6) > 0.15,
     ),
+    "attention, masked and causal": (
+        attention(is_causal=True), *(real(3, 4, 5, 8) for _ in "qkv"), share(3, 1, 1, 5) > 0.3,
+    ),
     "attention, biased": (attention(), *(real(3, 4, 5, 8) for _ in "qkv"), real(1, 4, 5, 5)),
     "attention, grouped": (
         attention(enable_gqa=True, is_causal=True), real(3, 8, 5, 4), real(3, 2, 5, 4),

@@ -1,7 +1,7 @@
 """A mask as a formula in vectors, each of which has a value for every query or for every key.
 
-Any tile of it can then be computed alone. Interval arithmetic on the vectors' least and greatest
-values tells, without computing it, whether a tile hides everything or nothing.
+A size may stand in for a vector. Any tile of the mask can be computed alone. Interval arithmetic on
+the vectors' least and greatest values tells, without that, whether a tile hides all or nothing.
 """
 
 from __future__ import annotations
@@ -76,8 +76,9 @@ def _bound(name: str, *args: Any) -> Interval:
     return _bound("not", _bound("eq", *args))
 
 
-def as_rows(vector: Tensor) -> Tensor:
+def as_rows(vector: Tensor | int) -> Tensor:
     """In the shape `[rows, 1, queries, keys]`, in which at most one of the last two isn't 1."""
+    vector = torch.as_tensor(vector)
     *leading, queries, keys = 1, 1, *vector.shape
     return vector.reshape(torch.Size(leading).numel(), 1, queries, keys)
 
@@ -118,10 +119,10 @@ class _FormulaReader:
         return Earlier(len(self.steps) + 1)
 
     def _read(self, node: Any) -> Earlier | None:
-        spec = node_meta(node)["spec"]
-        if not isinstance(spec, TensorSpec) or spec.dtype not in (torch.bool, *INTEGERS):
+        spec: Any = node_meta(node)["spec"]
+        if not (type(spec) is int or getattr(spec, "dtype", None) in (torch.bool, *INTEGERS)):
             return None
-        if 1 in (1, 1, *spec.sizes)[-2:]:
+        if 1 in (1, 1, *getattr(spec, "sizes", ()))[-2:]:
             self.vectors.append(node)
             return self._step("vector", len(self.vectors) - 1)
         if getattr(node.target, "namespace", None) != "aten" or spec.sizes[-2:] != self.square:
@@ -139,13 +140,15 @@ class _FormulaReader:
         args = [self.read(x) if isinstance(x, fx.Node) else x for x in node.args]
         if node.kwargs or not all(isinstance(x, Earlier) or type(x) is int for x in args):
             return None
-        if name in ("tril", "triu") and spec.dtype == torch.bool and node.args[1:] == (*args[1:],):
+        if name in ("tril", "triu") and spec.dtype == torch.bool:
             edge = self._step("add", QUERY, *(args[1:] or [0]))
             return self._step(
                 "and", args[0], self._step("le" if name == "tril" else "ge", KEY, edge)
             )
+        if name in ("neg", "rsub"):
+            name, args = "sub", [*(args[1:] or [0]), args[0]]
         name = "and" if name == "mul" and spec.dtype == torch.bool else name
-        are_booleans = {source.dtype == torch.bool for source in sources}
+        are_booleans = {getattr(source, "dtype", None) == torch.bool for source in sources}
         if name not in OPS or len(args) > 2 or are_booleans != {name in LOGICAL}:
             return None
         return None if name in LOGICAL and int in map(type, args) else self._step(name, *args)

@@ -83,6 +83,9 @@ def attend(
     dropout: float = 0.0,
 ) -> Tensor:
     """Attention for tensors of four dimensions. A query that sees nothing gets zeros."""
+    vectors = [
+        x if isinstance(x, Tensor) else query.new_full((), x, dtype=torch.long) for x in vectors
+    ]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     kernels, case = choose_kernels(query, value, scale, dropout), assumed_case(query)
     is_square = type(keys) is Keys and keys.queries == [range(key.shape[2])]

@@ -40,11 +40,12 @@ from fxmeta.tracing.expert_layers import (
     require,
 )
 
+ZEROS = {"new_zeros", "zeros"}
 SHAPING = {"contiguous", "flatten", "reshape", "to", "unsqueeze"}
 ROUTING = SHAPING | {
-    "arange", "argsort", "bincount", "cat", "cumsum", "div", "empty_like", "floor_divide",
+    "arange", "argsort", "cat", "cumsum", "div", "empty_like", "floor_divide",
     "getitem", "histc", "index", "index_add", "index_copy", "index_put", "index_select", "mul",
-    "sort", "split", "sum", "zeros_like",
+    "ones_like", "sort", "split", "sum", "zeros_like", *ZEROS,
 }  # fmt: skip
 # The sizes that the routing is tried at.
 WIDTH, MOST_SIZE = 2, 7
@@ -97,9 +98,8 @@ def _routing(
         require(is_size or built_in_name(node) in ROUTING)
     # A detached value has the right numbers, and the wrong gradient.
     for node in (n for n in nodes if isinstance(node_meta(n)["spec"], TensorSpec)):
-        is_real = spec_of(node).dtype.is_floating_point and not built_in_name(node).endswith(
-            "_like"
-        )
+        is_new = built_in_name(node).endswith(("_like", "zeros"))
+        is_real = spec_of(node).dtype.is_floating_point and not is_new
         sources = (node_meta(x)["spec"] for x in node.all_input_nodes)
         is_trained = any(getattr(spec, "requires_grad", False) for spec in sources)
         require(not (is_real and is_trained) or spec_of(node).requires_grad)
@@ -187,6 +187,8 @@ def _narrow_call(node: Any, args: Any) -> Any:
         return args[0].to(torch.float64 if spec.dtype.is_floating_point else spec.dtype)
     if name == "histc":  # CUDA counts integers.
         args = args[0].double(), *args[1:]
+    elif name in ZEROS and spec.dtype.is_floating_point and len(spec.shape) == 2:
+        return torch.zeros(args[-1][0], WIDTH, dtype=torch.float64)
     elif name == "split":
         return args[0].tensor_split(len(spec), arguments(node)["dim"])
     elif name == "reshape" and args[0].ndim > 1 and args[0].is_floating_point():

@@ -91,6 +91,17 @@ class Opaque:
     def __name__(self) -> str:
         return op_name(self.wrapped)
 
+    def beside_forward(self) -> str:
+        """What a leaf does that other code in the place of its class's `forward` would skip."""
+        modules = self.wrapped.modules() if isinstance(self.wrapped, nn.Module) else ()
+        for module in modules:
+            tables = [vars(module)[name] for name in _torch.HOOK_TABLES]
+            if any([*tables, *map(_torch.global_hook_table, _torch.FORWARD_HOOK_TABLES)]):
+                return "has a hook"
+            if "forward" in vars(module):
+                return "has been assigned a forward"
+        return "writes to Python state" if self.kept.written or self.kept.tensors else ""
+
     def __deepcopy__(self, memo: Any) -> Opaque:
         return self
 

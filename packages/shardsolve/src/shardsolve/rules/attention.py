@@ -104,6 +104,10 @@ class _ByPosition:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
+        if is_causal and attn_mask is not None:  # A CPU's kernel takes both.
+            seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+            hidden = False if attn_mask.dtype == torch.bool else -torch.inf
+            attn_mask, is_causal = attn_mask.where(seen.tril_(context.offset("q")), hidden), False
         if not is_causal and context.part.exchange_axis is None:
             return aten.scaled_dot_product_attention.default(  # type: ignore[no-any-return]
                 query, key, value, attn_mask, dropout_p, scale=scale, enable_gqa=enable_gqa

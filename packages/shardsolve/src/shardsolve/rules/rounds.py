@@ -63,11 +63,12 @@ def assumed_rounds(slots: int, owned: Sequence[range], experts: int, case: Case)
     if case is Case.USUAL:
         even = assumed_sizes(slots, experts, case)
         return plan_rounds(np.array([even] * len(owned), dtype=np.int64), owned, 0)
-    most, ranks = capacity(slots, owned, experts), len(owned)
-    sent = min(slots, most * ranks)
-    received = np.zeros((ranks, len(owned[0])), dtype=np.int64)
-    received[:, 0] = assumed_sizes(most, ranks, Case.USUAL)
-    lengths = np.array(assumed_sizes(sent, experts, case), dtype=np.int64)
-    full = Round(lengths * 0, lengths, assumed_sizes(sent, ranks, Case.USUAL), received)
+    most, ranks, rounds = capacity(slots, owned, experts), len(owned), []
     # A third round holds all that any later one does.
-    return [full] * min(3, math.ceil(max(1, slots * ranks) / most))
+    for start in range(0, max(1, slots * ranks), most)[:3]:
+        rows = min(most, slots * ranks - start)
+        sent, received = min(slots, rows * ranks), np.zeros((ranks, len(owned[0])), dtype=np.int64)
+        received[:, 0] = assumed_sizes(rows, ranks, Case.USUAL)
+        lengths = np.array(assumed_sizes(sent, experts, case), dtype=np.int64)
+        rounds.append(Round(lengths * 0, lengths, assumed_sizes(sent, ranks, Case.USUAL), received))
+    return rounds

@@ -7,6 +7,7 @@ every tensor that shares it. That is how a fused QKV projection learns of attent
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +17,7 @@ import torch
 from torch import fx
 
 from fxmeta import Dim, TensorSpec
+from fxmeta.costing import opaque_in
 from fxmeta.graph import (
     batch_inputs,
     is_parameter,
@@ -96,7 +98,16 @@ def describe_sites(graph: fx.GraphModule) -> dict[fx.Node, Site]:
     @cache
     def describe(operation: Operation) -> tuple[Operation, Factors | None]:
         rule = find_rule(operation.op)
-        return operation, rule(operation) if rule and operation.results else None
+        factors = rule(operation) if rule and operation.results else None
+        leaf = opaque_in(operation.target)
+        if factors and factors.local and leaf and (reason := leaf.beside_forward()):
+            warnings.warn(
+                f"{leaf.kept.name} runs whole on every rank: it {reason}, which its rule's own "
+                "function would skip.",
+                stacklevel=1,
+            )
+            return operation, None
+        return operation, factors
 
     sites: dict[fx.Node, Site] = {}
     for node in graph.graph.nodes:
