@@ -10,7 +10,7 @@ import numpy as np
 
 from fxmeta import Cost, TensorSpec
 from fxmeta.costing import OptimizerFactory, WeightShard, op_cost, weight_step
-from fxmeta.graph import Message
+from fxmeta.graph import Case, InCase, Message, has_cases
 from shardsolve.spmd import (
     OVERLAPPED_SEND,
     SEND,
@@ -109,7 +109,10 @@ def strategy_cost(
         or talks
         or (strategy.factors and strategy.factors.proposes and whole.output_bytes)
     ):
-        cost, _ = op_cost(op_call(strategy.calls[0], inputs, frame), device)
+        first = op_call(strategy.calls[0], inputs, frame)
+        if has_cases(first.op):  # The worst case is slow to cost, and only a schedule needs it.
+            first = replace(first, op=InCase(first.op, Case.USUAL))
+        cost, _ = op_cost(first, device)
         for call in strategy.calls:
             if communicates(call[0]):
                 sent = traffic(op_call(call, [*inputs, outputs[0]], frame))
