@@ -63,7 +63,7 @@ def test_mixtral_on_its_default_kernel():
     example = BUILDERS["mixtral"]()
     plain = copy.deepcopy(example.model)
     module = shardruntime.parallelize(*example, mesh=2, strategy="fsdp", measure=False)
-    assert "grouped_mm" in str(module._dispatcher.variants[0].graph)
+    assert "routed" in module.plan.explanation["ops"]
     assert_same_step(module, plain, example)
 
 

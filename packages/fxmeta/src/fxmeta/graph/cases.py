@@ -54,7 +54,9 @@ def repeats() -> float:
 
 def has_cases(op: Any) -> bool:
     """Whether an op's costs depend on values that it hasn't been told to assume."""
-    return not isinstance(op, InCase) and any(getattr(each, "has_cases", False) is True for each in layers(op))
+    return not isinstance(op, InCase) and any(
+        getattr(each, "has_cases", False) is True for each in layers(op)
+    )
 
 
 @dataclass(frozen=True)

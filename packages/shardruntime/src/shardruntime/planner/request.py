@@ -24,7 +24,7 @@ from fxmeta.tracing import (
 )
 from shardruntime.running import MeshLike, shape_of
 from shardsolve import Cluster, describe_cluster
-from shardsolve.search import PRESETS, check_batch, default_budget, mesh_shapes
+from shardsolve.search import PRESETS, check_batch, default_budget, mesh_shapes, with_stand_ins
 from shardsolve.spmd import Mesh, Pins
 
 PIPELINE = "pipeline"
@@ -98,6 +98,7 @@ class Request:
         norms, keys, experts, length = self.fusions
         if self.devices == 1:
             return tile_masks(graph, length) if length else graph
+        graph = with_stand_ins(graph) if experts else graph
         return fuse_activations(
             graph, norms=norms, slices=norms, keys=keys, experts=experts, masks_from=length
         )

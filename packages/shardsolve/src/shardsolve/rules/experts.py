@@ -14,7 +14,7 @@ from torch import Tensor
 from fxmeta.costing import opaque_in
 from fxmeta.graph import Experts, FeedForward, Groups, in_context_of
 from shardsolve.rules.dispatching import PlacedExperts
-from shardsolve.spmd import Factors, Operand, Operation, Pairing, register_rule
+from shardsolve.spmd import Factors, LocalCall, Operand, Operation, Pairing, register_rule
 
 # Grouped kernels want each row of a matrix to start at a multiple of this many bytes.
 ALIGNMENT = 16
@@ -22,7 +22,9 @@ ALIGNMENT = 16
 
 @register_rule(Experts)
 def experts(op: Operation) -> Factors:
-    run: FeedForward = op.op.run
+    run: FeedForward | _OwnExperts = op.op.run
+    if isinstance(run, _OwnExperts):
+        return run.factors(op, op.op, op.operands)
     weights, hidden = iter(op.operands[3:]), dict[Operand, tuple[int, Any]]()
     sizes = {"_aligned": max(1, ALIGNMENT // op.operands[3].spec.dtype.itemsize)}
     for index, up in enumerate(run.ups):
@@ -79,17 +81,28 @@ def expert_factors(
             "expert_factors needs weights that are stacked by expert along dimension 0. The other "
             f"tensor arguments have the shapes {[list(x.sizes) for x in weights]}"
         )
-    dims = {x: (dim % x.ndim, "h") for x, dim in (hidden or {}).items()}
-    whole = Experts(_BySizes(run), op.specs[0].dtype, opaque_in(op.target) is not None)
-    return _factors(op, whole, (tokens, chosen, gates, *weights), dims, added, {})
+    operands = tokens, chosen, gates, *weights
+    dims = tuple((operands.index(x), dim % x.ndim) for x, dim in (hidden or {}).items())
+    own = _OwnExperts(run, dims, tuple(map(operands.index, added)))
+    whole = Experts(own, op.specs[0].dtype, opaque_in(op.target) is not None)
+    stand_in: LocalCall = in_context_of(op.target, whole), operands, {}
+    return replace(own.factors(op, whole, operands), stand_in=stand_in)
 
 
 @dataclass(frozen=True)
-class _BySizes:
+class _OwnExperts:
+    """What `expert_factors` was told, with weights by their places among the op's arguments."""
+
     run: Callable[..., Tensor]
+    hidden: tuple[tuple[int, int], ...]
+    added: tuple[int, ...]
 
     def __call__(self, rows: Tensor, groups: Groups, *weights: Tensor) -> Tensor:
         return self.run(rows, groups.sizes, *weights)
+
+    def factors(self, op: Operation, whole: Experts, operands: Sequence[Operand]) -> Factors:
+        hidden = {operands[place]: (dim, "h") for place, dim in self.hidden}
+        return _factors(op, whole, operands, hidden, [operands[i] for i in self.added], {})
 
 
 def _factors(

@@ -22,8 +22,10 @@ from shardsolve.search.search import ShardingSearch
 from shardsolve.search.sharding import Sharding, check_batch, least_turn_seconds, memory_parts
 from shardsolve.search.sites import Site, cast_parameter, find_sites
 from shardsolve.search.solving import default_budget, mesh_shapes, solve
+from shardsolve.search.stand_ins import with_stand_ins
 
 __all__ = [
+    "with_stand_ins",
     "uncovered_seconds",
     "BUCKET_BYTES",
     "PRESETS",

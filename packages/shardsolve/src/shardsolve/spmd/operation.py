@@ -93,6 +93,8 @@ class Factors:
     pairing: Pairing | None = None
     # A factor that is worth cutting only where the ranks can't share this many rows evenly.
     spare: tuple[str, int] | None = None
+    # A call that equals the user's code, and can be costed without values.
+    stand_in: LocalCall | None = None
 
 
 @dataclass(frozen=True)
