@@ -44,7 +44,7 @@ shardsolve.check_rule(MyExperts(4, 8, 6).double(), tokens, torch.randint(4, (7, 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.router, self.experts = nn.Linear(1024, 16), MyExperts(16, 1024, 4096)
+        self.router, self.experts = nn.Linear(1024, 16), MyExperts(16, 1024, 1024)
 
     def forward(self, x):
         gates, chosen = self.router(x).softmax(-1).topk(2)
@@ -52,5 +52,5 @@ class Block(nn.Module):
 
 
 with torch.device("meta"):
-    model, args = Block(), (torch.empty(4096, 1024),)
+    model, args = Block(), (torch.empty(2048, 1024),)
 print(shardruntime.plan(model, args, mesh=4, cluster="h100", leaves=[MyExperts]))

@@ -12,7 +12,7 @@ import fxmeta
 import shardruntime
 import shardsolve
 from shardsolve.spmd import registry
-from support.experts import LoopedExperts, Routed, looped_rule, stock_experts
+from support.experts import LoopedExperts, Routed, looped_rule, stock_experts, windowed_experts
 from support.forcing import forced, least_budget
 from support.models import Example, only_loss
 from support.parity import (
@@ -51,15 +51,15 @@ def test_stock_models_have_the_numbers_of_one_process(name, way):
 
 def test_ways_mix_over_two_axes_and_a_saved_plan_runs():
     options = dict(mesh=(2, 2), cluster="cpu", strategy="fsdp", micro_batches=1)
-    with forced(experts=("t+e", "h")):
-        made = shardruntime.plan(*stock_experts("gpt_oss"), **options)
-    assert {"sent", "hidden"} <= set(made.explanation["ops"])
+    with forced(experts=("t+e", "h"), attention=("R", "q+k"), masks_from=16):
+        made = shardruntime.plan(*windowed_experts(), **options)
+    assert made.explanation["ops"] == ["hidden", "ring", "routed", "sent", "tiled"]
     check_the_saved_plan(data=made.to_dict())
 
 
 @on_ranks(4)
 def check_the_saved_plan(data):
-    example = stock_experts("gpt_oss")
+    example = windowed_experts()
     plain, saved = copy.deepcopy(example.model), shardruntime.Plan.from_dict(data)
     module = shardruntime.parallelize(*example, plan=saved, measure=False)
     assert module.plan == saved

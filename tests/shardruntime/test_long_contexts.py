@@ -38,23 +38,6 @@ def test_the_numbers_are_those_of_one_process(kind, rows, way):
     assert_same_step(module, plain, sliced(example, length=22))
 
 
-def test_heads_on_one_axis_and_a_ring_on_the_other_from_a_saved_plan():
-    options = dict(mesh=(2, 2), cluster="cpu", strategy="tensor", micro_batches=1)
-    with forced(attention=("q+k", "h"), masks_from=8):
-        made = shardruntime.plan(*in_float64(long_rows("packed")), **options)
-    assert made.explanation["ops"] == ["ring", "tiled"]
-    check_the_saved_plan(data=made.to_dict())
-
-
-@on_ranks(4)
-def check_the_saved_plan(data):
-    example = in_float64(long_rows("packed"))
-    plain, saved = copy.deepcopy(example.model), shardruntime.Plan.from_dict(data)
-    module = shardruntime.parallelize(*example, plan=saved, measure=False)
-    assert module.plan == saved
-    assert_same_step(module, plain, example)
-
-
 @on_ranks(4)
 def test_a_ring_runs_in_the_micro_batches_of_a_pipeline():
     example = in_float64(long_rows("window", rows=2, layers=2))
