@@ -13,8 +13,9 @@ import shardsolve
 from fxmeta.graph import cost_of
 from shardruntime.planner.restoring import restore_plan
 from shardruntime.plans.decisions import write_decisions
-from shardruntime.plans.fingerprints import fingerprint
+from shardruntime.plans.fingerprints import fingerprint, graph_digest
 from shardruntime.running.rank_graph import sharding_of
+from support.experts import windowed_experts
 from support.models import BUILDERS
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
@@ -36,6 +37,15 @@ def test_a_plan_from_a_laptop_suits_the_gpus_graph(name, precision):
     _, schedule, buckets = restore_plan(graph, made, made.cluster.device, torch.optim.AdamW)
     again = write_decisions(graph, sharding_of(schedule.stages.graph), schedule, buckets)
     assert again["schedule"] == made.decisions["schedule"]
+
+
+def test_experts_and_long_masks_become_the_same_ops_on_a_gpu():
+    example = windowed_experts()
+    graphs = (fxmeta.capture(*example, device=device) for device in ("cpu", "cuda:0"))
+    fused = [fxmeta.fuse_activations(graph, experts=True, masks_from=16) for graph in graphs]
+    ops = [[n.target for n in g.graph.nodes if hasattr(n.target, "has_cases")] for g in fused]
+    assert len(ops[0]) == 2 and ops[0] == ops[1]
+    assert fingerprint(example.model, fused[0])["graph"] == graph_digest(fused[1])
 
 
 class MadeOnTheCpu(nn.Linear):

@@ -157,7 +157,7 @@ class HookRecorder:
     ) -> Any:
         tracer, watch, recorder = self.tracer, self.tracer.watch, self.tracer.recorder
         actor = Actor()
-        last, writes = next(reversed(recorder.graph.nodes)), recorder.write_count
+        last, writes = next(iter(reversed(recorder.graph.nodes))), recorder.write_count
         given, refusal, result = pytree.tree_leaves(arguments), tracer.refusal, None
         tables = [self.sandbox.table(module, name) for name in _torch.FORWARD_HOOK_TABLES]
         tables += [self.sandbox.table(module, _torch.BUFFERS)]
