@@ -101,7 +101,7 @@ class Scheduler:
         numbers = list(filter(is_scheduled, pytree.tree_leaves((args, kwargs))))
         args, kwargs = pytree.tree_map_only(is_scheduled, lambda n: n.value, (args, kwargs))
         nodes = self.tracer.recorder.graph.nodes
-        last = next(reversed(nodes))
+        last = next(iter(reversed(nodes)))
         result = function(*args, **kwargs)
         is_off = op_name(function).rstrip("_") in DROPOUTS and args[-1] is False
         if is_off or not self.is_frozen():
