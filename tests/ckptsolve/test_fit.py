@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import config as inductor_config
 
 import ckptsolve
 import fxmeta
@@ -360,9 +361,9 @@ class Gated(nn.Linear):
         return x + F.silu(y) * y.square().mean(-1, keepdim=True).add(1).rsqrt()
 
 
-def test_compiled_stages_keep_the_numbers_and_the_budget(monkeypatch):
-    # Trying out each vector instruction set takes longer than compiling the kernels.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+# Trying out each vector instruction set takes longer than compiling the kernels.
+@inductor_config.patch({"cpp.vec_isa_ok": False})
+def test_compiled_stages_keep_the_numbers_and_the_budget():
     others = fxmeta.measure_peak(lambda: None)
     example = BUILDERS["mlp"](rows=1024)
     example.model.blocks = nn.Sequential(*(Gated(32, 32) for _ in range(8)))

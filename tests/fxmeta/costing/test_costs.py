@@ -220,3 +220,11 @@ def test_a_gpus_name_follows_the_fp32_precision_switch(monkeypatch):
         assert machine_name(torch.device("cuda")) != before
     finally:
         matmul.fp32_precision = usual
+
+
+def test_a_cost_that_is_first_found_under_inference_mode_has_its_backward():
+    graph = fxmeta.capture(nn.Linear(13, 11), (torch.randn(17, 13),))
+    with torch.inference_mode():
+        fxmeta.annotate(graph, "h100")
+    (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    assert node.meta["cost"].backward_flops == 2 * 17 * 13 * 11

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxmeta
+from shardruntime.running.deferring import CAN_WAIT
 from support.models import BUILDERS
 from support.parity import assert_close, assert_same_gradients, assert_same_state, pair, sliced
 from support.ranks import bytes_sent, on_ranks, parallel
@@ -18,6 +19,7 @@ def accumulate(module, example, batches=3, syncs_last=True):
             example.loss(module).backward()
 
 
+@pytest.mark.skipif(not CAN_WAIT, reason="this torch reduces every time")
 @pytest.mark.parametrize(("strategy", "micro_batches"), [("data", 1), ("fsdp", 1), ("fsdp", 2)])
 @on_ranks(2)
 def test_three_batches_are_reduced_once(strategy, micro_batches):

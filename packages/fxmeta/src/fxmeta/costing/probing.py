@@ -215,6 +215,13 @@ def _allocations(tensors: list[Any], given: list[Any], device: Device) -> list[A
     return found
 
 
+@contextmanager
+def _recording(on: torch.device) -> Iterator[None]:
+    """Costs are remembered, so they must not depend on the mode that planning was called in."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(on.type, enabled=False):
+        yield
+
+
 def _probe(
     call: OpCall,
     make: Callable[[TensorSpec], Tensor],
@@ -222,7 +229,7 @@ def _probe(
     watch: Callable[[], Any],
     device: Device,
 ) -> tuple[Cost, Any]:
-    with torch.enable_grad(), torch.autocast(on.type, enabled=False):
+    with _recording(on):
         inputs = _inputs(call, make)
         with torch.no_grad(), watch() as plain:
             call.run(inputs, on)
@@ -364,7 +371,7 @@ def _time(
 ) -> tuple[float, float]:
     """The fastest of a few runs; the first also warms up."""
     forward, backward = Stopwatch(on), Stopwatch(on)
-    with torch.enable_grad(), torch.autocast(on.type, enabled=False):
+    with _recording(on):
         while len(forward.laps) < min(MIN_RUNS, runs) or (
             len(forward.laps) < runs
             and sum(forward.waits[1:] + backward.waits[1:]) < MIN_TIMED_SECONDS

@@ -26,6 +26,8 @@ from shardsolve.spmd import P
 Placements = tuple[Placement, ...]
 # A stage's whole gradients wait until it ends, where reduced ones would have been counted.
 WHOLE_GRADIENTS_IN_FLIGHT = 4
+# Torch 2.11 runs ops on a subclass of `DTensor` without asking it, so `_Waiting` wouldn't reduce.
+CAN_WAIT = torch.__version__ >= "2.13"
 
 
 def deferrable_in(graph: fx.GraphModule, plan: StepPlan) -> dict[str, Placements]:
@@ -51,7 +53,7 @@ def deferrable(
     uses = Counter(each.weight for each in conversions)
     found: dict[str, Placements] = {}
     grown: dict[str, tuple[int, int]] = {}
-    for weight, convert, spec in conversions if plan.accumulate else ():
+    for weight, convert, spec in conversions if plan.accumulate and CAN_WAIT else ():
         if uses[weight] > 1 or not convert.backward.collectives:
             continue
         layout = convert.backward.redistribution.transforms[0].before

@@ -148,7 +148,7 @@ def op_call(call: LocalCall, inputs: list[TensorSpec], frame: Frame) -> OpCall:
 def traffic(call: OpCall) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
     """The collectives of a per-rank op in forward and in backward, from a run on fake tensors."""
     cpu = torch.device("cpu")
-    with _torch.fake_tensors(), torch.enable_grad():
+    with _torch.fake_tensors(), torch.inference_mode(False), torch.enable_grad():
         inputs = [sample(spec, cpu, fill=False) for spec in call.inputs]
         with logged_messages() as forward:
             result = call.run(inputs, cpu)
