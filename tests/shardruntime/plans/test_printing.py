@@ -14,6 +14,7 @@ from fxmeta.hardware import format_bytes
 from shardruntime.plans import few_words, sentence, workload_of
 from shardruntime.plans.report import BANDS, WORK
 from shardsolve import Cluster
+from shardsolve.search import ShardingSearch
 from support.models import on_meta
 
 WIDTH, LAYERS, ROWS = 1024, 4, 2**16
@@ -116,7 +117,14 @@ def test_the_legend_has_every_column_and_symbol_of_the_table(options):
     assert len(families) > 2 and families | {*headings.split(), "MFU"} <= explained
 
 
-def test_only_a_weight_that_is_gathered_is_marked_as_gathered_again():
+def test_only_a_weight_that_is_gathered_is_marked_as_gathered_again(monkeypatch):
+    def with_all_marked(*args, sharding=ShardingSearch.sharding):
+        """For a weight that is never gathered the mark is free, so the solver may set it."""
+        found = sharding(*args)
+        return dataclasses.replace(found, regathered=frozenset(found.stored))
+
+    monkeypatch.setattr(ShardingSearch, "sharding", with_all_marked)
+    monkeypatch.setattr("shardruntime.planner.planning._cache_key", lambda *_: None)
     example = on_meta("mlp", layers=1, width=WIDTH, rows=ROWS)
     options = dict(mesh=2, cluster="h100", strategy="tensor", solver="rotor", micro_batches=1)
     with pytest.raises(BudgetError) as refusal:

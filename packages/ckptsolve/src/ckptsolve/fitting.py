@@ -197,7 +197,7 @@ class _Fitter(DeviceDispatcher):
 
     def capture(self, call: CallArguments) -> fx.GraphModule:
         graph = self._capture(self.model, *call)
-        return tile_masks(graph, TILED_MASKS_FROM[signature_of(graph).device.type])
+        return tile_masks(graph, TILED_MASKS_FROM[describe_device(signature_of(graph).device).kind])
 
     def spare_bytes(self) -> float:
         budget, on = self._settings.budget, next((p.device for p in self.model.parameters()), None)
