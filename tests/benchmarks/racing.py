@@ -106,6 +106,7 @@ def budgets():
 def experts():
     """Against plans by hand; and with all tokens for one rank's experts, against even routing."""
     device, tokens = "cuda" if ON_CUDA else "cpu", 2**16 if ON_CUDA else 2**12
+    torch.manual_seed(0)
     x, experts = torch.randn(tokens, 256, device=device), 4 * dist.get_world_size()
     even = torch.arange(2 * tokens, device=device).view(-1, 2) % experts
     with forced(experts=["t+e"]):
