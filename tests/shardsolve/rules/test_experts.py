@@ -4,8 +4,11 @@ import torch
 
 import fxmeta
 import shardsolve
+from fxmeta.graph import Experts
+from shardsolve.rules.dispatching import PlacedExperts
 from shardsolve.rules.rounds import capacity, plan_rounds
-from shardsolve.spmd import chunks, registry
+from shardsolve.spmd import Frame, chunks, registry
+from shardsolve.spmd.partition import FactorCuts
 from support.experts import GroupedExperts, LoopedExperts, looped_rule, stock_experts
 
 
@@ -88,3 +91,21 @@ def test_rounds_move_every_row_once_and_keep_their_bound(seed):
         for turn, *theirs in zip(rounds, *plans, strict=True):
             assert turn.received.sum() <= capacity(counts.sum(1).max(), owned, experts)
             assert turn.received.sum(1).tolist() == [other.sent[rank] for other in theirs]
+
+
+def test_an_overflowing_round_draws_the_same_numbers_again_in_backward():
+    def run(rows, groups, weight):
+        return torch.nn.functional.dropout(rows, 0.5) * weight[groups.experts()]
+
+    # One of four ranks that share their tokens, with all of them for its expert: four rounds.
+    cut = FactorCuts("e", 4, ((4, (0,)),))
+    context = shardsolve.LocalContext(shardsolve.Partition((cut,), ()), Frame({}, (4,)))
+    placed, chosen = PlacedExperts(Experts(run, torch.float64)), torch.zeros(6, 2, dtype=torch.long)
+
+    def block(tokens, gates, weight):
+        torch.manual_seed(0)
+        return placed(context, tokens, chosen, gates, weight)
+
+    shapes = (6, 3), (6, 2), (1, 3)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(block, inputs)
