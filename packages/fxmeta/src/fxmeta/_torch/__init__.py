@@ -19,10 +19,9 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    unset_fake_temporarily,
 )
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -51,7 +50,6 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
-    "ShapeEnv",
     "TorchDispatchMode",
     "allocator_settings",
     "count_on_every_thread",
@@ -69,7 +67,6 @@ __all__ = [
     "shape_environment",
     "start_allocation_log",
     "stop_allocation_log",
-    "unset_fake_temporarily",
     "without_guards",
 ]
 

@@ -13,11 +13,6 @@ from fxmeta.attention.tiles import Band, Mask, Tile, TileKind, Tiler
 
 __all__ = [
     "MAX_FLASH_HEAD",
-    "as_rows",
-    "device_kind",
-    "Tiler",
-    "by_positions",
-    "dense_tile",
     "Band",
     "Keys",
     "Mask",
@@ -25,7 +20,12 @@ __all__ = [
     "MaskedAttention",
     "Tile",
     "TileKind",
+    "Tiler",
+    "as_rows",
     "attend",
+    "by_positions",
+    "dense_tile",
+    "device_kind",
     "documents_in",
     "formula_of",
 ]

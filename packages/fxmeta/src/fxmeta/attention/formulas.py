@@ -70,9 +70,8 @@ def _bound(name: str, *args: Any) -> Interval:
         case "abs":
             return torch.maximum(low, -high).clamp(min=0), torch.maximum(high, -low)
         case "eq":
-            return (low == other_high) & (high == other_low), (low <= other_high) & (
-                high >= other_low
-            )
+            is_one_value = (low == other_high) & (high == other_low)
+            return is_one_value, (low <= other_high) & (high >= other_low)
     return _bound("not", _bound("eq", *args))
 
 

@@ -22,10 +22,8 @@ from fxmeta.tracing.sandbox import Leaves
 from fxmeta.tracing.symbols import with_symbols
 
 __all__ = [
-    "TILED_MASKS_FROM",
-    "tile_masks",
-    "fuse_experts",
     "PRECISIONS",
+    "TILED_MASKS_FROM",
     "LeafMemory",
     "Leaves",
     "Opaque",
@@ -34,7 +32,9 @@ __all__ = [
     "Scope",
     "capture",
     "fuse_activations",
+    "fuse_experts",
     "hinting",
     "parse_precision",
+    "tile_masks",
     "with_symbols",
 ]

@@ -179,11 +179,9 @@ class ExpertLayers:
     def _project(self, product: fx.Node) -> tuple[bool, bool]:
         """Note a product's weights, and tell if they are transposed and have a bias."""
         matrices: Any = product.args[1]
-        is_swap = built_in_name(matrices) == "transpose" and {d % 3 for d in matrices.args[1:]} == {
-            1,
-            2,
-        }
-        is_transposed = is_swap or built_in_name(matrices) == "mT"
+        name = built_in_name(matrices)
+        is_swap = name == "transpose" and {d % 3 for d in matrices.args[1:]} == {1, 2}
+        is_transposed = is_swap or name == "mT"
         self.weights.append(matrices.args[0] if is_transposed else matrices)
         self.nodes |= {product, biased := self._biased(product)}
         if biased is not product and (bias := lookup(biased.args[1])):

@@ -120,13 +120,9 @@ def _evaluated(
     graph: fx.GraphModule, wanted: list[fx.Node], fill: Callable[[int], Tensor]
 ) -> list[Tensor]:
     def on_cpu(value: Any) -> Any:
-        return (
-            CPU
-            if isinstance(value, torch.device)
-            else values.get(value, value)
-            if isinstance(value, fx.Node)
-            else value
-        )
+        if isinstance(value, torch.device):
+            return CPU
+        return values[value] if isinstance(value, fx.Node) else value
 
     values: dict[fx.Node, Any] = {}
     for node in ancestors(*wanted):

@@ -25,8 +25,6 @@ from shardsolve.search.solving import default_budget, mesh_shapes, solve
 from shardsolve.search.stand_ins import with_stand_ins
 
 __all__ = [
-    "with_stand_ins",
-    "uncovered_seconds",
     "BUCKET_BYTES",
     "PRESETS",
     "RECOMPUTED_SHARE",
@@ -51,5 +49,7 @@ __all__ = [
     "numbers_in",
     "refuse_ragged",
     "solve",
+    "uncovered_seconds",
     "warn_of_rows",
+    "with_stand_ins",
 ]

@@ -64,15 +64,12 @@ from shardsolve.spmd.strategies import (
 )
 
 __all__ = [
-    "Pairing",
-    "SEND",
-    "OVERLAPPED_SEND",
-    "Posts",
-    "with_pairs",
     "CLUSTER_NAMES",
     "COLLECTIVES",
     "FRAME",
+    "OVERLAPPED_SEND",
     "RESULT",
+    "SEND",
     "Choice",
     "Cluster",
     "Cut",
@@ -86,10 +83,12 @@ __all__ = [
     "Operand",
     "Operation",
     "P",
+    "Pairing",
     "Partition",
     "Pins",
     "Place",
     "Placement",
+    "Posts",
     "R",
     "RankBatches",
     "Redistribution",
@@ -130,4 +129,5 @@ __all__ = [
     "split_of",
     "substitute",
     "traffic",
+    "with_pairs",
 ]
