@@ -54,6 +54,17 @@ def test_ranks_measure_their_links_at_once_even_if_one_has_none(tmp_path):
     assert limits.shared_host_bandwidth(peers, tmp_path / ("absent" * dist.get_rank())) is None
 
 
+def test_nothing_is_recomputed_where_the_link_hides_every_copy():
+    cluster = cluster_with("cpu", host_bandwidth=1e13, flop_rates=(("float32", 1e9),))
+    example = on_meta("llama", layers=3, width=64, rows=4, length=256, padded=False)
+    options = dict(mesh=2, cluster=cluster, strategy="fsdp", micro_batches=1, output=only_loss)
+    plan = partial(shardruntime.plan, *example, **options)
+    whole = plan()
+    tight = plan(budget=int(0.6 * whole.peak_bytes))
+    assert tight.explanation["recomputed_share"] == 0 < tight.explanation["offloaded_bytes"]
+    assert tight.seconds < 1.01 * whole.seconds
+
+
 @on_ranks(2)
 def test_a_plan_offloads_no_more_than_the_host_has_room_for(tmp_path):
     example, plain = pair("mlp", layers=12, rows=1024)

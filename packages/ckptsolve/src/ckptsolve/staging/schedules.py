@@ -51,6 +51,8 @@ LEVEL_RATIO, LEVEL_SHARE = 1.2, 1 / 24
 ROTOR_SHARE = 1 / 48
 # Each of pofo's takes a solve, so they are this many times as far apart in time.
 POFO_SPACING = 3
+# Or this share of keeping everything: over a fast link their bounds are alike, but not their times.
+POFO_SHARE = 1 / 8
 UNTIMED_BANDWIDTH = 1e12
 # The memory that a schedule leaves free for its finisher, as shares of what that would like.
 RESERVE_SHARES = (1, 1 / 2, 1 / 4, 0)
@@ -216,7 +218,8 @@ class Schedules(Generic[T]):
 
         # A level's peak is expected to exceed its room by as much as keeping everything does.
         beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
-        for index, (room, seconds) in enumerate(_spaced(self._levels, POFO_SPACING * spacing)):
+        levels = _spaced(self._levels, POFO_SPACING * spacing, POFO_SHARE * self._whole_peak)
+        for index, (room, seconds) in enumerate(levels):
             yield Branch(seconds, room + beside + reserve if index else 0, partial(solved, room))
 
     def _last_resorts(self) -> Iterator[Branch[T]]:
