@@ -51,7 +51,7 @@ LEVEL_RATIO, LEVEL_SHARE = 1.2, 1 / 24
 ROTOR_SHARE = 1 / 48
 # Each of pofo's takes a solve, so they are this many times as far apart in time.
 POFO_SPACING = 3
-# Or this share of keeping everything: over a fast link their bounds are alike, but not their times.
+# Where their bounds no longer differ, they are this share of keeping everything apart.
 POFO_SHARE = 1 / 8
 UNTIMED_BANDWIDTH = 1e12
 # The memory that a schedule leaves free for its finisher, as shares of what that would like.
@@ -218,7 +218,10 @@ class Schedules(Generic[T]):
 
         # A level's peak is expected to exceed its room by as much as keeping everything does.
         beside = max(step.peak_bytes for step in self.whole.steps) - self._whole_peak
-        levels = _spaced(self._levels, POFO_SPACING * spacing, POFO_SHARE * self._whole_peak)
+        levels = _spaced(self._levels, POFO_SPACING * spacing)
+        if levels:  # Beyond these the link hides every copy: bounds are alike, but times aren't.
+            rest = self._levels[self._levels.index(levels[-1]) :]
+            levels += _spaced(rest, math.inf, POFO_SHARE * self._whole_peak)[1:]
         for index, (room, seconds) in enumerate(levels):
             yield Branch(seconds, room + beside + reserve if index else 0, partial(solved, room))
 
