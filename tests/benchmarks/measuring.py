@@ -1,8 +1,10 @@
 """What the benchmarks share: the models, the device, and side-by-side timing."""
 
 import ctypes
+import os
 import statistics
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -43,6 +45,10 @@ CASES = {
 
 if not ON_CUDA:
     torch.set_num_threads(1)
+# The user's cache may hold times that were measured while the machine was busy. Ranks inherit this.
+if "FXMETA_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["FXMETA_CACHE"] = _cache.name
     if sys.platform == "linux":
         # Reuse freed blocks as a GPU's allocator does, so that page faults aren't what is timed.
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL("libc.so.6").mallopt, -1, -3
